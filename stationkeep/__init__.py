@@ -1,0 +1,5 @@
+"""Keeps a TensorFlow training run on course."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+"""Every private TensorFlow or Keras name that the package touches, one module a subject."""

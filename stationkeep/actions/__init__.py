@@ -1,0 +1,5 @@
+"""Actions: what runs between, and inside, a run's steps."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,5 @@
+"""Weight averages, and the optimizer wrapper that keeps them."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

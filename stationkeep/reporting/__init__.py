@@ -1,0 +1,1 @@
+"""What a run tells people: progress, summaries and the event log. Internal."""

@@ -1,0 +1,1 @@
+"""The loops. Their public names are exported by `stationkeep` itself."""
