@@ -1,0 +1,113 @@
+"""`events.jsonl`: one strict JSON object a line. A local log needs no TensorFlow."""
+
+import contextlib
+import io
+import json
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from stationkeep.checkpoints import files
+from stationkeep.reporting.reporter import Event, Sink, flush_seconds_for
+
+FILE_NAME = "events.jsonl"
+
+_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_encode_strictly = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":")).encode
+
+
+class EventLog(Sink):
+    """Appends events to a file. What a full disk refuses is kept, and written once there is room."""
+
+    def __init__(self, path: files.PathLike) -> None:
+        self._path = files.normalize(path)
+        # A local write takes microseconds, so every line goes out at once and a kill loses none.
+        self.flush_seconds = flush_seconds_for(self._path, local=0.0)
+        self._unwritten = bytearray()
+        self._file: io.FileIO | None = None
+
+    def write(self, event: Event) -> None:
+        try:
+            line = _encode_strictly(event)
+        except ValueError:
+            line = _encode_strictly(json.loads(json.dumps(event), parse_constant=str))
+        self._unwritten += f"{line}\n".encode()
+
+    def flush(self) -> None:
+        while self._unwritten:
+            count = self._append_locally() if files.is_local(self._path) else self._append_remotely()
+            del self._unwritten[:count]
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def _append_locally(self) -> int:
+        if self._file is None:
+            files.make_directory(os.path.dirname(self._path))
+            self._file = io.FileIO(self._path, "a+")
+            self._end_torn_line(self._file)
+        return self._file.write(self._unwritten)
+
+    def _append_remotely(self) -> int:
+        import tensorflow as tf
+
+        files.make_directory(os.path.dirname(self._path))
+        if files.exists(self._path):
+            with tf.io.gfile.GFile(self._path, "rb") as file:
+                self._end_torn_line(file)
+        # Some file systems show readers nothing until the file is closed.
+        with tf.io.gfile.GFile(self._path, "ab") as file:
+            file.write(bytes(self._unwritten))
+        return len(self._unwritten)
+
+    def _end_torn_line(self, file: Any) -> None:
+        if size := files.size(self._path):
+            file.seek(size - 1)
+            if file.read(1) != b"\n":
+                self._unwritten[:0] = b"\n"
+
+
+def read_events(path: files.PathLike) -> Iterator[Event]:
+    """Yields a log's events as they were written, passing over lines that are blank, torn or not events.
+
+    Non-finite numbers are still strings: see `with_floats`. A missing file raises `FileNotFoundError`.
+    """
+    path = files.normalize(path)
+    with (
+        open(path, "rb") if files.is_local(path) else io.BytesIO(files.read(path)) as binary,
+        io.TextIOWrapper(binary, encoding="utf-8-sig", errors="replace") as text,
+    ):
+        while lines := text.readlines(1 << 16):
+            for event in _parse([line for line in lines if not line.isspace()]):
+                if type(event) is dict and type(event.get("step")) is int and type(event.get("kind")) is str:
+                    yield event
+            # On a live run the rest of this line may be on its way, and it is not a line of its own.
+            if not lines[-1].endswith("\n"):
+                return
+
+
+def _parse(lines: list[str]) -> list[Any]:
+    # One call for many lines is faster than a call each, and their keys share memory.
+    with contextlib.suppress(ValueError):
+        return list(json.loads(f"[{','.join(lines)}]"))
+    half = len(lines) // 2
+    return _parse(lines[:half]) + _parse(lines[half:]) if half else []
+
+
+def with_floats(value: Any) -> Any:
+    """Turns the log's spellings of NaN and the infinities back into floats, at any depth."""
+    if isinstance(value, str):
+        return _NON_FINITE.get(value, value)
+    if isinstance(value, list):
+        return [with_floats(item) for item in value]
+    if isinstance(value, dict):
+        return {name: with_floats(item) for name, item in value.items()}
+    return value
+
+
+def rewinds_to(event: Event) -> int | None:
+    """The step after which this event abandons everything logged before it, if it does."""
+    kind = event["kind"]
+    return event["step"] if kind == "start" else event.get("to_step") if kind == "rollback" else None

@@ -1,0 +1,59 @@
+"""The course that a run finally took, read from its event log."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any
+
+from stationkeep.checkpoints import files
+from stationkeep.reporting import values
+from stationkeep.reporting.events import read_events, rewinds_to, with_floats
+from stationkeep.reporting.reporter import Event
+
+
+def abandoned_by(events: Sequence[Event]) -> list[int | None]:
+    """For each event, the index of the rollback or start that abandoned it, or None if it stands.
+
+    Events with the same index form one abandoned stretch.
+    """
+    causes: list[int | None] = [None] * len(events)
+    # The rewinds still to come, nearest last. One that goes back less far than a nearer one never matters.
+    targets: list[int] = []
+    indices: list[int] = []
+    for index in reversed(range(len(events))):
+        event = events[index]
+        if below := bisect.bisect_left(targets, event["step"]):
+            causes[index] = indices[below - 1]
+        if (target := rewinds_to(event)) is not None:
+            keep = bisect.bisect_left(targets, target)
+            targets[keep:], indices[keep:] = [target], [index]
+    return causes
+
+
+def columns(event: Event) -> dict[str, Any]:
+    """The metrics of a train or eval event under their names in the history; none for other events."""
+    metrics = event.get("metrics")
+    if event["kind"] not in ("train", "eval") or not isinstance(metrics, dict):
+        return {}
+    prefix = "validation_" if event["kind"] == "eval" else ""
+    named = {}
+    for name, value in metrics.items():
+        if name == "step" or not name.startswith(prefix):
+            name = values.free_name(prefix + name, metrics)
+        named[name] = value if type(value) is float else with_floats(value)
+    return named
+
+
+def read_history(path: files.PathLike) -> list[dict[str, Any]]:
+    """One row a step, in order and without abandoned stretches, ready for `pandas.DataFrame`."""
+    try:
+        events = list(read_events(path))
+    except FileNotFoundError:
+        return []
+    causes = abandoned_by(events)
+    rows: dict[int, dict[str, Any]] = {}
+    events.reverse()
+    for cause in causes:
+        event = events.pop()  # Freed as the rows grow: a log may hold millions.
+        if cause is None and event["kind"] in ("train", "eval"):
+            rows.setdefault(event["step"], {"step": event["step"]}).update(columns(event))
+    return [rows[step] for step in sorted(rows)]

@@ -1,0 +1,46 @@
+"""Events in words: single lines of plain text, whatever users put in them."""
+
+from typing import Any
+
+from stationkeep.reporting import values
+from stationkeep.reporting.events import with_floats
+from stationkeep.reporting.reporter import Event
+
+
+def number(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def metrics(named: Any) -> str:
+    return values.printable(", ".join(f"{name} {number(value)}" for name, value in values.scalars(named)))
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
+
+
+def describe(event: Event) -> str | None:
+    """What happened, without the step. None for routine events, warnings and users' own events."""
+    field = event.get
+    match event["kind"]:
+        case "restore":
+            text = f"resumed from {field('path')}"
+        case "damaged":
+            text = f"passed over the damaged checkpoint {field('path')}"
+        case "skip":
+            text = f"skipped {field('count')} step{'' if field('count') == 1 else 's'}"
+        case "rollback":
+            text = f"rolled back to step {field('to_step')}"
+        case "save_failed":
+            text = "could not save a checkpoint"
+        case "export":
+            score = f" ({field('metric')} {number(with_floats(field('value')))})" if field("metric") else ""
+            text = f"exported {field('path')}{score}"
+        case "signal":
+            text = f"received {field('name')}"
+        case "end":
+            text = str(field("outcome")).replace("_", " ")
+        case _:
+            return None
+    return values.printable(f"{text}: {field('reason')}" if field("reason") else text)
