@@ -49,7 +49,7 @@ class Reporter:
         self._flush_due = dict.fromkeys(self._sinks, -math.inf)
         self._failed: set[Sink] = set()
         self._closed = False
-        # Re-entrant, since a signal handler or a warning hook may emit in the middle of an emit.
+        # Re-entrant, since a hook on warnings may emit when a sink fails.
         self._lock = threading.RLock()
 
     def emit(self, kind: str, step: int, /, **fields: Any) -> None:
