@@ -28,6 +28,12 @@ def log(path, *steps, **fields):
     reporter.close()
 
 
+def replace(path, content):
+    files.remove(path)  # In TensorFlow 2.20, opening a ram:// file for writing does not empty it.
+    with tf.io.gfile.GFile(path, "wb") as file:
+        file.write(content)
+
+
 def steps_in(path):
     return [event["step"] for event in read_events(path)]
 
@@ -81,8 +87,7 @@ def test_a_line_torn_anywhere_harms_neither_readers_nor_the_next_writer(path):
     log(path, 1, 2, nested={"a": [1, "b"]})
     whole = files.read(path)
     for end in range(whole.index(b"\n") + 1, len(whole) + 1):
-        with tf.io.gfile.GFile(path, "wb") as file:
-            file.write(whole[:end])
+        replace(path, whole[:end])
         survivors = [1, 2] if end >= len(whole) - 1 else [1]
         assert steps_in(path) == survivors
         log(path, 3, 4)
@@ -92,7 +97,7 @@ def test_a_line_torn_anywhere_harms_neither_readers_nor_the_next_writer(path):
 def test_a_log_saved_by_an_editor_reads_the_same(path):
     log(path, 1, 2, text="é")
     before = list(read_events(path))
-    files.write(path, b"\xef\xbb\xbf" + files.read(path).replace(b"\n", b"\r\n \r\n"))
+    replace(path, b"\xef\xbb\xbf" + files.read(path).replace(b"\n", b"\r\n \r\n"))
     assert list(read_events(path)) == before
     log(path, 3)
     assert steps_in(path) == [1, 2, 3]
