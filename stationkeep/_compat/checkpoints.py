@@ -1,0 +1,102 @@
+"""The inside of `tf.train.Checkpoint` and `tf.train.CheckpointManager`."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+from tensorflow.python.checkpoint import save_util
+from tensorflow.python.training.saving.saveable_object import SaveSpec
+
+from stationkeep._compat.layers import is_variable, keras_of
+
+__all__ = ["GRAPH_KEY", "TrackableObjectGraph"]
+
+GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+Trackable = tf.__internal__.tracking.Trackable
+
+
+def is_trackable(value: Any) -> bool:
+    return isinstance(value, Trackable)
+
+
+def _as_trackable(value: Any) -> Any:
+    """A node with the edges that a list or dict of layers would have; None if `value` holds no state."""
+    if keras_of(value, "Layer") or is_variable(value):
+        return value
+    if not isinstance(value, list | tuple | Mapping):
+        return None
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    children = {str(key): child for key, item in items if (child := _as_trackable(item)) is not None}
+    if not children:
+        return None
+    node = Trackable()
+    for name, child in children.items():
+        node._track_trackable(child, name)
+    return node
+
+
+def _track_containers(layer: Any) -> None:
+    """Keras 3 leaves the lists and dicts of a layer out of TensorFlow's checkpoints, without a word."""
+    for name in set(layer._tracked):
+        if name == "_layers" and getattr(layer, "_functional", None) is not None:
+            continue  # A built Sequential is already reachable.
+        value = getattr(layer, name, None)
+        if not is_trackable(value) and (node := _as_trackable(value)) is not None:
+            layer._track_trackable(node, name, overwrite=True)
+
+
+def reachable(root: Any) -> dict[str, Any]:
+    """Every object that a checkpoint of `root` holds, by its shortest path."""
+    paths, seen = {"": root}, {id(root)}
+    queue = [("", root)]
+    for path, node in queue:
+        if keras_of(node, "Layer") == "keras":
+            _track_containers(node)
+        for name, child in tf.train.TrackableView.children(node).items():
+            if id(child) not in seen:
+                seen.add(id(child))
+                paths[child_path := f"{path}/{name}".lstrip("/")] = child
+                queue.append((child_path, child))
+    return paths
+
+
+def describe(checkpoint: tf.train.Checkpoint) -> tuple[TrackableObjectGraph, list[Any], dict[str, Any]]:
+    """Returns a checkpoint's object graph, the object of each node, and the unread value of each key."""
+    view = checkpoint._saver._graph_view
+    reachable(view.root)
+    nodes, _ = save_util._gather_trackable_data(view, None)
+    by_object, _, registered_savers, graph = save_util.serialize_graph_view(view)
+    if registered_savers:
+        raise ValueError(f"Objects that write their own files cannot be saved: {sorted(registered_savers)}")
+    values = {key: value for values in by_object.values() for key, value in values.items()}
+    return graph, [node.trackable for node in nodes], values
+
+
+def read_slices(value: Any) -> Iterator[tuple[str, tf.Tensor]]:
+    """Reads one of `describe`'s values, as pairs of a slice specification and a tensor."""
+    for specification, part in (value if isinstance(value, dict) else {"": value}).items():
+        tensor = part.tensor if isinstance(part, SaveSpec) else part
+        if tensor is not None:
+            yield specification, tf.convert_to_tensor(tensor() if callable(tensor) else tensor)
+
+
+class ManagerFields:
+    """A `CheckpointManager`'s settings and its memory of the last save."""
+
+    def __init__(self, manager: tf.train.CheckpointManager) -> None:
+        self._manager = manager
+        self.name: str = os.path.basename(manager._checkpoint_prefix)
+        self.max_to_keep: int | None = manager._max_to_keep
+        self.keep_every_n_hours: float | None = manager._keep_checkpoint_every_n_hours
+        self.init_fn: Callable[[], object] | None = manager._init_fn
+        self.step_counter: tf.Variable | None = getattr(manager, "_step_counter", None)
+
+    @property
+    def last_saved_step(self) -> int | None:
+        return getattr(self._manager, "_last_checkpoint_step", None)
+
+    @last_saved_step.setter
+    def last_saved_step(self, step: int | None) -> None:
+        self._manager._last_checkpoint_step = step

@@ -1,0 +1,54 @@
+"""The inside of `tf.data` pipelines and iterators."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+_FAIL_ON_EXTERNAL_STATE = 2
+
+
+def save_position(iterator: tf.data.Iterator) -> tf.Tensor:
+    """The iterator's state as a variant tensor. Raises an `OpError` if it cannot be saved."""
+    return tf.raw_ops.SerializeIterator(
+        resource_handle=iterator._iterator_resource, external_state_policy=_FAIL_ON_EXTERNAL_STATE
+    )
+
+
+def load_position(iterator: tf.data.Iterator, position: tf.Tensor) -> None:
+    tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=position)
+
+
+def restart(iterator: tf.data.Iterator) -> None:
+    """Starts the iterator again in place, so that a graph which captured it needs no new trace."""
+    tf.raw_ops.MakeIterator(dataset=iterator._dataset._variant_tensor, iterator=iterator._iterator_resource)
+
+
+def stages(dataset: tf.data.Dataset) -> Iterator[Any]:
+    """Every transformation and source of a pipeline, the last one first."""
+    yield dataset
+    for source in dataset._inputs():
+        yield from stages(source)
+
+
+def stage_name(stage: Any) -> str:
+    """Such as "Shuffle" or "TensorSlice"."""
+    return type(stage).__name__.strip("_").removesuffix("Dataset")
+
+
+def source_sizes(dataset: tf.data.Dataset) -> list[int]:
+    return [int(stage.cardinality()) for stage in stages(dataset) if not stage._inputs()]
+
+
+def is_unseeded(stage: Any) -> bool:
+    """Whether a random stage draws a new seed in every process. TensorFlow writes that as (0, 0)."""
+    return hasattr(stage, "_seed2") and int(stage._seed) == int(stage._seed2) == 0
+
+
+def is_endless(dataset: tf.data.Dataset) -> bool:
+    cardinality = dataset.cardinality()
+    if cardinality != tf.data.UNKNOWN_CARDINALITY:
+        return bool(cardinality == tf.data.INFINITE_CARDINALITY)
+    # These stages hide the length of their input, but cannot end it.
+    passes_on = stage_name(dataset) not in ("Take", "TakeWhile") and len(dataset._inputs()) == 1
+    return passes_on and is_endless(dataset._inputs()[0])

@@ -1,0 +1,52 @@
+"""What Keras layers and losses keep to themselves, in both versions."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+
+def keras_of(value: Any, base: str) -> str | None:
+    """The package ("tf_keras" or "keras") whose class named `base` `value` is an instance of, if any."""
+    for cls in type(value).__mro__:
+        package = cls.__module__.partition(".")[0]
+        if cls.__name__ == base and package in ("tf_keras", "keras"):
+            return package
+    return None
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, tf.Variable) or keras_of(value, "Variable") is not None
+
+
+def layers_in(objects: Iterable[Any]) -> list[Any]:
+    """The layers among `objects` and all that they contain, each once."""
+    roots = [item for item in objects if keras_of(item, "Layer") and not keras_of(item, "Metric")]
+    return list({id(layer): layer for root in roots for layer in root._flatten_layers()}.values())
+
+
+def learned_weights(layer: Any) -> list[Any]:
+    """A layer's own weights that are meant for an optimizer, even if the layer is frozen now."""
+    is_keras3 = keras_of(layer, "Layer") == "keras"
+    return list(layer._trainable_variables if is_keras3 else layer._trainable_weights)
+
+
+def seed_variables(layer: Any) -> list[Any]:
+    """The state of a layer's own random generators, which a TensorFlow checkpoint leaves out."""
+    if keras_of(layer, "Layer") == "keras":
+        return [generator.state for generator in layer._seed_generators]
+    generator = getattr(getattr(layer, "_random_generator", None), "_generator", None)
+    return [] if generator is None else [generator.state]
+
+
+def per_replica_loss(loss: Any) -> Callable[..., tf.Tensor]:
+    """Makes a Keras loss reduce over one replica's rows as it would without a strategy."""
+    if keras_of(loss, "Loss") == "tf_keras":
+        permitted = copy.copy(loss)
+        permitted._allow_sum_over_batch_size = True
+        return permitted
+    if loss.reduction in ("sum", "none", None):
+        return loss
+    # Keras 3 divides every mean by the number of replicas.
+    return lambda *args: loss(*args) * tf.distribute.get_strategy().num_replicas_in_sync

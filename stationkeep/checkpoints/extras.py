@@ -1,0 +1,51 @@
+"""What a run saves beside a checkpoint, which stays an ordinary TensorFlow one."""
+
+import dataclasses
+import json
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep.checkpoints import bundles, files, ledger
+from stationkeep.checkpoints.directory import CheckpointDirectory
+
+_STATE, _INPUT = "state", "input"
+_JSON_KEY = "json"
+
+
+@dataclasses.dataclass
+class Extras:
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON.
+    tensors: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
+    # Each worker's position in the data. It has files of its own, being large and the first to go stale.
+    positions: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
+
+    def stage(self, directory: CheckpointDirectory, name: str, fingerprint: str) -> None:
+        header = {"format": ledger.FORMAT, "of": fingerprint, "has_input": bool(self.positions)}
+        text = tf.constant(json.dumps({**header, "values": self.values}))
+        directory.stage(name, {_JSON_KEY: text, **self.tensors}, _STATE)  # type: ignore[dict-item]
+        if self.positions:
+            directory.stage(name, self.positions, _INPUT)  # type: ignore[arg-type]
+
+    @classmethod
+    def read(
+        cls, directory: CheckpointDirectory, entry: ledger.Entry, fingerprint: str, *, with_input: bool
+    ) -> "Extras | None":
+        """None if another program wrote the checkpoint, perhaps over one of ours."""
+        prefix = directory.extras_prefix(entry, _STATE)
+        if not entry.has_extras and not files.exists(f"{prefix}.index"):
+            return None
+        try:
+            tensors = dict(bundles.Bundle(prefix).items())
+            document = json.loads(tensors.pop(_JSON_KEY).numpy())
+            if document["format"] > ledger.FORMAT:
+                raise ledger.newer_format(directory.path, document["format"])
+            if document["of"] != fingerprint:
+                return None
+            positions = {}
+            if with_input and document["has_input"]:
+                prefix = directory.extras_prefix(entry, _INPUT)
+                positions = dict(bundles.Bundle(prefix).items())
+        except bundles.Damaged as error:
+            raise bundles.Damaged(f"the state saved with it, {prefix}, is damaged: {error}") from error
+        return cls(document["values"], tensors, positions)

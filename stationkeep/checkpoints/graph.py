@@ -1,0 +1,139 @@
+"""The live objects of a checkpoint: what they are, and a snapshot of their values."""
+
+import dataclasses
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat import checkpoints as compat
+from stationkeep._compat.layers import is_variable, keras_of
+from stationkeep._compat.optimizers import plain
+from stationkeep.checkpoints import bundles
+from stationkeep.optimization.adapters import adapt, is_optimizer
+
+Snapshot = dict[bundles.Key, tf.Tensor]
+SLOT_OWNER = "_slot_owner-"
+_VALUE_SUFFIX = "/.ATTRIBUTES/"
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """A node of the object graph that holds data."""
+
+    node: int
+    keys: tuple[str, ...]
+    # Such as "dense/kernel". Empty for what is not a variable.
+    name: str
+    variable: tf.Variable | None = None
+
+    @property
+    def path(self) -> str:
+        return self.keys[0].partition(_VALUE_SUFFIX)[0]
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.name})" if self.name else self.path
+
+
+def values_of(graph: compat.TrackableObjectGraph) -> dict[int, Value]:
+    return {
+        node: Value(node, tuple(a.checkpoint_key for a in attributes), short_name(attributes[0].full_name))
+        for node, attributes in enumerate(proto.attributes for proto in graph.nodes)
+        if attributes
+    }
+
+
+def short_name(name: str) -> str:
+    """A variable's name as `layer/variable`."""
+    return "/".join(name.partition(":")[0].split("/")[-2:])
+
+
+def read(variable: tf.Variable) -> tf.Tensor:
+    """A variable's value on the host. Later updates leave it intact: the variable copies on write."""
+    value = variable.read_value()
+    with tf.device(bundles.HOST):
+        return tf.identity(value)
+
+
+class LiveGraph:
+    """One walk over a checkpoint's objects. It holds until variables are added or removed."""
+
+    def __init__(self, checkpoint: tf.train.Checkpoint) -> None:
+        self.proto, self.objects, self._unread = compat.describe(checkpoint)
+        for node, item in zip(self.proto.nodes, self.objects, strict=True):
+            if is_variable(item) and hasattr(item, "path"):
+                node.attributes[0].full_name = item.path
+        self.values = {
+            node: dataclasses.replace(value, variable=plain(item)) if is_variable(item) else value
+            for node, value in values_of(self.proto).items()
+            for item in [self.objects[node]]
+        }
+        self.optimizers = {node: item for node, item in enumerate(self.objects) if is_optimizer(item)}
+        self.optimizer_nodes = self._owned_by(self.optimizers)
+        self.metric_nodes = self._owned_by({n for n, item in enumerate(self.objects) if keras_of(item, "Metric")})
+        self._tie_slots_to_their_variables()
+        self._serialized = tf.constant(self.proto.SerializeToString())
+
+    def _owned_by(self, owners: Collection[int]) -> set[int]:
+        """The nodes that the root reaches only through `owners`, and the owners' slots."""
+        reached, queue = {0}, [0]
+        for node in queue:
+            children = {child.node_id for child in self.proto.nodes[node].children} - reached - set(owners)
+            reached |= children
+            queue += children
+        slots = {s.slot_variable_node_id: n for n, p in enumerate(self.proto.nodes) for s in p.slot_variables}
+        return {
+            node
+            for node in range(len(self.objects))
+            if (slots[node] in owners if node in slots else node not in reached)
+        }
+
+    def _tie_slots_to_their_variables(self) -> None:
+        """Slots that restore by position get an edge to their variable, so that a new order shows."""
+        nodes = {id(value.variable): node for node, value in self.values.items()}
+        for node, optimizer in self.optimizers.items():
+            for position, variable in enumerate(adapt(optimizer).slot_owners()):
+                if id(variable) in nodes:
+                    self.proto.nodes[node].children.add(
+                        node_id=nodes[id(variable)], local_name=f"{SLOT_OWNER}{position}"
+                    )
+
+    @property
+    def only_variables(self) -> bool:
+        """Whether `snapshot` can be taken again later. Other objects were read during the walk."""
+        return all(value.variable is not None for value in self.values.values())
+
+    def snapshot(self) -> Snapshot:
+        tensors: Snapshot = {compat.GRAPH_KEY: self._serialized}
+        for value in self.values.values():
+            if value.variable is not None:
+                tensors[value.keys[0]] = read(value.variable)
+                continue
+            for key in value.keys:
+                tensors.update(self._read_object(key))
+        return tensors
+
+    def _read_object(self, prefix: str) -> Iterator[tuple[bundles.Key, tf.Tensor]]:
+        # An iterator's or a table's tensors have keys that extend the one in the graph.
+        for key, unread in self._unread.items():
+            if key.startswith(prefix):
+                for specification, tensor in compat.read_slices(unread):
+                    yield ((key, specification) if specification else key), tensor
+
+    def weights(self) -> list[Value]:
+        """The floating-point variables, slots and averages too, but not those of metrics."""
+        return [
+            value
+            for node, value in self.values.items()
+            if value.variable is not None and value.variable.dtype.is_floating and node not in self.metric_nodes
+        ]
+
+    def non_finite(self, snapshot: Snapshot) -> list[Value]:
+        return [value for value in self.weights() if not bundles.is_finite(snapshot[value.keys[0]])]
+
+
+def variables_by_path(root: Any) -> dict[str, Any]:
+    """The variables under `root`, by their attribute path, which no automatic layer name enters."""
+    paths = compat.reachable(root)
+    skipped = tuple(f"{path}/" for path, item in paths.items() if is_optimizer(item))
+    return {path: item for path, item in paths.items() if is_variable(item) and not path.startswith(skipped)}

@@ -1,0 +1,169 @@
+"""A run's checkpoints: the snapshot, its background write, retention, and the restore."""
+
+import concurrent.futures
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep.checkpoints import bundles
+from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.graph import LiveGraph, Snapshot, Value
+from stationkeep.checkpoints.ledger import Entry
+from stationkeep.checkpoints.matching import Match
+
+# The state before the first step. Only a rollback returns to it, never a resume.
+START = "start"
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """How a write ended."""
+
+    entry: Entry
+    prefix: str
+    error: Exception | None
+
+
+class CheckpointStore:
+    """Saves and restores one `tf.train.Checkpoint` in one directory.
+
+    Args:
+        complete: All variables exist before the first restore, and no more will be made.
+    """
+
+    def __init__(
+        self,
+        checkpoint: tf.train.Checkpoint,
+        directory: CheckpointDirectory,
+        *,
+        max_to_keep: int | None,
+        keep_every_n_hours: float | None = None,
+        complete: bool = False,
+    ) -> None:
+        self.checkpoint, self.directory = checkpoint, directory
+        self._max_to_keep, self._keep_every_n_hours = max_to_keep, keep_every_n_hours
+        self._complete = complete
+        self._graph: LiveGraph | None = None
+        # By key: whether the variable was finite when the run began, and so has to stay finite.
+        self._began_finite: dict[str, bool] = {}
+        self._in_flight: concurrent.futures.Future[Written] | None = None
+        self._finished: list[Written] = []
+
+    def graph(self) -> LiveGraph:
+        if self._graph is None or not (self._complete and self._graph.only_variables):
+            self._graph = LiveGraph(self.checkpoint)
+        return self._graph
+
+    def note_what_is_finite(self) -> None:
+        """Exempts variables that hold an infinity or a NaN on purpose, such as an attention mask."""
+        graph = self.graph()
+        exempt = {value.node for value in graph.non_finite(graph.snapshot())}
+        for value in graph.weights():
+            self._began_finite.setdefault(value.keys[0], value.node not in exempt)
+
+    def snapshot(self) -> tuple[Snapshot, list[Value]]:
+        """The current values, and those of them that have become non-finite."""
+        self.wait()  # So that there is never more than one extra copy of the state.
+        graph = self.graph()
+        snapshot = graph.snapshot()
+        suspects = graph.non_finite(snapshot)
+        return snapshot, [value for value in suspects if self._must_be_finite(graph, value, snapshot)]
+
+    def _must_be_finite(self, graph: LiveGraph, value: Value, snapshot: Snapshot) -> bool:
+        key = value.keys[0]
+        if key in self._began_finite:
+            return self._began_finite[key]
+        # It was built during training. Only a constant's infinities can be meant.
+        assert value.variable is not None
+        is_learned = value.variable.trainable or value.node in graph.optimizer_nodes
+        return bool(is_learned or tf.reduce_any(tf.math.is_nan(snapshot[key])))
+
+    def write(self, name: str, step: int, snapshot: Snapshot, extras: Extras) -> None:
+        """Starts writing in the background. `finished` tells how it went."""
+        self.wait()
+        entry = Entry(name, step, time.time(), has_extras=True, shelved=name == START)
+        # The interpreter waits for this thread at exit, so a script's last checkpoint is not cut off.
+        writer = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="stationkeep-checkpoint")
+        self._in_flight = writer.submit(self._publish, entry, snapshot, extras)
+        writer.shutdown(wait=False)
+
+    def _publish(self, entry: Entry, snapshot: Snapshot, extras: Extras) -> Written:
+        try:
+            extras.stage(self.directory, entry.name, self.directory.stage(entry.name, snapshot))
+            snapshot.clear()
+            entries, last_preserved = self._retained_with(entry)
+            self.directory.commit(entries, publishing=entry.name, last_preserved=last_preserved)
+        except (OSError, tf.errors.OpError, bundles.Damaged) as error:
+            self.directory.unstage()
+            return Written(entry, self.directory.prefix(entry), error.with_traceback(None))
+        finally:
+            snapshot.clear()
+        return Written(entry, self.directory.prefix(entry), None)
+
+    def _retained_with(self, new: Entry) -> tuple[list[Entry], float]:
+        entries = [
+            dataclasses.replace(entry)
+            for entry in self.directory.entries
+            if entry.name != new.name and not (entry.damaged and entry.step <= new.step)
+        ] + [new]
+        counted = [entry for entry in entries if not (entry.shelved or entry.preserved or entry.damaged)]
+        expired = counted[: -self._max_to_keep] if self._max_to_keep else []
+        last_preserved = self.directory.ledger.last_preserved or new.time - 1
+        for entry in expired:
+            if self._keep_every_n_hours and entry.time - last_preserved >= 3600 * self._keep_every_n_hours:
+                entry.preserved, last_preserved = True, entry.time
+        gone = {entry.name for entry in expired if not entry.preserved} | ({START} if expired else set())
+        return [entry for entry in entries if entry.name not in gone], last_preserved
+
+    def wait(self) -> None:
+        """Waits for the write in flight, if there is one."""
+        if self._in_flight is not None:
+            self._in_flight, in_flight = None, self._in_flight
+            self._finished.append(in_flight.result())
+
+    def finished(self) -> list[Written]:
+        """The writes that have ended since the last call. It does not wait."""
+        if self._in_flight is not None and self._in_flight.done():
+            self.wait()
+        finished, self._finished = self._finished, []
+        return finished
+
+    def verify(self, prefix: str) -> Match:
+        """Raises `Damaged` for files that cannot be trusted, and ValueError for another model's."""
+        bundle = bundles.Bundle(prefix)
+        suspects = {key: tensor for key, tensor in bundle.items() if not bundles.is_finite(tensor)}
+        match = Match(self.graph(), bundle)
+        match.check(complete=self._complete)
+        partners = {partner.keys[0]: v for v in match.live.values.values() if (partner := match.partner(v))}
+        for key, tensor in suspects.items():
+            if key in partners:
+                spoiled = self._began_finite.get(partners[key].keys[0], False)
+            else:
+                spoiled = bool(tf.reduce_any(tf.math.is_nan(tensor)))
+            if spoiled:
+                raise bundles.Damaged(f"it holds non-finite values in {partners.get(key, key)}")
+        return match
+
+    def restore(self, match: Match, warn: Callable[[str], None]) -> None:
+        if fresh := match.check(complete=self._complete):
+            warn(f"{match.bundle.prefix} holds nothing for {fresh[0]}; the optimizer keeps its own state there.")
+        # The match has found whatever matters. What is left over waits for variables yet to be built.
+        self.checkpoint.read(match.bundle.prefix).expect_partial()
+
+    def check_again(self, match: Match) -> None:
+        """Checks the variables that were built after the restore."""
+        if not self._complete:
+            Match(self.graph(), match.bundle).check(complete=False)
+
+    def abandon_after(self, step: int, carried: dict[str, Any]) -> None:
+        """Commits a rollback: later checkpoints are gone from here on, whatever happens next."""
+        self.wait()
+        self.directory.commit(
+            [entry for entry in self.directory.entries if entry.step <= step],
+            rollbacks=[*self.directory.ledger.rollbacks, step],
+            carried=carried,
+        )

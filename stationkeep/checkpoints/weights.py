@@ -1,0 +1,155 @@
+"""Loads a model's weights alone, from a run's directory or a single file."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep._compat.layers import keras_of
+from stationkeep.checkpoints import bundles, files
+from stationkeep.checkpoints.choosing import choose, newest_first
+from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.exports import Lineage, best_last
+from stationkeep.checkpoints.graph import LiveGraph, Value
+from stationkeep.checkpoints.ledger import Entry
+from stationkeep.checkpoints.matching import Match
+
+BEST = "best"
+_AVERAGE_SLOT = "average"
+
+
+def load_weights(
+    model: Any, model_dir: files.PathLike, which: str | int = "latest", averaged: bool | str = False
+) -> int:
+    """Loads weights from a run's directory into `model`. It takes no lock, so the run may be live.
+
+    ```python
+    sk.load_weights(model, "runs/mlp", which="best")
+    ```
+
+    Args:
+        model: A built model, with the layers of the one that was trained.
+        model_dir: The run's directory.
+        which: "latest", "best" (what `ExportBest` kept), or the step of a checkpoint.
+        averaged: True, or an average's name, loads that average in place of the live weights.
+            "best" always loads the weights that were scored.
+
+    Returns:
+        The step of the weights.
+    """
+    _require_built(model)
+    directory = run = CheckpointDirectory(model_dir)
+    if not files.exists(run.path):
+        raise FileNotFoundError(f"There is no directory {run.path}.")
+    candidates: Callable[[CheckpointDirectory], list[Entry]]
+    if which == "best":
+        directory, averaged = CheckpointDirectory(os.path.join(run.path, BEST)), False
+        lineage = Lineage(run.ledger.rollbacks)
+        candidates = lambda found: best_last(lineage.surviving(found.entries))[::-1]  # noqa: E731
+        absent = f"{run.path} has no best weights. Add `actions.ExportBest` to the trainer."
+    elif which == "latest":
+        candidates, absent = newest_first, f"{run.path} holds no checkpoint."
+    elif isinstance(which, str):
+        raise ValueError(f'`which` must be "latest", "best" or a step. Received: {which!r}')
+    else:
+        step = _checks.integer("which", which, minimum=0)
+        candidates = lambda found: [entry for entry in newest_first(found) if entry.step == step]  # noqa: E731
+        steps = sorted(entry.step for entry in newest_first(run))
+        absent = f"{run.path} has no checkpoint of step {step}. It has steps {steps}."
+
+    def load(entry: Entry) -> int:
+        load_prefix(model, directory.prefix(entry), averaged)
+        return entry.step
+
+    def passed_over(prefix: str, fault: str) -> None:
+        warnings.warn(f"Passing over the damaged checkpoint {prefix}: {fault}.", stacklevel=4)
+
+    loaded = choose(directory, candidates, load, passed_over)
+    if loaded is None:
+        raise FileNotFoundError(absent)
+    return loaded
+
+
+def load_prefix(model: Any, prefix: str, averaged: bool | str = False) -> None:
+    """Loads one checkpoint's weights. The model changes only once all of them have been read."""
+    bundle = bundles.Bundle(prefix)
+    checkpoint = tf.train.Checkpoint(model=model)
+    match = Match(LiveGraph(checkpoint), bundle)
+    if len(match.pairs) == 1:  # There is no `model` at its root, as after tf_keras's `save_weights`.
+        checkpoint = tf.train.Checkpoint(model)
+        match = Match(LiveGraph(checkpoint), bundle)
+    match.check(complete=True, weights_only=True)
+    averages = _averages(match, averaged) if averaged else {}
+    ignored = match.live.optimizer_nodes | match.live.metric_nodes
+    sources = [
+        (value.variable, averages.get(saved.node, saved).keys[0])
+        for value in match.live.values.values()
+        if value.variable is not None and value.node not in ignored and (saved := match.partner(value))
+    ]
+    tensors = bundle.read([key for _, key in sources])
+    if not match.live.only_variables:  # Lookup tables and the like restore themselves.
+        checkpoint.read(prefix).expect_partial()
+    for (variable, _), tensor in zip(sources, tensors, strict=True):
+        variable.assign(tf.cast(tensor, variable.dtype))
+
+
+def _averages(match: Match, averaged: bool | str) -> dict[int, Value]:
+    """The saved averages that were asked for, by the node of their variable."""
+    found: dict[int, Value] = {}
+    names = []
+    for node in range(len(match.proto.nodes)):
+        slots = {
+            slot.removeprefix(f"{_AVERAGE_SLOT}_"): values
+            for slot, values in match.slots(node).items()
+            if slot.partition("_")[0] == _AVERAGE_SLOT
+        }
+        names += slots
+        found |= slots.get(averaged if isinstance(averaged, str) else next(iter(slots), ""), {})
+    if not names:
+        raise ValueError(
+            f"{match.bundle.prefix} holds no averages. They are saved when the optimizer is an "
+            "`ExponentialMovingAverage` on which `shadow_copy` was called."
+        )
+    if not found:
+        raise ValueError(f"{match.bundle.prefix} has no average named {averaged!r}. It has {names}.")
+    return found
+
+
+def warm_start(model: Any, source: files.PathLike) -> None:
+    """Loads `init_checkpoint`: a run's directory, a checkpoint prefix, or a Keras weights or model file."""
+    path = files.normalize(source).removesuffix(".index")
+    try:
+        if path.endswith((".h5", ".keras")) and files.exists(path):
+            _load_keras_file(model, path)
+        elif files.exists(f"{path}.index"):
+            load_prefix(model, path)
+        elif files.exists(path):
+            load_weights(model, path)
+        else:
+            raise FileNotFoundError(
+                f"`init_checkpoint` is not a run's directory, a checkpoint prefix, a .weights.h5 or a .keras "
+                f"file: nothing is at {path}."
+            )
+    except bundles.Damaged as error:
+        raise ValueError(f"`init_checkpoint` {path} is damaged: {error}.") from error
+
+
+def _load_keras_file(model: Any, path: str) -> None:
+    before = model.get_weights()
+    try:
+        model.load_weights(path)
+    except (ValueError, KeyError, OSError) as error:
+        model.set_weights(before)  # Keras assigns as it goes.
+        raise ValueError(f"`init_checkpoint` {path} cannot be loaded into the model: {error}") from error
+
+
+def _require_built(model: Any) -> None:
+    if keras_of(model, "Layer") and not (model.built or _has_weights(model)):
+        raise ValueError("The model has no weights yet. Build it first, for example by calling it on a batch.")
+
+
+def _has_weights(model: Any) -> bool:
+    return bool(LiveGraph(tf.train.Checkpoint(model=model)).values)
