@@ -4,3 +4,10 @@ from .cluster import configure_cluster as configure_cluster
 from .devices import gpu_devices as gpu_devices
 from .devices import tpu_devices as tpu_devices
 from .devices import use_cpu_devices as use_cpu_devices
+from .parallel_map import pmap as pmap
+from .parallel_map import pmean as pmean
+from .parallel_map import psum as psum
+from .placement import LogicalDeviceStrategy as LogicalDeviceStrategy
+from .placement import logical_device as logical_device
+from .placement import outside_compilation as outside_compilation
+from .spmd import SPMDStrategy as SPMDStrategy
