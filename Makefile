@@ -1,0 +1,34 @@
+PYTHON ?= python3
+
+.PHONY: demo test test-interop lint
+
+demo: .venv/.examples
+	.venv/bin/python examples/quickstart.py
+
+test: .venv/.test
+	.venv/bin/python -m pytest -n 2 --dist loadfile
+
+# Model Garden pins an older TensorFlow, so it gets an environment of its own.
+test-interop: .venv-interop/.orbit
+	.venv-interop/bin/python -m pytest tests/interop
+
+lint: .venv/.test
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy stationkeep
+	.venv/bin/lint-imports
+
+.venv/bin/python .venv-interop/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+.venv/.examples: setup.cfg | .venv/bin/python
+	.venv/bin/python -m pip install -q -e '.[examples]'
+	touch $@
+
+.venv/.test: setup.cfg | .venv/bin/python
+	.venv/bin/python -m pip install -q -e '.[examples,tfmot,test,lint]'
+	touch $@
+
+.venv-interop/.orbit: setup.cfg | .venv-interop/bin/python
+	.venv-interop/bin/python -m pip install -q -e '.[orbit]' pytest
+	touch $@

@@ -1,0 +1,80 @@
+"""The base class of actions that need more than the output."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from stationkeep.actions.run import Run
+    from stationkeep.actions.triggers import When
+    from stationkeep.optimization.update import Update
+
+Output = dict[str, Any]
+
+
+class NoRun(AttributeError, RuntimeError):
+    """An action asked for its `run` outside this package's loops. `hasattr(action, "run")` is then False."""
+
+
+class Action:
+    """Something done between inner loops. Only `__call__` is required, and so is no `super().__init__()`.
+
+    ```python
+    class StopAbove(actions.Action):
+        on = "eval"
+
+        def __call__(self, output):
+            if output["accuracy"] > 0.9:
+                self.run.request_stop("good enough")
+    ```
+
+    Attributes:
+        on: "train", "eval", or a tuple of both: which output it receives.
+        when: `Every`, `At`, a predicate on the output, or a list of which any may be due. None is always.
+        rewinds: False lets `state` survive a rollback.
+        guard: True runs it before the others, so that they never see a diverged model.
+        nested_actions: Actions that this one calls itself. They get a `run`, their hooks and saved state.
+    """
+
+    on: str | tuple[str, ...] = "train"
+    when: "When" = None
+    rewinds: bool = True
+    guard: bool = False
+    nested_actions: Sequence[Callable[[Output], Any]] = ()
+
+    @functools.cached_property
+    def state(self) -> dict[str, Any]:
+        """JSON values and `tf.Variable`s, which are saved, restored and rolled back with the model."""
+        return {}
+
+    @functools.cached_property
+    def run(self) -> "Run":
+        """The handle on the run. It is set before `build`."""
+        raise NoRun(
+            f"`{type(self).__name__}` needs the `run` handle, which only `stationkeep.Trainer` and "
+            "`stationkeep.Controller` offer, from `build` on. Register it with one of them."
+        )
+
+    def __call__(self, output: Output) -> Any:
+        """Acts on a loop's output, to which it may add entries. The return value is ignored."""
+        raise NotImplementedError(f"`{type(self).__name__}` must define `__call__(self, output)`.")
+
+    def build(self, run: "Run") -> None:
+        """Runs once, in the strategy's scope, before the restore and any tracing. Create variables here."""
+
+    def begin(self, run: "Run") -> None:
+        """Runs once per `fit` or other outer loop, after the restore."""
+
+    def after_rollback(self, run: "Run") -> None:
+        """Runs when a rollback has restored an earlier step."""
+
+    def before_update(self, update: "Update") -> None:
+        """Is traced into the step, in cross-replica context, to skip a finite update or change it."""
+
+    def after_update(self, step: "tf.Tensor") -> None:
+        """Is traced into the step after each applied update, in cross-replica context. `step` starts at 1."""
+
+    def end(self, outcome: str) -> None:
+        """Always runs, in reverse order, with the outcome of `Result` or "failed"."""

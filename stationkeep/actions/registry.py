@@ -1,0 +1,182 @@
+"""A run's actions: their names, their order, their hooks and their saved state."""
+
+import base64
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep.actions import state
+from stationkeep.actions.base import Action, Output
+from stationkeep.actions.run import Run
+from stationkeep.actions.triggers import Cadence, When
+from stationkeep.checkpoints.extras import Extras
+
+PHASES = ("train", "eval")
+ActionFn = Callable[[Output], Any]
+
+
+@dataclasses.dataclass
+class Registration:
+    action: ActionFn
+    phases: tuple[str, ...]
+    cadence: Cadence
+    guard: bool
+    name: str
+    is_named: bool
+
+
+def overrides(action: Action, hook: str) -> bool:
+    return getattr(getattr(action, hook), "__func__", None) is not getattr(Action, hook)
+
+
+def _within(action: ActionFn, name: str) -> Iterator[tuple[str, Action]]:
+    """The `Action`s in a callable, itself first, each with the name that its state is saved under."""
+    if isinstance(action, Action):
+        yield name, action
+    for index, nested in enumerate(getattr(action, "nested_actions", ())):
+        yield from _within(nested, f"{name}/{index}")
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.registrations: list[Registration] = []
+        self._initial: dict[int, tuple[Any, state.Tensors]] = {}
+        self._groups: dict[tuple[str, bool], list[Registration]] = {}
+        self.stateful: dict[str, Action] = {}
+
+    def add(
+        self, action: ActionFn, *, on: Any = None, when: When = None, name: str | None = None
+    ) -> Registration:
+        if not callable(action) or isinstance(action, type):
+            hint = f" Call it, as in `{action.__name__}(...)`." if isinstance(action, type) else ""
+            if hasattr(action, "on_epoch_end"):
+                hint = " Wrap a Keras callback in `actions.KerasCallback`."
+            raise TypeError(f"An action must be a function of the output, or an `Action`.{hint} Received: {action!r}")
+        if name is not None and any(other.is_named and other.name == name for other in self.registrations):
+            raise ValueError(f"Two actions have the name {name!r}. Their saved state needs distinct names.")
+        if name is not None and not (isinstance(name, str) and name):
+            raise TypeError(f"`name` must be a non-empty string. Received: {name!r}")
+        inner = [nested for _, nested in _within(action, "")]
+        on = (inner[0].on if inner else "train") if on is None else on
+        phases = tuple(_checks.one_of("on", phase, PHASES) for phase in (on if isinstance(on, tuple) else [on]))
+        if when is None and isinstance(action, Action):
+            when = _own_trigger(action)
+        default_name = getattr(action, "__name__", type(action).__name__)
+        guard = any(nested.guard for nested in inner)
+        added = Registration(action, phases, Cadence(when), guard, name or default_name, name is not None)
+        self.replace([*self.registrations, added])
+        return added
+
+    def replace(self, registrations: list[Registration]) -> None:
+        self.registrations = registrations
+        self._groups = {
+            (phase, guard): [r for r in registrations if phase in r.phases and r.guard == guard]
+            for phase in PHASES
+            for guard in (True, False)
+        }
+        taken = {r.name for r in registrations if r.is_named}
+        named: dict[int, tuple[str, Action]] = {}
+        for registration in registrations:
+            name, number = registration.name, 1
+            while not registration.is_named and name in taken:
+                name = f"{registration.name}_{(number := number + 1)}"
+            taken.add(name)
+            for path, action in _within(registration.action, name):
+                named.setdefault(id(action), (path, action))
+        self.stateful = dict(named.values())
+
+    def group(self, phase: str, *, guards: bool) -> list[Registration]:
+        return self._groups.get((phase, guards), [])
+
+    def with_hook(self, hook: str) -> list[Action]:
+        return [action for action in self.stateful.values() if overrides(action, hook)]
+
+    def next_due(self, step: int) -> int | None:
+        steps = (r.cadence.next_step(step) for r in self.registrations if "train" in r.phases)
+        return min((due for due in steps if due is not None), default=None)
+
+    def build(self, run: Run) -> None:
+        """Builds the actions that are new."""
+        for name, action in self.stateful.items():
+            action.run = run
+            if id(action) not in self._initial:
+                if "state" not in vars(action):  # One in the class's body would be shared by all instances.
+                    action.state = tf.nest.map_structure(lambda leaf: leaf, action.state)
+                action.build(run)
+                self._initial[id(action)] = self._encode(name, action)
+
+    @contextlib.contextmanager
+    def begun(self, run: Run, outcome: Callable[[], str]) -> Iterator[None]:
+        """Calls each `begin`, and each `end` whatever happens, even if another `end` raises."""
+        with contextlib.ExitStack() as ends:
+            for action in self.stateful.values():
+                ends.push(_ending(action, outcome))
+            for registration in self.registrations:
+                registration.cadence.start()
+            for action in self.stateful.values():
+                action.begin(run)
+            yield
+
+    @staticmethod
+    def _encode(name: str, action: Action) -> tuple[Any, state.Tensors]:
+        if not isinstance(action.state, dict):
+            raise TypeError(f"The `state` of {name} must be a dict. Received: {action.state!r}")
+        tensors: state.Tensors = {}
+        return state.encode(action.state, f"{name}.state", tensors), tensors
+
+    @staticmethod
+    def _load(action: Action, *layers: tuple[Any, state.Tensors]) -> None:
+        """Sets the state from each layer in turn, so that a key which a later one lacks keeps a value."""
+        loaded: dict[str, Any] = {}
+        for saved, tensors in layers:
+            loaded |= state.decode(saved, {**loaded, **action.state}, tensors)
+        action.state.clear()
+        action.state.update(loaded)
+
+    def capture(self, extras: Extras) -> None:
+        extras.values["actions"] = {}
+        for name, action in self.stateful.items():
+            extras.values["actions"][name], tensors = self._encode(name, action)
+            extras.tensors.update(tensors)
+
+    def reinstate(self, extras: Extras) -> None:
+        saved = extras.values.get("actions", {})
+        for name, action in self.stateful.items():
+            layers = [(saved[name], extras.tensors)] if name in saved else []
+            self._load(action, self._initial[id(action)], *layers)
+
+    def lasting(self) -> dict[str, Any]:
+        """The state that a rollback leaves alone, as JSON."""
+        encoded = {name: self._encode(name, a) for name, a in self.stateful.items() if not a.rewinds}
+        return {
+            name: {"state": saved, "tensors": {key: _to_text(value) for key, value in tensors.items()}}
+            for name, (saved, tensors) in encoded.items()
+        }
+
+    def keep(self, lasting: dict[str, Any]) -> None:
+        for name, action in self.stateful.items():
+            if name in lasting:
+                tensors = {key: _from_text(*text) for key, text in lasting[name]["tensors"].items()}
+                self._load(action, self._initial[id(action)], (lasting[name]["state"], tensors))
+
+
+def _own_trigger(action: Action) -> When:
+    """Python binds `when = lambda output: ...` in a class's body, which would give it the action too."""
+    function = getattr(action.when, "__func__", None)
+    return function if function and function.__code__.co_argcount == 1 else action.when
+
+
+def _ending(action: Action, outcome: Callable[[], str]) -> Callable[..., None]:
+    return lambda error_type, *_: action.end(outcome() if error_type is None else "failed")
+
+
+def _to_text(tensor: tf.Tensor) -> list[str]:
+    return [tensor.dtype.name, base64.b64encode(tf.io.serialize_tensor(tensor).numpy()).decode()]
+
+
+def _from_text(dtype: str, text: str) -> tf.Tensor:
+    return tf.io.parse_tensor(base64.b64decode(text), tf.as_dtype(dtype))

@@ -1,0 +1,73 @@
+"""One optimizer update on its way to the weights, as `Action.before_update` sees it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+Gradient = tf.Tensor | tf.IndexedSlices
+
+
+class Update:
+    """A finite loss and its gradients: summed over replicas and accumulated batches, and unscaled.
+
+    ```python
+    class SkipLarge(actions.Action):
+        def __call__(self, output): ...
+
+        def before_update(self, update):
+            update.skip_if(update.gradient_norm > 100.0)
+    ```
+
+    Attributes:
+        name: The optimizer's key where the trainer has a dict of them, and otherwise "".
+        loss: A float32 scalar.
+        variables: What the optimizer will update.
+        gradients: One for each variable. Assign another list to change the update.
+        skipped: A boolean scalar: whether a rule has skipped the update.
+    """
+
+    def __init__(
+        self, name: str, loss: tf.Tensor, gradients: Sequence[Gradient], variables: Sequence[Any]
+    ) -> None:
+        self.name, self.loss, self.variables = name, loss, list(variables)
+        self.gradients = list(gradients)
+        self.skipped = tf.constant(False)
+        self._measured: tuple[list[Gradient], tf.Tensor] | None = None
+
+    @property
+    def gradient_norm(self) -> tf.Tensor:
+        """The global norm of `gradients`, in float32."""
+        if self._measured is None or list(map(id, self._measured[0])) != list(map(id, self.gradients)):
+            norm = tf.linalg.global_norm([tf.cast(_summed_values(g), tf.float32) for g in self.gradients])
+            self._measured = list(self.gradients), norm
+        return self._measured[1]
+
+    def skip_if(self, condition: tf.Tensor) -> None:
+        """Skips the whole step where `condition` holds, exactly as a non-finite one is skipped."""
+        self.skipped = tf.logical_or(self.skipped, condition)
+
+    def scale_gradients(self, factor: tf.Tensor) -> None:
+        self.gradients = [scaled(gradient, factor) for gradient in self.gradients]
+
+
+def scaled(gradient: Gradient, factor: tf.Tensor) -> Gradient:
+    """`gradient * factor`, which a factor of 0 makes 0 even from a NaN."""
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(scaled(gradient.values, factor), gradient.indices, gradient.dense_shape)
+    return tf.math.multiply_no_nan(gradient, tf.cast(factor, gradient.dtype))
+
+
+def all_finite(values: Sequence[Gradient]) -> tf.Tensor:
+    """One pass with no temporaries: a NaN or an infinity anywhere spoils the sum."""
+    dense = [value.values if isinstance(value, tf.IndexedSlices) else value for value in values]
+    wide = [tf.cast(value, tf.float32) if value.dtype == tf.float16 else value for value in dense]
+    return tf.math.is_finite(tf.add_n([tf.cast(tf.reduce_sum(value), tf.float32) for value in wide]))
+
+
+def _summed_values(gradient: Gradient) -> tf.Tensor:
+    """A sparse gradient lists a row once for each time that it was looked up."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    rows, positions = tf.unique(gradient.indices)
+    return tf.math.unsorted_segment_sum(gradient.values, positions, tf.shape(rows)[0])
