@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat import mesh_values
+from stationkeep._compat import mesh_graphs, mesh_values
 from stationkeep._compat.mesh_variable import MeshVariable
 
 dtensor = tf.experimental.dtensor
@@ -39,6 +39,8 @@ class MeshExtended(tf.distribute.StrategyExtended):
         self.mesh = mesh
         self._choose_layout = choose_layout
         self._distribute_dataset = distribute_dataset
+        with tf.init_scope():
+            self._anchor = MeshVariable(mesh_values.replicated(0.0, mesh), trainable=False)
 
     @property
     def worker_devices(self) -> tuple[str, ...]:
@@ -81,14 +83,21 @@ class MeshExtended(tf.distribute.StrategyExtended):
                 layout = dtensor.Layout.replicated(self.mesh, value.shape.rank)
             return MeshVariable(mesh_values.to_mesh(value, layout), **kwargs)
 
-    def _call_for_each_replica(self, fn: Callable, args: tuple, kwargs: dict) -> Any:
-        with tf.distribute.ReplicaContext(self._container_strategy(), 0):
-            return self._call_on_mesh(fn, args, kwargs)
-
     def call_for_each_replica(self, fn: Callable, args: tuple = (), kwargs: dict | None = None) -> Any:
-        return self._call_for_each_replica(fn, args, kwargs or {})
+        with tf.distribute.ReplicaContext(self._container_strategy(), 0), mesh_graphs.explaining_failures():
+            results = self._call_on_mesh(fn, args, kwargs or {})
+        if tf.inside_function():
+            mesh_graphs.bind_to_mesh(tf.compat.v1.get_default_graph(), self._anchor)
+        return results
 
     def _update(self, var: Any, fn: Callable, args: tuple, kwargs: dict, group: bool) -> Any:
+        variable = _unwrapped(var)
+        is_split = isinstance(variable, MeshVariable) and not variable.layout.is_fully_replicated()
+        if is_split and getattr(fn, "__module__", "").endswith("optimizers.legacy.optimizer_v2"):
+            raise ValueError(  # Their fused kernels make DTensor abort the process.
+                f"A legacy optimizer cannot update {variable.name!r}, which `layouts` splits. "
+                "Use one from `tf_keras.optimizers` or `keras.optimizers`."
+            )
         args, kwargs = tf.nest.map_structure(_dense, (args, kwargs))
         result = self._call_on_mesh(fn, (var, *args), kwargs)
         return result if group else (result,)

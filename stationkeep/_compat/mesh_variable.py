@@ -6,17 +6,39 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 from tensorflow.python.trackable.base import VARIABLE_VALUE_KEY
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
 
 from stationkeep._compat import mesh_values
 
 
-class MeshVariable(tf.experimental.dtensor.DVariable):
+class MeshVariable(BaseResourceVariable):
     """On the mesh in a step or a `tf.function`; an ordinary, whole tensor to eager code outside them.
 
     `read_value()` alone always gives the DTensor, because `dtensor.fetch_layout` relies on it.
     """
+
+    def __init__(self, initial_value: tf.Tensor, **kwargs: Any) -> None:
+        # A subclass of DVariable would not do: eager operations read its handle without calling `value`.
+        source = self._source = tf.experimental.dtensor.DVariable(initial_value, **kwargs)
+        self.layout = source.layout
+        public = ("trainable", "shape", "dtype", "handle", "constraint", "synchronization", "aggregation")
+        super().__init__(
+            **{field: getattr(source, field) for field in public},
+            name=source._shared_name,
+            unique_id=source._unique_id,
+            handle_name=source.name.removesuffix(":0"),
+            distribute_strategy=source._distribute_strategy,
+        )
+
+    def __deepcopy__(self, memo: dict) -> "MeshVariable":
+        fields = {"trainable": self.trainable, "constraint": self.constraint, "name": self._shared_name}
+        return MeshVariable(self.read_value(), distribute_strategy=self._distribute_strategy, **fields)
+
+    @property
+    def device(self) -> str:
+        return mesh_values.HOST if mesh_values.running_on_host() else super().device
 
     def value(self) -> tf.Tensor:
         on_mesh = super().value()

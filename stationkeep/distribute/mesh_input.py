@@ -87,6 +87,10 @@ class MeshIterator:
         except StopIteration:
             raise tf.errors.OutOfRangeError(None, None, "End of sequence") from None
 
+    def _hand_over(self) -> Any:
+        # TensorFlow also unpacks placeholders to list a new graph's inputs, which must not use up the batch.
+        return self._peek() if self._graph is not None and not self._graph.inputs else next(self)
+
     def __tf_tracing_type__(self, context: Any) -> "_NextBatch":
         leaves = tf.nest.flatten(self._peek_or_out_of_range())
         specs = tuple(None if leaf is None else tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves)
@@ -115,7 +119,7 @@ class _NextBatch(tf.types.experimental.TraceType):
         return [spec for spec in self.specs if spec is not None]
 
     def to_tensors(self, value: MeshIterator) -> list:
-        return [leaf for leaf in tf.nest.flatten(next(value)) if leaf is not None]
+        return [leaf for leaf in tf.nest.flatten(value._hand_over()) if leaf is not None]
 
 
 def _only(batch: Any) -> Iterator:

@@ -66,6 +66,6 @@ def outside_compilation(fn: Callable, *args: Any) -> Any:
     if isinstance(strategy, tf.distribute.TPUStrategy):
         return tf.compat.v1.tpu.outside_compilation(fn, *args)
     if isinstance(strategy, SPMDStrategy):
-        return strategy.extended.call_on_whole_values(fn, args)
+        return strategy._call_on_whole_values(fn, args)
     with tf.device("/device:CPU:0"):
         return fn(*args)

@@ -86,6 +86,15 @@ class SPMDStrategy(mesh_strategy.MeshStrategy):
             "use LogicalDeviceStrategy."
         )
 
+    def _call_on_whole_values(self, fn: Callable, args: tuple) -> Any:
+        if tf.executing_eagerly():
+            with tf.device(mesh_values.HOST):
+                results = fn(*tf.nest.map_structure(self._whole, args))
+            if mesh_values.running_on_host():
+                return results
+            return tf.nest.map_structure(lambda x: self.replicate(x) if tf.is_tensor(x) else x, results)
+        return fn(*tf.nest.map_structure(self._whole, args))
+
     def _put_batch(self, batch: Any) -> Any:
         """Puts one host batch on the mesh: split on the batch axis if that divides, else replicated."""
         return mesh_input.put_batch(batch, self.mesh)
