@@ -1,0 +1,254 @@
+"""The inside of variables, of the three optimizer families, and of their loss-scaling wrappers."""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from stationkeep._compat.layers import is_variable, keras_of
+
+GradsAndVars = Sequence[tuple[Any, Any]]
+
+
+def plain(variable: Any) -> Any:
+    """The `tf.Variable` behind a Keras 3 variable or a tf_keras AutoCastVariable; anything else unchanged."""
+    if keras_of(variable, "AutoCastVariable"):
+        return variable._variable
+    if keras_of(variable, "Variable"):
+        return variable._value  # `value` is a cast tensor inside a mixed-precision layer.
+    return variable
+
+
+def strategy_of(variable: tf.Variable) -> tf.distribute.Strategy:
+    """The strategy that made a plain variable, or else the current one."""
+    return getattr(variable, "_distribute_strategy", None) or tf.distribute.get_strategy()
+
+
+def host_variable(value: tf.Tensor, name: str) -> tf.Variable:
+    """One variable in the host's memory, whatever the strategy in scope."""
+    with tf.device("/device:CPU:0"):
+        return ResourceVariable(value, trainable=False, name=name)
+
+
+def _altered_view(optimizer: Any, **attributes: Any) -> Any:
+    """Shares the optimizer's state. Patching the optimizer itself would race between replicas' threads."""
+    view = object.__new__(type(optimizer))
+    vars(view).update(vars(optimizer), **attributes)
+    return view
+
+
+class Family:
+    """What differs between the families. Its methods take a bare optimizer, unless they say otherwise."""
+
+    package: str
+
+    @property
+    def keras(self) -> ModuleType:
+        return importlib.import_module(self.package)
+
+    @property
+    def base(self) -> type:
+        return self.keras.optimizers.Optimizer
+
+    def build(self, optimizer: Any, variables: list[Any]) -> None:
+        """Also takes a loss-scaling wrapper."""
+        raise NotImplementedError
+
+    def apply_summed(self, optimizer: Any, grads_and_vars: GradsAndVars) -> None:
+        raise NotImplementedError
+
+    def iterations(self, optimizer: Any) -> tf.Variable:
+        return optimizer.iterations
+
+    def state(self, optimizer: Any) -> list[Any]:
+        """Its variables, among other values and with repeats."""
+        return [*optimizer.variables, *vars(optimizer).values()]
+
+    def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any]]:
+        """Pairs of a slot and its owner. tf_keras keeps only the owners' keys, so they must be in `variables`."""
+        raise NotImplementedError
+
+    def rate_source(self, optimizer: Any) -> Any:
+        """The learning rate as it is held: a variable, a schedule or a callable."""
+        return optimizer._learning_rate
+
+    def rate(self, optimizer: Any) -> Any:
+        raise NotImplementedError
+
+    def scale_rate(self, optimizer: Any, factor: tf.Variable) -> None:
+        """Overrides a method on the instance, where neither checkpoints nor `get_config` look."""
+        raise NotImplementedError
+
+
+class _Legacy(Family):
+    package = "tf_keras"
+
+    @property
+    def base(self) -> type:
+        return self.keras.optimizers.legacy.Optimizer
+
+    def build(self, optimizer: Any, variables: list[Any]) -> None:
+        optimizer._create_all_weights(variables)
+
+    def apply_summed(self, optimizer: Any, grads_and_vars: GradsAndVars) -> None:
+        # Not `experimental_aggregate_gradients=False`: parameter servers refuse it, and it turns off the
+        # clipping of Model Garden's AdamWeightDecay.
+        _altered_view(optimizer, gradient_aggregator=list).apply_gradients(grads_and_vars)
+
+    def state(self, optimizer: Any) -> list[Any]:
+        return [*optimizer.variables(), *optimizer._hyper.values()]
+
+    def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any]]:
+        owners = {variable._unique_id: variable for variable in variables}
+        return [
+            (slot, owners[key])
+            for key, slots in optimizer._slots.items()
+            if key in owners
+            for _, slot in sorted(slots.items())
+        ]
+
+    def rate_source(self, optimizer: Any) -> Any:
+        optimizer._create_hypers()
+        return optimizer._hyper["learning_rate"]
+
+    def rate(self, optimizer: Any) -> Any:
+        return optimizer._decayed_lr(tf.float32)
+
+    def scale_rate(self, optimizer: Any, factor: tf.Variable) -> None:
+        schedule_class = self.keras.optimizers.schedules.LearningRateSchedule
+
+        def get_hyper(name: str, dtype: tf.DType | None = None) -> Any:
+            value = type(optimizer)._get_hyper(optimizer, name, dtype)
+            if name != "learning_rate":
+                return value
+            if not isinstance(value, schedule_class):
+                return _times(value, factor)
+            members = {"__call__": lambda _, step: _times(value(step), factor)}
+            return type("ScaledSchedule", (schedule_class,), members)()
+
+        vars(optimizer)["_get_hyper"] = get_hyper
+
+
+class _TfKeras(Family):
+    package = "tf_keras"
+    _FACTOR = "_stationkeep_rate_factor"
+
+    def build(self, optimizer: Any, variables: list[Any]) -> None:
+        if not getattr(optimizer, "_built", False):
+            optimizer.build(variables)
+
+    def apply_summed(self, optimizer: Any, grads_and_vars: GradsAndVars) -> None:
+        optimizer.apply_gradients(grads_and_vars, skip_gradients_aggregation=True)
+
+    def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any]]:
+        owners = {variable._unique_id: variable for variable in variables}
+        return _positional_slots(
+            optimizer, [owners.get(key) for key in getattr(optimizer, "_index_dict", ())]
+        )
+
+    def rate(self, optimizer: Any) -> Any:
+        source = optimizer._learning_rate  # With a schedule, `learning_rate` is that of the last step.
+        if is_variable(source):
+            return source
+        factor = vars(optimizer).get(self._FACTOR)
+        return _times(source(optimizer.iterations), factor()) if factor else source(optimizer.iterations)
+
+    def scale_rate(self, optimizer: Any, factor: tf.Variable) -> None:
+        def compute() -> None:
+            optimizer._current_learning_rate.assign(self.rate(optimizer))
+
+        vars(optimizer).update({self._FACTOR: lambda: factor, "_compute_current_learning_rate": compute})
+
+
+class _Keras3(Family):
+    package = "keras"
+
+    def build(self, optimizer: Any, variables: list[Any]) -> None:
+        if not optimizer.built:
+            with self.keras.name_scope(optimizer.name):
+                optimizer.build(variables)
+
+    def apply_summed(self, optimizer: Any, grads_and_vars: GradsAndVars) -> None:
+        view = _altered_view(optimizer, _all_reduce_sum_gradients=list, loss_scale_factor=None)
+        view.apply_gradients(grads_and_vars)
+
+    def iterations(self, optimizer: Any) -> tf.Variable:
+        return plain(optimizer._iterations)  # `iterations` is a tensor when gradients are accumulated.
+
+    def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any]]:
+        return _positional_slots(optimizer, built_variables(optimizer))
+
+    def rate(self, optimizer: Any) -> Any:
+        return plain(optimizer.learning_rate)
+
+    def scale_rate(self, optimizer: Any, factor: tf.Variable) -> None:
+        unscaled = functools.partial(type(optimizer)._get_current_learning_rate, optimizer)
+        vars(optimizer)["_get_current_learning_rate"] = lambda: _times(unscaled(), factor)
+
+
+LEGACY, TF_KERAS, KERAS3 = _Legacy(), _TfKeras(), _Keras3()
+
+
+def family_of(value: Any) -> Family | None:
+    """The family of an optimizer, bare or wrapped; None for anything else."""
+    if keras_of(value, "OptimizerV2"):
+        return LEGACY
+    if keras_of(value, "_BaseOptimizer"):
+        return TF_KERAS
+    return KERAS3 if keras_of(value, "BaseOptimizer") else None
+
+
+def built_variables(optimizer: Any) -> list[Any]:
+    """The variables that a Keras 3 optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def _times(rate: Any, factor: tf.Variable) -> tf.Tensor:
+    rate = tf.convert_to_tensor(rate)
+    return rate * tf.cast(factor, rate.dtype)
+
+
+def _positional_slots(optimizer: Any, owners: list[Any]) -> list[tuple[Any, Any]]:
+    """The newer families keep each kind of slot in a list, in the order of the variables."""
+    return [
+        (slot, owner)
+        for name, slots in sorted(vars(optimizer).items())
+        if isinstance(slots, list) and len(slots) == len(owners)
+        if name not in ("_variables", "_trainable_variables")
+        for slot, owner in zip(slots, owners, strict=True)
+        if is_variable(slot) and owner is not None
+    ]
+
+
+def scales_loss(optimizer: Any) -> bool:
+    """Whether it is of a class that `compile` takes for a loss-scaling wrapper."""
+    return bool(keras_of(optimizer, "BaseLossScaleOptimizer") or keras_of(optimizer, "LossScaleOptimizer"))
+
+
+@dataclasses.dataclass(frozen=True)
+class DynamicScale:
+    """The state of a loss scale that adapts."""
+
+    scale: tf.Variable
+    good_steps: tf.Variable
+    growth_steps: int
+    minimum: float
+
+
+def dynamic_scale(wrapper: Any) -> DynamicScale | None:
+    """The state of a loss-scaling wrapper. None if its scale is fixed, or if it is not built yet."""
+    if family_of(wrapper) is KERAS3:
+        if not wrapper.built:
+            return None
+        # Keras 3 sets no minimum, and a scale that reaches zero stays there.
+        scale, good_steps = plain(wrapper.dynamic_scale), plain(wrapper.step_counter)
+        return DynamicScale(scale, good_steps, wrapper.dynamic_growth_steps, minimum=2.0**-24)
+    if not wrapper.dynamic:
+        return None
+    scale = wrapper._loss_scale.current_loss_scale
+    return DynamicScale(scale, wrapper.dynamic_counter, wrapper.dynamic_growth_steps, minimum=1.0)

@@ -1,0 +1,172 @@
+"""One interface over tf_keras's legacy and new optimizers and Keras 3's, bare or wrapped."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat import optimizers as compat
+from stationkeep._compat.layers import is_variable
+from stationkeep.optimization.averages import Averages
+from stationkeep.optimization.ema import averages_in, update_averages
+from stationkeep.optimization.nesting import unwrap
+from stationkeep.optimization.variables import distinct, scope_of
+
+# tf_keras's optimizers do not keep the variables that they were built for.
+_BUILT_FOR: weakref.WeakKeyDictionary[Any, list[tf.Variable]] = weakref.WeakKeyDictionary()
+
+
+def is_optimizer(value: Any) -> bool:
+    return compat.family_of(value) is not None
+
+
+def adapt(optimizer: Any) -> "Adapter":
+    """An adapter holds no state and creates none, so any number of them may share an optimizer."""
+    return Adapter(optimizer)
+
+
+class Adapter:
+    """An optimizer's step in separate parts: loss scaling, the update, and averaging.
+
+    Attributes:
+        optimizer: As given.
+        keras: The `keras` or `tf_keras` module.
+        ema: The `ExponentialMovingAverage` at any depth, or None.
+        expects_scaled_gradients: Whether this family's users leave the unscaling to `apply_gradients`.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        nesting = unwrap(optimizer)
+        self._family, self._core, self._scaler = nesting.family, nesting.core, nesting.scaler
+        self.optimizer, self.ema, self.keras = optimizer, nesting.ema, nesting.family.keras
+        self.expects_scaled_gradients = nesting.family is compat.KERAS3
+
+    @property
+    def iterations(self) -> tf.Variable:
+        """A legacy optimizer creates it on first use, so call `build` first."""
+        return self._family.iterations(self._core)
+
+    def build(self, model_variables: Iterable[Any]) -> None:
+        """Creates all state but the averages, for the model's own variable objects. A repeat is harmless."""
+        variables = list({id(variable): variable for variable in model_variables}.values())
+        if not variables:
+            raise ValueError("The optimizer has no variables to train: the model is frozen, or not built.")
+        with scope_of(compat.plain(variables[0])):
+            strategy = tf.distribute.get_strategy()
+            if not strategy.extended.variable_created_in_scope(self.iterations):
+                raise ValueError(
+                    "The model and the optimizer were created under different strategies. Create both "
+                    f"inside one `strategy.scope()`. The model's is {type(strategy).__name__}."
+                )
+            for layer in (self._core, self._scaler):
+                if layer is not None:
+                    self._family.build(layer, variables)
+        _BUILT_FOR[self._core] = distinct([*_BUILT_FOR.get(self._core, ()), *variables])
+
+    def variables(self) -> list[tf.Variable]:
+        """All of its state: counters, hyperparameters, slots, the loss scale and the averages."""
+        state = self._family.state(self._core)
+        if self._scaler is not None and self._family is compat.KERAS3:
+            state += self._scaler.variables
+        if dynamic := self._dynamic_scale:
+            state += [dynamic.scale, dynamic.good_steps]
+        state += [average for averages in self._averages for average in averages.values]
+        return distinct(filter(is_variable, state))
+
+    def slot_owners(self, candidates: Iterable[Any] = ()) -> list[tuple[tf.Variable, tf.Variable]]:
+        """Pairs of a slot or an average and its model variable, all plain, in the order of their creation.
+
+        Args:
+            candidates: Where else to look for the owners, if a tf_keras optimizer was not built by `build`.
+        """
+        known = distinct([*_BUILT_FOR.get(self._core, ()), *candidates])
+        pairs = self._family.slots(self._core, known)
+        for averages in self._averages:
+            pairs += zip(averages.values, averages.weights, strict=True)
+        return [(compat.plain(slot), compat.plain(owner)) for slot, owner in pairs]
+
+    def apply(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:
+        """Clips, decays, updates and constrains, in replica context. It neither reduces nor averages.
+
+        Args:
+            grads_and_vars: Gradients, summed over the replicas and unscaled, with the model's own variable
+                objects: a Keras 3 variable keeps its constraint to itself.
+        """
+        self._family.apply_summed(self._core, list(grads_and_vars))
+
+    @property
+    def _averages(self) -> list[Averages]:
+        return [] if self.ema is None else averages_in(self.ema)
+
+    def update_averages(self) -> None:
+        """Blends in the weights, in cross-replica context. Call it once after each `apply`."""
+        if self.ema is not None:
+            update_averages(self.ema)
+
+    def reset_averages(self) -> None:
+        """Sets the averages to the weights."""
+        for averages in self._averages:
+            averages.reset()
+
+    def averages_of(self, variable: Any) -> list[tf.Variable]:
+        return [average for averages in self._averages if (average := averages.of(variable)) is not None]
+
+    def learning_rate(self) -> tf.Tensor:
+        """The rate of the next update, in float32."""
+        return tf.cast(tf.convert_to_tensor(self._family.rate(self._core)), tf.float32)
+
+    @property
+    def learning_rate_variable(self) -> tf.Variable | None:
+        """None with a schedule or a callable."""
+        source = self._family.rate_source(self._core)
+        return compat.plain(source) if is_variable(source) else None
+
+    def scale_schedule(self, factor: tf.Variable) -> None:
+        """Multiplies a schedule or callable by `factor` in steps traced from now on, in place of any earlier one."""
+        if self.learning_rate_variable is not None:
+            raise ValueError("The learning rate is not a schedule. Assign to `learning_rate_variable`.")
+        self._family.scale_rate(self._core, factor)
+
+    @property
+    def _dynamic_scale(self) -> compat.DynamicScale | None:
+        return None if self._scaler is None else compat.dynamic_scale(self._scaler)
+
+    @property
+    def _loss_scale(self) -> Any:
+        if self._scaler is None:
+            return getattr(self._core, "loss_scale_factor", None)  # Keras 3's fixed scale.
+        dynamic = self._dynamic_scale
+        return dynamic.scale if dynamic else self._scaler.initial_scale
+
+    @property
+    def has_loss_scale(self) -> bool:
+        return self._loss_scale is not None
+
+    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        return loss * tf.cast(self._loss_scale, loss.dtype) if self.has_loss_scale else loss
+
+    def unscale_gradients(self, grads: Iterable[Any]) -> list[Any]:
+        """Gradients may be dense, `tf.IndexedSlices` or None."""
+        if not self.has_loss_scale:
+            return list(grads)
+        inverse = 1 / tf.cast(self._loss_scale, tf.float32)
+
+        def unscale(grad: Any) -> Any:
+            if isinstance(grad, tf.IndexedSlices):
+                return tf.IndexedSlices(unscale(grad.values), grad.indices, grad.dense_shape)
+            return None if grad is None else grad * tf.cast(inverse, grad.dtype)
+
+        return [unscale(grad) for grad in grads]
+
+    def update_loss_scale(self, finite: Any) -> None:
+        """Halves the scale after a bad step, and doubles it after a run of good ones. For cross-replica context."""
+        if not (dynamic := self._dynamic_scale):
+            return
+        scale, good_steps = dynamic.scale.read_value(), dynamic.good_steps.read_value() + 1
+        due = good_steps >= dynamic.growth_steps
+        grown = tf.where(due & tf.math.is_finite(scale * 2), scale * 2, scale)
+        dynamic.scale.assign(tf.where(finite, grown, tf.maximum(scale / 2, dynamic.minimum)))
+        dynamic.good_steps.assign(
+            tf.where(tf.logical_and(finite, ~due), good_steps, tf.zeros_like(good_steps))
+        )

@@ -1,0 +1,159 @@
+"""A running average of some variables. It knows no optimizer and no model."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat.optimizers import host_variable, plain, strategy_of
+from stationkeep.optimization.decay import DecayProfile, blend_rate
+from stationkeep.optimization.variables import copies, distinct, scope_of
+
+
+def can_average(variable: tf.Variable) -> bool:
+    """False for integers, seeds, masks, and totals that are summed over replicas, such as a metric's."""
+    is_mask = not variable.trainable and re.search(r"(^|[/_])mask(_\d+)?(:\d+)?$", variable.name)
+    is_total = _differs_by_replica(variable) and variable.aggregation == tf.VariableAggregation.SUM
+    return (variable.dtype.is_floating or variable.dtype.is_complex) and not (is_mask or is_total)
+
+
+def _differs_by_replica(variable: tf.Variable) -> bool:
+    return variable.synchronization == tf.VariableSynchronization.ON_READ
+
+
+class Averages:
+    """One average of each variable that `can_average`, in float32 or wider, starting from its value now.
+
+    An update does `average += (1 - decay) * (weight - average)`, which leaves a constant weight exact.
+
+    Args:
+        variables: Variables of TensorFlow or of either Keras.
+        decay: The decay at each update.
+        start_step: Before this update, the averages follow the weights.
+        update_every: Only updates that are a multiple of this are blended in.
+        on_host: Keeps one copy of each average in the host's memory, not one on each device.
+        name: Ends the names of the new variables.
+        previous: Its averages are taken over, for the variables that it shares with this one.
+
+    Attributes:
+        weights: The plain variables that are averaged.
+        values: Their averages, in the same order.
+    """
+
+    def __init__(
+        self,
+        variables: Iterable[Any],
+        decay: DecayProfile,
+        *,
+        start_step: int = 0,
+        update_every: int = 1,
+        on_host: bool = False,
+        name: str = "average",
+        previous: "Averages | None" = None,
+    ) -> None:
+        self.decay, self.start_step, self.update_every = decay, start_step, update_every
+        self._on_host = on_host
+        self.weights = [variable for variable in distinct(variables) if can_average(variable)]
+        with tf.init_scope():
+            kept = [previous.of(weight) if previous else None for weight in self.weights]
+            self.values = [
+                self._create(weight, name) if average is None else average
+                for weight, average in zip(self.weights, kept, strict=True)
+            ]
+        self._pairs = list(zip(self.weights, self.values, strict=True))
+        self._by_weight = {id(weight): average for weight, average in self._pairs}
+        self._unrounded: dict[int, tf.Tensor] = {}
+        self._compiled_swap = tf.function(self._swap, autograph=False)
+        self._compiled_show = tf.function(lambda: self.assign_to(self.weights), autograph=False)
+
+    def _lives_on_host(self, weight: tf.Variable) -> bool:
+        # A swap needs a place for each replica's statistics, and they are small.
+        return self._on_host and not _differs_by_replica(weight)
+
+    def _create(self, weight: tf.Variable, name: str) -> tf.Variable:
+        name = f"{weight.name.partition(':')[0]}/{name}"
+        with scope_of(weight):
+            value = tf.cast(weight.read_value(), weight.dtype if weight.dtype.size >= 4 else tf.float32)
+            if self._lives_on_host(weight):
+                return host_variable(value, name)
+            with strategy_of(weight).extended.colocate_vars_with(weight):
+                return tf.Variable(value, trainable=False, name=name)
+
+    def of(self, variable: Any) -> tf.Variable | None:
+        """The average of a variable, if it has one."""
+        return self._by_weight.get(id(plain(variable)))
+
+    def update(self, step: Any) -> None:
+        """Blends in the weights of update `step`, which is 1 at the first. For cross-replica context."""
+        if self.update_every == 1:
+            self._blend(step)
+        else:
+            step = tf.convert_to_tensor(step)
+            tf.cond(tf.equal(step % self.update_every, 0), lambda: self._blend(step), lambda: None)
+
+    def _blend(self, step: Any) -> None:
+        rates = {
+            dtype: tf.cast(
+                blend_rate(self.decay, step, self.start_step, self.update_every, dtype.real_dtype), dtype
+            )
+            for dtype in dict.fromkeys(average.dtype for average in self.values)
+        }
+        for weight, average in self._pairs:
+            if self._lives_on_host(weight):
+                value = weight.read_value()
+                with tf.device(average.device):
+                    _move_towards(average, value, rates[average.dtype])
+            else:
+                # Reading statistics here reduces them over the replicas.
+                source = weight.read_value() if _differs_by_replica(weight) else weight
+                arguments = (source, rates[average.dtype])
+                strategy_of(average).extended.update(average, _move_towards, arguments, group=False)
+
+    def reset(self) -> None:
+        """Sets the averages to the weights."""
+        for weight, average in self._pairs:
+            with scope_of(weight):
+                value = tf.cast(weight.read_value(), average.dtype)
+            for part in copies(average):
+                part.assign(value, read_value=False)
+
+    def assign_to(self, variables: Iterable[Any]) -> None:
+        """Overwrites those of `variables` that have an average with it."""
+        for weight in map(plain, variables):
+            if (average := self.of(weight)) is not None:
+                sources = copies(average)
+                for index, part in enumerate(copies(weight)):
+                    value = sources[index % len(sources)].read_value()
+                    part.assign(tf.cast(value, part.dtype), read_value=False)
+
+    def show(self) -> None:
+        """Overwrites all the weights with their averages."""
+        self._compiled_show()
+
+    def swap(self) -> None:
+        """Exchanges the weights and the averages. Two swaps give back the same bits."""
+        self._unrounded = self._compiled_swap(self._unrounded)
+
+    def _swap(self, unrounded: dict[int, tf.Tensor]) -> dict[int, tf.Tensor]:
+        """A narrow weight rounds its average, so the way in returns the full value for the way back."""
+        rounded = {}
+        for index, (weight, average) in enumerate(self._pairs):
+            shown = [part.read_value() for part in copies(weight)]
+            hidden = [part.read_value() for part in copies(average)]
+            for replica, part in enumerate(copies(weight)):
+                part.assign(tf.cast(hidden[replica % len(hidden)], part.dtype), read_value=False)
+            for part, value in zip(copies(average), shown, strict=False):
+                wide = tf.cast(value, part.dtype)
+                if index in unrounded:
+                    wide = tf.where(tf.cast(unrounded[index], value.dtype) == value, unrounded[index], wide)
+                part.assign(wide, read_value=False)
+            if weight.dtype != average.dtype and not unrounded:
+                rounded[index] = hidden[0]
+        return rounded
+
+
+def _move_towards(average: tf.Variable, weight: Any, rate: tf.Tensor) -> None:
+    # The descent kernel multiplies and subtracts in place, in one pass.
+    gap = average - tf.cast(tf.convert_to_tensor(weight), average.dtype)
+    tf.raw_ops.ResourceApplyGradientDescent(var=average.handle, alpha=rate, delta=gap)

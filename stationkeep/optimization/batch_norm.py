@@ -1,0 +1,108 @@
+"""BatchNorm statistics that fit the weights which a model holds now."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep._compat.layers import layers_in, seed_variables
+from stationkeep._compat.optimizers import plain, strategy_of
+from stationkeep.optimization.variables import Stash, distinct, scope_of
+
+# A variance beside which no batch's counts.
+_PROBE = 2.0**80
+
+
+@contextlib.contextmanager
+def recalibrated_batch_norm(model: Any, data: Iterable[Any], *, steps: int | None = None) -> Iterator[None]:
+    """Inside this context, the model's BatchNorm statistics are those of `data` under its present weights.
+
+    The model runs over `data` in training mode. Each layer gets the mean and variance of all its inputs
+    together. Frozen layers keep their statistics. Afterwards the old ones are back, bit for bit.
+
+    ```python
+    with optimizer.averaged_weights(), optimization.recalibrated_batch_norm(model, train, steps=100):
+        model.evaluate(validation)
+    ```
+
+    Args:
+        model: A built model of either Keras.
+        data: Batches of `x`, `(x, y)` or `(x, y, weight)`. Only `x` is used.
+        steps: The most batches to use. An endless dataset needs it.
+    """
+    if steps is not None:
+        data = itertools.islice(data, _checks.integer("steps", steps, minimum=1))
+    elif isinstance(data, tf.data.Dataset) and data.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise ValueError("`data` is endless. Pass `steps`, the number of batches to use.")
+    layers = layers_in([model])
+    norms = [layer for layer in layers if getattr(layer, "moving_variance", None) is not None]
+    if not norms:
+        raise ValueError(f"This {type(model).__name__} has no built BatchNormalization layer to recalibrate.")
+    seeds = [seed for layer in layers for seed in seed_variables(layer)]
+    stash = Stash(distinct([*model.non_trainable_weights, *seeds]))
+    statistics = [_Statistics(plain(norm.moving_mean), plain(norm.moving_variance)) for norm in norms]
+    with scope_of(statistics[0].mean), stash.restoring():
+        strategy = strategy_of(statistics[0].mean)
+
+        @tf.function(reduce_retracing=True)
+        def forward(x: Any) -> None:
+            strategy.run(lambda: model(x, training=True))
+
+        inputs = (batch[0] if isinstance(batch, tuple) else batch for batch in data)
+        statistics = _measure(statistics, inputs, forward, stash)
+    with stash.restoring():
+        for entry in statistics:
+            entry.assign(*entry.pooled())
+        yield
+
+
+def _measure(
+    statistics: list["_Statistics"], inputs: Iterator[Any], forward: Callable[[Any], None], stash: Stash
+) -> list["_Statistics"]:
+    """Returns the entries of the layers that training updates, filled in."""
+    first = next(inputs, None)
+    if first is None:
+        raise ValueError("`data` has no batches to recalibrate BatchNorm with.")
+    # A pass keeps some share of the old statistics. Measuring it covers layers that are frozen, shared or
+    # called with `training=False`, and sets no `momentum` that a trace of the model would remember.
+    with stash.restoring():
+        for entry in statistics:
+            entry.assign(0.0, _PROBE)
+        forward(first)
+        for entry in statistics:
+            entry.share = 1 - float(entry.variance.numpy().min()) / _PROBE
+    statistics = [entry for entry in statistics if entry.share > 1e-6]
+    for x in itertools.chain([first], inputs):
+        for entry in statistics:
+            entry.assign(0.0, 0.0)
+        forward(x)
+        for entry in statistics:
+            entry.add_batch(tf.nest.flatten(x)[0].shape[0])
+    return statistics
+
+
+class _Statistics:
+    """One layer's variables, and the moments that its batches left in them."""
+
+    def __init__(self, mean: tf.Variable, variance: tf.Variable) -> None:
+        self.mean, self.variance = mean, variance
+        self.share = 0.0
+        self._rows = 0
+        self._sums = np.zeros([2, *mean.shape])
+
+    def assign(self, mean: Any, variance: Any) -> None:
+        for variable, value in ((self.mean, mean), (self.variance, variance)):
+            variable.assign(np.full(variable.shape, value, variable.dtype.as_numpy_dtype))
+
+    def add_batch(self, rows: int) -> None:
+        mean, variance = (v.numpy().astype(np.float64) / self.share for v in (self.mean, self.variance))
+        self._sums += rows * np.stack([mean, variance + mean**2])
+        self._rows += rows
+
+    def pooled(self) -> tuple[np.ndarray, np.ndarray]:
+        mean, square = self._sums / self._rows
+        return mean, np.maximum(square - mean**2, 0)

@@ -1,0 +1,326 @@
+"""The optimizer wrapper that keeps averages of the weights."""
+
+import contextlib
+import copy
+import importlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep._compat import optimizers as compat
+from stationkeep._compat.layers import keras_of
+from stationkeep._compat.optimizer_wrapper import OptimizerWrapper, class_in_family
+from stationkeep.optimization import ema_config
+from stationkeep.optimization.averages import Averages, can_average
+from stationkeep.optimization.nesting import unwrap
+from stationkeep.optimization.variables import Stash, distinct
+
+
+class ExponentialMovingAverage(OptimizerWrapper):
+    """Wraps an optimizer, and after each of its updates does `average += (1 - decay) * (weight - average)`.
+
+    The result is an optimizer of the same Keras, with the inner one's attributes.
+
+    ```python
+    model = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)])
+    optimizer = optimization.ExponentialMovingAverage(keras.optimizers.Adam(), average_decay=0.999)
+    optimizer.shadow_copy(model)
+    model.compile(optimizer, "mse")
+    model.fit(tf.ones([8, 4]), tf.ones([8, 1]))
+    with optimizer.averaged_weights():
+        model.evaluate(tf.ones([8, 4]), tf.ones([8, 1]))
+    ```
+
+    Args:
+        optimizer: Of Keras 3 or tf_keras (new or legacy), with or without loss scaling. Its `iterations`
+            is the clock.
+        trainable_weights_only: False also averages the others, such as BatchNorm's statistics. Integers,
+            seeds and masks are never averaged.
+        average_decay: A number in [0, 1), a `DecayProfile`, or a dict of these to keep several named
+            averages, of which the first is the default.
+        start_step: Before this update, the averages follow the weights.
+        dynamic_decay: Caps a numeric decay at (1 + n)/(10 + n), n updates after `start_step`.
+        name: The optimizer's name.
+        update_every: Blends in only every so many updates, with the decay of all of them.
+        on_host: Keeps the averages in the host's memory.
+        **kwargs: `clipnorm`, `clipvalue` and `global_clipnorm` are accepted if None.
+    """
+
+    def __new__(cls, optimizer: Any = None, *args: Any, **kwargs: Any) -> "ExponentialMovingAverage":
+        nesting = unwrap(optimizer)
+        if nesting.ema is not None:
+            raise ValueError(
+                "`optimizer` keeps averages already. For several, give one wrapper a dict as `average_decay`."
+            )
+        declared = vars(cls).get("_declared_class", cls)
+        # So that Keras can load what this process saves, without `custom_objects`.
+        nesting.family.keras.utils.get_custom_objects().setdefault(declared.__name__, declared)
+        return object.__new__(class_in_family(declared, nesting.family, nesting.scaler is not None))
+
+    def __init__(
+        self,
+        optimizer: Any,
+        trainable_weights_only: bool = True,
+        average_decay: ema_config.AverageDecay = 0.99,
+        start_step: int = 0,
+        dynamic_decay: bool = True,
+        name: str = "ExponentialMovingAverage",
+        *,
+        update_every: int = 1,
+        on_host: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        ema_config.check_keywords(kwargs)
+        self._profiles = ema_config.profiles(average_decay, dynamic_decay)
+        self._settings: dict[str, Any] = {
+            "trainable_weights_only": bool(trainable_weights_only),
+            "average_decay": ema_config.to_json(average_decay),
+            "start_step": _checks.integer("start_step", start_step, minimum=0),
+            "dynamic_decay": bool(dynamic_decay),
+            "update_every": _checks.integer("update_every", update_every, minimum=1),
+            "on_host": bool(on_host),
+        }
+        prefix = "average_" if isinstance(average_decay, Mapping) else ""
+        self._names_by_slot = {prefix + name: name for name in self._profiles}
+        self._nesting = unwrap(optimizer)
+        self._averages: dict[str, Averages] = {}
+        self._stash = Stash([])
+        self._swapped: str | None = None  # By `swap_weights`.
+        self._showing: str | None = None  # By `averaged_weights`.
+        self._loaded: dict[str, np.ndarray] = {}  # From a Keras file, until there are averages to take it.
+        self._wrap(optimizer, name)
+
+    @property
+    def average_names(self) -> tuple[str, ...]:
+        """The keys of `average_decay`, default first. A single average is called "average"."""
+        return tuple(self._profiles)
+
+    @property
+    def has_shadow_copy(self) -> bool:
+        """Whether the averages exist."""
+        return bool(self._averages)
+
+    def shadow_copy(self, model: Any) -> None:
+        """Starts averages from the weights of a built model. A weight that has one already keeps it."""
+        package = keras_of(model, "Layer")
+        if package not in (None, self._nesting.family.package):
+            raise ValueError(
+                f"The model is from {package} and the optimizer from {self._nesting.family.package}. "
+                "Take both from one Keras."
+            )
+        self._start_averages(
+            model.trainable_weights if self._settings["trainable_weights_only"] else model.weights
+        )
+
+    def _start_averages(self, variables: Iterable[Any]) -> None:
+        weights = [variable for variable in distinct(variables) if can_average(variable)]
+        if not weights:
+            raise ValueError(
+                "`shadow_copy` found no weights to average. Build the model first, for example by calling "
+                "it on a batch, and leave some of it trainable."
+            )
+        if self._averages and {*map(id, weights)} == {*map(id, averages_in(self)[0].weights)}:
+            return
+        if self._showing or self._swapped:
+            raise RuntimeError("`shadow_copy` needs the live weights, and the model holds averages now.")
+        options = {key: self._settings[key] for key in ("start_step", "update_every", "on_host")}
+        self._averages = {
+            name: Averages(
+                weights, self._profiles[name], name=slot, previous=self._averages.get(name), **options
+            )
+            for slot, name in self._names_by_slot.items()
+        }
+        self._stash = Stash(weights)
+        with tf.init_scope():
+            self._take_loaded()
+            self._restore_deferred_slots()
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
+        """The inner optimizer's `apply_gradients`, and then the averages' update, unless the step was skipped."""
+        pairs = list(grads_and_vars)
+        inner = self.ema_base_optimizer
+        return self._step(
+            [variable for _, variable in pairs], lambda: inner.apply_gradients(pairs, *args, **kwargs)
+        )
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        """Keras 3's other form of `apply_gradients`."""
+        apply, core = self.ema_base_optimizer.apply, self._nesting.core
+        variables = compat.built_variables(core) if trainable_variables is None else list(trainable_variables)
+        self._step(variables, lambda: apply(grads, variables or None))
+
+    def _step(self, variables: list[Any], apply: Callable[[], Any]) -> Any:
+        if not variables:
+            return apply()
+        if self._showing and tf.executing_eagerly():
+            raise RuntimeError("An update inside `averaged_weights()` would be lost. Train outside it.")
+        if not self._averages and self._settings["trainable_weights_only"]:
+            self._start_averages(variables)
+        self._require_averages()
+        scaler, family = self._nesting.scaler, self._nesting.family
+        if scaler is not None and family is compat.KERAS3:
+            family.build(scaler, variables)
+        dynamic = None if scaler is None else compat.dynamic_scale(scaler)
+        scale_before = dynamic.scale.read_value() if dynamic else None
+        result = apply()
+
+        def finish(strategy: tf.distribute.Strategy, scale_before: Any) -> None:
+            if not dynamic:
+                update_averages(self)
+                return
+            # tf_keras counts a skipped step too. It shows as a reset of the good steps without growth.
+            grew = dynamic.scale > strategy.experimental_local_results(scale_before)[0]
+            tf.cond(grew | (dynamic.good_steps > 0), lambda: update_averages(self), lambda: None)
+
+        if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+            tf.distribute.get_replica_context().merge_call(finish, (scale_before,))
+        else:
+            finish(tf.distribute.get_strategy(), scale_before)
+        return result
+
+    @contextlib.contextmanager
+    def averaged_weights(self, name: str | None = None) -> Iterator[None]:
+        """The model holds an average inside this context, and its live weights again afterwards.
+
+        It nests. The averages themselves stay as they are, and changes to the weights inside are dropped.
+
+        Args:
+            name: The average. By default the one that the model holds already, or else the first.
+        """
+        _require_eager("averaged_weights")
+        outer, swapped = self._showing, self._swapped
+        name = self._choose(name, outer or swapped)
+        if name == outer:
+            yield
+            return
+        with contextlib.ExitStack() as undo:
+            if swapped:
+                self.swap_weights()
+                undo.callback(self.swap_weights, swapped)
+            undo.callback(setattr, self, "_showing", outer)
+            undo.enter_context(self._stash.restoring())
+            self._showing = name
+            self._averages[name].show()
+            yield
+
+    def swap_weights(self, name: str | None = None) -> None:
+        """Exchanges the weights with an average. A second call gives back the same bits.
+
+        Args:
+            name: The average. By default the one that is swapped in, or else the first.
+        """
+        _require_eager("swap_weights")
+        name = self._choose(name, self._swapped)
+        if self._showing:
+            raise RuntimeError("`swap_weights` cannot be called inside `averaged_weights()`.")
+        if self._swapped not in (None, name):
+            raise RuntimeError(f"Swap {self._swapped!r} back before swapping in {name!r}.")
+        self._averages[name].swap()
+        self._swapped = None if self._swapped else name
+
+    def assign_average_vars(self, var_list: Iterable[Any], name: str | None = None) -> None:
+        """Overwrites variables with their averages, for good. Those that have none stay as they are."""
+        name, variables = self._choose(name, self._showing or self._swapped), list(var_list)
+        if self._swapped:
+            raise RuntimeError(f"The average {self._swapped!r} is swapped in. Swap it back first.")
+        if all(self._averages[name].of(variable) is None for variable in variables):
+            raise ValueError("None of `var_list` has an average. Pass the variables that `shadow_copy` saw.")
+        self._averages[name].assign_to(variables)
+
+    def _require_averages(self) -> None:
+        if not self._averages:
+            raise ValueError("There are no averages yet. Call `shadow_copy(model)` on the optimizer first.")
+
+    def _choose(self, name: str | None, default: str | None) -> str:
+        self._require_averages()
+        return (
+            default or self.average_names[0]
+            if name is None
+            else _checks.one_of("name", name, self.average_names)
+        )
+
+    def _own_slot_names(self) -> list[str]:
+        return list(self._names_by_slot)
+
+    def _own_slot(self, variable: Any, slot_name: str) -> tf.Variable | None:
+        averages = self._averages.get(self._names_by_slot.get(slot_name, ""))
+        return averages.of(variable) if averages else None
+
+    def get_config(self) -> dict[str, Any]:
+        family = self._nesting.family
+        inner = family.keras.optimizers.serialize(self.ema_base_optimizer)
+        # Both versions write "keras" as the module of their optimizers.
+        return {
+            "name": self.name,
+            "optimizer": inner,
+            "keras": family.package,
+            **copy.deepcopy(self._settings),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ExponentialMovingAverage":
+        config = copy.deepcopy(config)
+        keras = importlib.import_module(_checks.one_of("keras", config.pop("keras"), ("keras", "tf_keras")))
+        inner = keras.optimizers.deserialize(config.pop("optimizer"), custom_objects=custom_objects)
+        return cls(inner, average_decay=ema_config.from_json(config.pop("average_decay")), **config)
+
+    def _stored(self) -> dict[str, tf.Variable]:
+        return {
+            f"{name}-{position}": average
+            for name, averages in self._averages.items()
+            for position, average in enumerate(averages.values)
+        }
+
+    def save_own_variables(self, store: Any) -> None:
+        """Writes the averages to a `.keras` or `.weights.h5` file. Keras saves the inner optimizer itself."""
+        for key, value in (self._loaded or self._stored()).items():
+            store[key] = np.asarray(value)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Reads them back. If there are no averages yet, `shadow_copy` or the first update takes them up."""
+        self._loaded = {key: np.asarray(store[key]) for key in store.keys()}  # noqa: SIM118
+        if self._averages:
+            self._take_loaded()
+
+    def _take_loaded(self) -> None:
+        loaded, self._loaded = self._loaded, {}
+        if not loaded:
+            return
+        averages = self._stored()
+        shapes = {key: tuple(average.shape) for key, average in averages.items()}
+        if shapes != {key: value.shape for key, value in loaded.items()}:
+            raise ValueError(
+                f"The file's {len(loaded)} averages differ in name or shape from the optimizer's {len(averages)}. "
+                "Give `average_decay` the same names, and `shadow_copy` the same model, as when it was saved."
+            )
+        for key, average in averages.items():
+            average.assign(loaded[key])
+
+
+def averages_in(ema: ExponentialMovingAverage) -> list[Averages]:
+    return list(ema._averages.values())
+
+
+def update_averages(ema: ExponentialMovingAverage) -> None:
+    """Blends in the update that the inner optimizer has just made. For cross-replica context."""
+    ema._require_averages()
+    core = ema._nesting.core
+    calls = ema._nesting.family.iterations(core).read_value()
+
+    def update(step: tf.Tensor) -> None:
+        for averages in averages_in(ema):
+            averages.update(step)
+
+    if period := getattr(core, "gradient_accumulation_steps", None):  # Keras 3 counts each partial step.
+        tf.cond(tf.equal(calls % period, 0), lambda: update(calls // period), lambda: None)
+    else:
+        update(calls)
+
+
+def _require_eager(method: str) -> None:
+    in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    if in_replica or not tf.executing_eagerly():
+        raise RuntimeError(f"Call `{method}` outside `tf.function` and `strategy.run`.")

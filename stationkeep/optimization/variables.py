@@ -1,0 +1,47 @@
+"""Plain variables under any strategy: their scope, their copies on each device, and putting them back."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat.optimizers import plain, strategy_of
+
+
+def distinct(variables: Iterable[Any]) -> list[tf.Variable]:
+    """The plain variables behind `variables`, each once."""
+    return list({id(variable): variable for variable in map(plain, variables)}.values())
+
+
+def scope_of(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
+    """Enters the scope of the strategy that made `variable`, if need be."""
+    strategy = strategy_of(variable)
+    return contextlib.nullcontext() if strategy is tf.distribute.get_strategy() else strategy.scope()
+
+
+def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
+    """A variable's copy on each local device. Those of BatchNorm's statistics differ."""
+    return tuple(variable.values) if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
+
+
+class Stash:
+    """Puts variables back, bit for bit on each device. Reading copies nothing: variables copy on write."""
+
+    def __init__(self, variables: Iterable[tf.Variable]) -> None:
+        parts = [part for variable in variables for part in copies(variable)]
+
+        def write(values: list[tf.Tensor]) -> None:
+            for part, value in zip(parts, values, strict=True):
+                part.assign(value, read_value=False)
+
+        self._read = tf.function(lambda: [part.read_value() for part in parts], autograph=False)
+        self._write = tf.function(write, autograph=False)
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        values = self._read()
+        try:
+            yield
+        finally:
+            self._write(values)
