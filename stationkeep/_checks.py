@@ -29,3 +29,10 @@ def one_of(name: str, value: T, choices: Sequence[T]) -> T:
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}. Received: {value!r}")
     return value
+
+
+def batches(name: str, value: Any) -> int:
+    """A number of batches to evaluate."""
+    if value == 0:
+        raise ValueError(f"`{name}` must be positive, or -1 for all of the data. Received: {value!r}")
+    return integer(name, value, minimum=-1)

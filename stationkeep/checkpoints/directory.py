@@ -37,6 +37,8 @@ class CheckpointDirectory:
         self._shelf = os.path.join(self._private, "shelf")
         self._extras = os.path.join(self._private, "extras")
         self.ledger = Ledger()
+        # Whether the last `lock()` found that somebody else had saved since this object last looked.
+        self.was_overtaken = False
         self.refresh()
 
     def refresh(self) -> None:
@@ -104,6 +106,7 @@ class CheckpointDirectory:
     @contextlib.contextmanager
     def lock(self, seconds: float = _LOCK_SECONDS) -> Iterator[None]:
         """Makes this the only writer, and finishes what the last one left. A dead writer holds nothing."""
+        known = self.ledger
         self.refresh()  # A newer format is refused before anything is touched.
         files.make_directory(self._private)
         with contextlib.ExitStack() as stack:
@@ -116,6 +119,9 @@ class CheckpointDirectory:
                         "use another directory."
                     ) from None
             self.refresh()
+            self.was_overtaken = _course(self.ledger) != _course(known)
+            if not self.was_overtaken:
+                self.ledger.entries = known.entries  # They remember which ones failed to read.
             self._settle()
             yield
 
@@ -218,6 +224,10 @@ def _bundles_in(directory: str) -> dict[str, list[str]]:
         if match := _BUNDLE_FILE.fullmatch(file):
             found.setdefault(match["name"], []).append(file)
     return found
+
+
+def _course(ledger: Ledger) -> object:
+    return [(entry.name, entry.shelved) for entry in ledger.entries], ledger.rollbacks
 
 
 def _number(name: str) -> int:

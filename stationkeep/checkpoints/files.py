@@ -77,12 +77,13 @@ def read(path: str) -> bytes:
 
 def write(path: str, content: bytes) -> None:
     """Replaces a file in one step, durably."""
-    if not is_local(path):
-        with _gfile() as gfile, gfile.GFile(path, "wb") as file:
+    if is_local(path):
+        with open(f"{path}.tmp", "wb") as file:
             file.write(content)
-        return
-    with open(f"{path}.tmp", "wb") as file:
-        file.write(content)
+    else:
+        remove(f"{path}.tmp")  # ram:// appends to a file that exists.
+        with _gfile() as gfile, gfile.GFile(f"{path}.tmp", "wb") as file:
+            file.write(content)
     sync(f"{path}.tmp")
     move(f"{path}.tmp", path)
     sync(os.path.dirname(path))

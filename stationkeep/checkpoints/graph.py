@@ -92,7 +92,7 @@ class LiveGraph:
         """Slots that restore by position get an edge to their variable, so that a new order shows."""
         nodes = {id(value.variable): node for node, value in self.values.items()}
         for node, optimizer in self.optimizers.items():
-            for position, variable in enumerate(adapt(optimizer).slot_owners()):
+            for position, (_, variable) in enumerate(adapt(optimizer).slot_owners()):
                 if id(variable) in nodes:
                     self.proto.nodes[node].children.add(
                         node_id=nodes[id(variable)], local_name=f"{SLOT_OWNER}{position}"

@@ -14,6 +14,7 @@ from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.graph import LiveGraph, Snapshot, Value
 from stationkeep.checkpoints.ledger import Entry
 from stationkeep.checkpoints.matching import Match
+from stationkeep.optimization.update import all_finite
 
 # The state before the first step. Only a rollback returns to it, never a resume.
 START = "start"
@@ -52,6 +53,8 @@ class CheckpointStore:
         self._began_finite: dict[str, bool] = {}
         self._in_flight: concurrent.futures.Future[Written] | None = None
         self._finished: list[Written] = []
+        self.step_in_flight: int | None = None
+        self._finite_check: tuple[list[Value], Callable[[], tf.Tensor]] | None = None
 
     def graph(self) -> LiveGraph:
         if self._graph is None or not (self._complete and self._graph.only_variables):
@@ -73,6 +76,21 @@ class CheckpointStore:
         suspects = graph.non_finite(snapshot)
         return snapshot, [value for value in suspects if self._must_be_finite(graph, value, snapshot)]
 
+    def non_finite_weights(self) -> list[str]:
+        """The model's variables that have become non-finite. It is quick enough for every boundary."""
+        if self._finite_check is None:
+            graph = self.graph()
+            watched = [
+                value
+                for value in graph.weights()
+                if value.node not in graph.optimizer_nodes and self._began_finite.get(value.keys[0], True)
+            ]
+            check = tf.function(lambda: all_finite([tf.zeros([]), *(v.variable.read_value() for v in watched)]))
+            self._finite_check = watched, check.get_concrete_function()
+        if self._finite_check[1]():
+            return []
+        return [str(value) for value in self.snapshot()[1]]
+
     def _must_be_finite(self, graph: LiveGraph, value: Value, snapshot: Snapshot) -> bool:
         key = value.keys[0]
         if key in self._began_finite:
@@ -88,7 +106,7 @@ class CheckpointStore:
         entry = Entry(name, step, time.time(), has_extras=True, shelved=name == START)
         # The interpreter waits for this thread at exit, so a script's last checkpoint is not cut off.
         writer = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="stationkeep-checkpoint")
-        self._in_flight = writer.submit(self._publish, entry, snapshot, extras)
+        self._in_flight, self.step_in_flight = writer.submit(self._publish, entry, snapshot, extras), step
         writer.shutdown(wait=False)
 
     def _publish(self, entry: Entry, snapshot: Snapshot, extras: Extras) -> Written:
@@ -122,7 +140,7 @@ class CheckpointStore:
     def wait(self) -> None:
         """Waits for the write in flight, if there is one."""
         if self._in_flight is not None:
-            self._in_flight, in_flight = None, self._in_flight
+            self._in_flight, self.step_in_flight, in_flight = None, None, self._in_flight
             self._finished.append(in_flight.result())
 
     def finished(self) -> list[Written]:

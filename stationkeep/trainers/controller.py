@@ -1,0 +1,188 @@
+"""`Controller`: Orbit's interface to the outer loop."""
+
+from collections.abc import Callable, Iterable
+
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep.actions.registry import ActionFn
+from stationkeep.checkpoints import bundles, files
+from stationkeep.reporting.summary_manager import SummaryManager, SummaryManagerInterface
+from stationkeep.trainers.managed import Adoption
+from stationkeep.trainers.outer_loop import Plan
+from stationkeep.trainers.runner import AbstractEvaluator, AbstractTrainer, Output
+from stationkeep.trainers.runner_loop import RunnerLoop
+
+Action = ActionFn
+
+
+class Controller:
+    """Drives a trainer and an evaluator of your own, and looks after checkpoints, summaries and actions.
+
+    It restores the newest checkpoint that verifies when it is constructed. It holds the directory's lock while
+    it trains; with no `trainer` it locks and deletes nothing. SIGTERM and SIGINT save at the next boundary.
+
+    Args:
+        global_step: The step counter, which the trainer advances.
+        trainer: Needed to train.
+        evaluator: Needed to evaluate.
+        strategy: The strategy that restored variables are created under. By default, the current one.
+        train_actions: Called in order with each inner loop's output.
+        eval_actions: Called in order with each evaluation's output.
+        steps_per_loop: The length of an inner loop, or a function from the step to it. Needed to train.
+        checkpoint_manager: Names, times and retains checkpoints. Without a `checkpoint_interval`, it saves only
+            on request, on a stop and on a signal.
+        enable_async_checkpointing: Has no effect: checkpoints are always written in the background.
+        summary_interval: Records the `tf.summary` calls inside the training step at multiples of this step.
+        summary_dir: Where training summaries go. None writes none.
+        eval_summary_dir: Where evaluation summaries go. None writes none.
+        summary_manager: Takes the place of `summary_dir`.
+        eval_summary_manager: Takes the place of `eval_summary_dir`.
+    """
+
+    def __init__(
+        self,
+        *,
+        global_step: tf.Variable,
+        trainer: AbstractTrainer | None = None,
+        evaluator: AbstractEvaluator | None = None,
+        strategy: tf.distribute.Strategy | None = None,
+        train_actions: Iterable[Action] | None = None,
+        eval_actions: Iterable[Action] | None = None,
+        steps_per_loop: int | Callable[[int], int] | None = None,
+        checkpoint_manager: tf.train.CheckpointManager | None = None,
+        enable_async_checkpointing: bool = False,
+        summary_interval: int | None = None,
+        summary_dir: files.PathLike | None = None,
+        eval_summary_dir: files.PathLike | None = None,
+        summary_manager: SummaryManagerInterface | None = None,
+        eval_summary_manager: SummaryManagerInterface | None = None,
+    ) -> None:
+        if trainer is None and evaluator is None:
+            raise ValueError("A `Controller` needs a `trainer`, an `evaluator` or both. Both are None.")
+        if not isinstance(global_step, tf.Variable):
+            raise ValueError(f"`global_step` must be a `tf.Variable`. Received: {global_step!r}")
+        if trainer is not None and not callable(steps_per_loop):
+            steps_per_loop = _checks.integer("steps_per_loop", steps_per_loop, minimum=1)
+            if summary_interval is not None and summary_interval % steps_per_loop:
+                raise ValueError(
+                    f"`summary_interval` ({summary_interval}) must be a multiple of `steps_per_loop` "
+                    f"({steps_per_loop})."
+                )
+        if trainer is not None and summary_interval is not None:
+            _checks.integer("summary_interval", summary_interval, minimum=1)
+        self.global_step, self.trainer, self.evaluator = global_step, trainer, evaluator
+        self.strategy = strategy or tf.distribute.get_strategy()
+        self.train_actions, self.eval_actions = list(train_actions or ()), list(eval_actions or ())
+        self.checkpoint_manager, self.summary_interval = checkpoint_manager, summary_interval
+        self._steps_per_loop = steps_per_loop
+        self.summary_manager = summary_manager or SummaryManager(summary_dir, tf.summary.scalar, global_step)
+        if eval_summary_manager is None and trainer is not None and eval_summary_dir == summary_dir:
+            eval_summary_manager = self.summary_manager  # Two writers in one directory would hide each other.
+        self.eval_summary_manager = eval_summary_manager or SummaryManager(
+            eval_summary_dir, tf.summary.scalar, global_step
+        )
+        tf.summary.experimental.set_step(global_step)
+        self._outer_loop = RunnerLoop(self)
+        if checkpoint_manager is not None:
+            self.restore_checkpoint()
+
+    @property
+    def steps_per_loop(self) -> int | None:
+        """The length of the next inner loop."""
+        length = self._steps_per_loop
+        return length(int(self.global_step.numpy())) if callable(length) else length
+
+    def train(self, steps: int, checkpoint_at_completion: bool = True) -> None:
+        """Trains until `global_step` is `steps`."""
+        self._require("trainer", "train")
+        self._outer_loop.train(Plan(_count("steps", steps, 0), save_at_end=checkpoint_at_completion and self._saves))
+
+    def evaluate(self, steps: int = -1) -> Output | None:
+        """Evaluates `steps` batches, or all of them if it is -1, and returns the output as NumPy values."""
+        self._require("evaluator", "evaluate")
+        return self._outer_loop.evaluate(_checks.batches("steps", _count("steps", steps, -1)))
+
+    def train_and_evaluate(
+        self, train_steps: int, eval_steps: int = -1, eval_interval: int | None = None
+    ) -> Output | None:
+        """Trains until `global_step` is `train_steps`, evaluating after each `eval_interval` and at the end.
+
+        Returns the last evaluation's output, or None if there was none.
+        """
+        self._require("trainer", "train_and_evaluate")
+        self._require("evaluator", "train_and_evaluate")
+        loop = self._outer_loop
+        loop.last_evaluation = None
+        loop.train(
+            Plan(
+                _count("train_steps", train_steps, 0),
+                _checks.batches("eval_steps", _count("eval_steps", eval_steps, -1)),
+                _count("eval_interval", eval_interval, 1) if eval_interval else None,
+                origin=int(self.global_step.numpy()),
+                save_at_end=self._saves,
+            )
+        )
+        return loop.last_evaluation
+
+    def evaluate_continuously(
+        self, steps: int = -1, timeout: int | float | None = None, timeout_fn: Callable[[], bool] | None = None
+    ) -> Output | None:
+        """Evaluates each new checkpoint that another job writes, and returns the last output.
+
+        It ends when none has come for `timeout` seconds, unless `timeout_fn` then returns False, or when an
+        action requests a stop.
+        """
+        self._require("evaluator", "evaluate_continuously")
+        directory, output = self._adoption("evaluate_continuously").keeper.directory.path, None
+        with self._outer_loop.reading():
+            for prefix in tf.train.checkpoints_iterator(directory, timeout=timeout, timeout_fn=timeout_fn):
+                try:
+                    self.restore_checkpoint(prefix)
+                except bundles.Damaged as error:
+                    self._outer_loop.warn(f"Passing over a checkpoint: {error}")
+                    continue
+                output = self.evaluate(steps)
+                if self._outer_loop.requests.stop is not None:
+                    break
+        return output
+
+    def restore_checkpoint(self, checkpoint_path: files.PathLike | None = None) -> str | None:
+        """Restores a checkpoint, by default the newest that verifies, and returns its path.
+
+        With no checkpoint at all, it calls the manager's `init_fn` and returns None.
+        """
+        adoption, loop = self._adoption("restore_checkpoint"), self._outer_loop
+        assert self.checkpoint_manager is not None
+        with self.strategy.scope():
+            if checkpoint_path is None:
+                restored = self.checkpoint_manager.restore_or_initialize()
+            else:
+                try:
+                    adoption.keeper.restore(restored := files.normalize(checkpoint_path))
+                except bundles.Damaged as error:
+                    raise bundles.Damaged(f"{restored} cannot be restored: {error}.") from error
+        if not loop.is_training:
+            loop.step = int(self.global_step.numpy())
+        return restored
+
+    def save_checkpoint(self) -> None:
+        """Saves now, whatever the interval, and waits until the checkpoint is safe."""
+        self._adoption("save_checkpoint").save(self.global_step.numpy(), check_interval=False)
+
+    @property
+    def _saves(self) -> bool:
+        return self.checkpoint_manager is not None and bool(self.checkpoint_manager.checkpoint_interval)
+
+    def _require(self, attribute: str, method: str) -> None:
+        if getattr(self, attribute) is None:
+            raise ValueError(f"`{attribute}` is required to call `{method}`, and this `Controller` has none.")
+
+    def _adoption(self, method: str) -> Adoption:
+        self._require("checkpoint_manager", method)
+        assert self._outer_loop.adoption is not None
+        return self._outer_loop.adoption
+
+
+def _count(name: str, value: object, minimum: int) -> int:
+    return _checks.integer(name, value.numpy() if hasattr(value, "numpy") else value, minimum=minimum)

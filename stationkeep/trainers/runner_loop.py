@@ -1,0 +1,164 @@
+"""The outer loop over a user's own runners, with Orbit's timing of loops, summaries and checkpoints."""
+
+import logging
+import os
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep._compat.checkpoints import ManagerFields
+from stationkeep.actions.base import Output
+from stationkeep.actions.registry import Registration
+from stationkeep.actions.run import Rollback
+from stationkeep.checkpoints import files
+from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.store import CheckpointStore
+from stationkeep.reporting import events, wording
+from stationkeep.reporting.reporter import Event, Sink
+from stationkeep.trainers.common import get_value
+from stationkeep.trainers.keeper import Keeper
+from stationkeep.trainers.learning_rates import LearningRates
+from stationkeep.trainers.managed import Adoption
+from stationkeep.trainers.outer_loop import InnerLoop, OuterLoop
+
+if TYPE_CHECKING:
+    from stationkeep.trainers.controller import Controller
+
+_LOGGER = logging.getLogger("stationkeep")
+
+
+class _Logged(Sink):
+    def write(self, event: Event) -> None:
+        is_output = event["kind"] in ("train", "eval")
+        text = f"{event['kind']}: {wording.metrics(event['metrics'])}" if is_output else wording.describe(event)
+        if text:
+            _LOGGER.info("step %d, %s", event["step"], text)
+
+
+class RunnerLoop(OuterLoop):
+    """It reads the controller's attributes at each use, since programs replace them between calls."""
+
+    def __init__(self, controller: "Controller") -> None:
+        super().__init__(controller.global_step, controller.strategy)
+        self._controller = controller
+        self.adoption: Adoption | None = None
+        self.last_evaluation: Output | None = None
+        self._registered: dict[tuple[str, int, int], Registration] = {}
+        manager = controller.checkpoint_manager
+        holders = (controller.trainer, controller.evaluator, manager and manager.checkpoint)
+        self.model, self.optimizer = (
+            next((found for holder in holders if (found := getattr(holder, name, None)) is not None), None)
+            for name in ("model", "optimizer")
+        )
+        with self.strategy.scope():
+            if manager is not None:
+                self._adopt(manager)
+            self._register_actions()
+
+    def _adopt(self, manager: tf.train.CheckpointManager) -> None:
+        fields = ManagerFields(manager)
+        self.model_dir = self.team.from_chief(files.normalize(manager.directory))
+        manager.checkpoint.save_counter  # noqa: B018  Made on first use, which has to precede the restore.
+        store = CheckpointStore(
+            manager.checkpoint,
+            CheckpointDirectory(self.model_dir, fields.name),
+            max_to_keep=fields.max_to_keep,
+            keep_every_n_hours=fields.keep_every_n_hours,
+        )
+        self.keeper = Keeper(store, self.global_step, self.team, self.journal, {})
+        if self._controller.trainer is not None:  # An evaluation job's actions keep their own state.
+            cure = "assign `optimizer.learning_rate = {rate}` after constructing the `Controller`"
+            rates = LearningRates(list(store.graph().optimizers.values()), self.warn, cure)
+            self.keeper.parts |= {"actions": self.registry, "learning_rates": rates}
+        store.note_what_is_finite()
+        self.adoption = Adoption(manager, self.keeper, lambda: self.is_training)
+
+    def _register_actions(self) -> None:
+        lists = {"train": self._controller.train_actions, "eval": self._controller.eval_actions}
+        listed = {(on, i, id(action)): action for on in lists for i, action in enumerate(lists[on])}
+        if listed.keys() != self._registered.keys():
+            self.registry.replace([])
+            self._registered = {key: self.registry.add(action, on=key[0]) for key, action in listed.items()}
+        for action in self.registry.with_hook("before_update") + self.registry.with_hook("after_update"):
+            raise ValueError(
+                f"`{type(action).__name__}` works inside the training step, and a runner's step is its own. Use "
+                "it with `stationkeep.Trainer`."
+            )
+        self.registry.build(self.run)
+
+    def prepare(self) -> None:
+        with self.strategy.scope():
+            self._register_actions()
+        if self.is_training and self.keeper and self.team.from_chief(self.keeper.directory.was_overtaken):
+            self.warn(f"Another run has written to {self.model_dir} since this one restored; resuming from that.")
+            self._controller.restore_checkpoint()
+
+    def sinks(self) -> list[Sink]:
+        if self.model_dir is None:
+            return [_Logged()]
+        # Not beside the checkpoints, where programs look for TensorBoard's files as `events.*`.
+        return [events.EventLog(os.path.join(self.model_dir, files.PRIVATE, events.FILE_NAME)), _Logged()]
+
+    def loop_end(self, step: int) -> int:
+        return step + _checks.integer("steps_per_loop", get_value(self._controller.steps_per_loop), minimum=1)
+
+    def inner_loop(self, steps: int) -> InnerLoop:
+        controller = self._controller
+        interval = controller.summary_interval
+        is_recorded = (lambda: tf.equal(self.global_step % interval, 0)) if interval else False
+        assert controller.trainer is not None
+        with controller.summary_manager.summary_writer().as_default(), tf.summary.record_if(is_recorded):
+            output = controller.trainer.train(tf.constant(steps, tf.int32))
+        step = int(self.global_step.numpy())
+        if step <= self.step:
+            raise RuntimeError(
+                f"`trainer.train({steps})` took `global_step` from {self.step} to {step}. The trainer must advance "
+                "it, by 1 a step; or its data has run out."
+            )
+        if step != self.step + steps:
+            self.warn("`trainer.train(num_steps)` did not advance `global_step` by `num_steps`.")
+        self._check_late_variables()
+        return InnerLoop({} if output is None else output, step)
+
+    def evaluation_loop(self, steps: int) -> Output:
+        controller = self._controller
+        if controller.evaluator is None:
+            raise ValueError("`evaluator` is required to evaluate, and this `Controller` has none.")
+        with controller.eval_summary_manager.summary_writer().as_default():
+            output = controller.evaluator.evaluate(tf.constant(steps, tf.int32))
+        self._check_late_variables()
+        return {} if output is None else output
+
+    def _check_late_variables(self) -> None:
+        if self.keeper:
+            self.keeper.check_late_variables()
+
+    def evaluate_in_loop(self, steps: int) -> None:
+        self.last_evaluation = self._controller.evaluate(steps)  # A subclass may have overridden it.
+        self.marks.evaluation_owed = False
+
+    def record(self, output: Output, rate: float | None) -> Output:
+        controller = self._controller
+        summaries = controller.summary_manager if self.phase == "train" else controller.eval_summary_manager
+        recorded: Any = tf.nest.map_structure(get_value, output)
+        if rate is not None:
+            recorded["steps_per_second"] = rate
+        summaries.write_summaries(recorded)
+        summaries.flush()
+        return recorded
+
+    def went_back(self) -> bool:
+        return int(self.global_step.numpy()) < self.step
+
+    def skip_batches(self, request: Rollback) -> None:
+        assert self.adoption is not None
+        self.adoption.restart_interval()
+        if request.skip_batches:
+            self.warn("`skip_batches` has no effect, since a runner owns its input. It needs `stationkeep.Trainer`.")
+
+    def save_is_due(self) -> bool:
+        return self.adoption is not None and self.adoption.interval_has_passed()
+
+    def save(self) -> list[str]:
+        return self.adoption.start_save(self.step)[1] if self.adoption else []
