@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import tensorflow as tf
+from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 
 from stationkeep._compat import mesh_values
 from stationkeep._compat.mesh_variable import MeshVariable
@@ -30,6 +31,13 @@ def bind_to_mesh(graph: tf.Graph, anchor: MeshVariable) -> None:
     for node in (node for body in bodies for node in body if node.op in _REMEDIES):
         raise ValueError(f"SPMDStrategy cannot run {node.op} ({node.name}). {_REMEDIES[node.op]}")
 
+    for variable in graph._watched_variables:
+        if not isinstance(variable, MeshVariable) and _writes_from_outside(graph, variable.handle):
+            raise ValueError(
+                f"The step updates {variable.name!r}, which was not created in the strategy's scope. "
+                "Every device of the mesh would repeat that update."
+            )
+
     # TensorFlow sends a function to the mesh only if one of its inputs is there.
     graph.capture(anchor.handle)
     while graph.outer_graph.building_function:
@@ -40,6 +48,13 @@ def bind_to_mesh(graph: tf.Graph, anchor: MeshVariable) -> None:
             with tf.init_scope():
                 captures[key] = mesh_values.replicated(tensor, anchor.layout.mesh)
             captures[key]._original = tensor  # The key is its id, which must not be reused.
+
+
+def _writes_from_outside(graph: tf.Graph, handle: tf.Tensor) -> bool:
+    if tf.is_symbolic_tensor(handle) or mesh_values.is_on_mesh(handle):
+        return False
+    inside = graph.capture(handle)
+    return any(inside in get_read_write_resource_inputs(op)[1] for op in inside.consumers())
 
 
 @contextlib.contextmanager

@@ -58,7 +58,9 @@ def to_mesh(value: Any, layout: Any, dtype: tf.DType | None = None) -> tf.Tensor
         whole = tf.convert_to_tensor(value, dtype)
         if is_on_mesh(whole):
             return dtensor.relayout(whole, layout)
-        blocks = [whole[block] if any(map(_is_cut, block)) else whole for block in _blocks(whole.shape, layout)]
+        blocks = [
+            whole[block] if any(map(_is_cut, block)) else whole for block in _blocks(whole.shape, layout)
+        ]
     return dtensor.pack(blocks, layout)
 
 

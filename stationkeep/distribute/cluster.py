@@ -28,7 +28,9 @@ def configure_cluster(worker_hosts: str | Sequence[str] | None = None, task_inde
         return len(cluster.get("chief", ())) + len(cluster.get("worker", ()))
     if worker_hosts is None or worker_hosts == "":
         return 1
-    listed = worker_hosts.strip().removesuffix(",").split(",") if isinstance(worker_hosts, str) else worker_hosts
+    listed = (
+        worker_hosts.strip().removesuffix(",").split(",") if isinstance(worker_hosts, str) else worker_hosts
+    )
     hosts = _addresses("`worker_hosts`", listed, seen=set())
     if not hosts:
         return 1

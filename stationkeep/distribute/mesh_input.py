@@ -88,13 +88,31 @@ class MeshIterator:
             raise tf.errors.OutOfRangeError(None, None, "End of sequence") from None
 
     def _hand_over(self) -> Any:
-        # TensorFlow also unpacks placeholders to list a new graph's inputs, which must not use up the batch.
-        return self._peek() if self._graph is not None and not self._graph.inputs else next(self)
+        return next(self)
 
     def __tf_tracing_type__(self, context: Any) -> "_NextBatch":
         leaves = tf.nest.flatten(self._peek_or_out_of_range())
         specs = tuple(None if leaf is None else tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves)
         return _NextBatch(specs, repr(self.element_spec), self.element_spec)
+
+
+class _Argument(MeshIterator):
+    """An iterator as the function being traced has it. TensorFlow flattens it to find the graph's inputs."""
+
+    def __init__(self, batch: Any, element_spec: Any) -> None:
+        super().__init__(_only(batch), element_spec)
+        self._batch = batch
+
+    def _hand_over(self) -> Any:
+        # It is also unpacked once before the graph has inputs, which must not use up the batch.
+        return next(self) if tf.compat.v1.get_default_graph().inputs else self._batch
+
+    def __tf_flatten__(self) -> tuple:
+        return self, (self._batch,)
+
+    @classmethod
+    def __tf_unflatten__(cls, original: "_Argument", components: tuple) -> "_Argument":
+        return original
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +131,7 @@ class _NextBatch(tf.types.experimental.TraceType):
 
     def placeholder_value(self, placeholder_context: Any) -> MeshIterator:
         leaves = [spec and spec.placeholder_value(placeholder_context) for spec in self.specs]
-        return MeshIterator(_only(tf.nest.pack_sequence_as(self.element_spec, leaves)), self.element_spec)
+        return _Argument(tf.nest.pack_sequence_as(self.element_spec, leaves), self.element_spec)
 
     def flatten(self) -> list:
         return [spec for spec in self.specs if spec is not None]

@@ -102,7 +102,14 @@ def test_a_bad_host_list_is_named_and_sets_nothing(hosts, index, message):
         ({"cluster": {"worker": HOSTS}, "task": {"type": ["worker"]}}, "`TF_CONFIG.task.type`"),
         *[
             ({"cluster": {"worker": HOSTS}, "task": {"type": "worker", **index}}, "`TF_CONFIG.task.index`")
-            for index in [{}, {"index": 2}, {"index": -1}, {"index": True}, {"index": "$RANK"}, {"index": 0.5}]
+            for index in [
+                {},
+                {"index": 2},
+                {"index": -1},
+                {"index": True},
+                {"index": "$RANK"},
+                {"index": 0.5},
+            ]
         ],
     ],
 )
@@ -117,7 +124,11 @@ def test_a_bad_tf_config_is_named_and_left_as_typed(config, message):
     ("name", "jobs", "message"),
     [
         ("multi_worker_mirrored", {"worker": ["localhost"]}, "Entry 0 of `TF_CONFIG.cluster.worker`"),
-        ("multi_worker_mirrored", {"worker": HOSTS[:1], "ps": HOSTS[1:]}, "`TF_CONFIG.cluster.ps` has no use"),
+        (
+            "multi_worker_mirrored",
+            {"worker": HOSTS[:1], "ps": HOSTS[1:]},
+            "`TF_CONFIG.cluster.ps` has no use",
+        ),
         ("parameter_server", {"worker": HOSTS}, "`TF_CONFIG.cluster.ps`"),
         ("parameter_server", {"worker": HOSTS[:1], "ps": HOSTS[1:]}, "Only the chief"),
     ],

@@ -35,7 +35,9 @@ def test_bad_arguments_build_no_resolver(tpu, arguments, message):
     assert not tpu.mock_calls
 
 
-@pytest.mark.parametrize(("address", "connects"), [("", False), ("local", False), ("grpc://127.0.0.1:1", True)])
+@pytest.mark.parametrize(
+    ("address", "connects"), [("", False), ("local", False), ("grpc://127.0.0.1:1", True)]
+)
 def test_only_a_remote_tpu_is_connected_to(tpu, address, connects):
     assert distribute.get_distribution_strategy("tpu", tpu_address=address) is tpu.strategy.return_value
     resolver = tpu.resolver.return_value

@@ -1,0 +1,130 @@
+"""Keras on a mesh, against the same training on one device."""
+
+import contextlib
+
+import keras as keras3
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+from stationkeep import distribute
+
+dtensor = tf.experimental.dtensor
+RANDOM = np.random.default_rng(0)
+IMAGES = RANDOM.normal(size=(11, 4, 4, 1)).astype("float32")
+TOKENS = RANDOM.integers(6, size=(11, 2)).astype("int32")
+LABELS = RANDOM.normal(size=(11, 2)).astype("float32")
+
+
+def assert_all_close(actual, expected, tolerance=1e-5):
+    for one, other in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(one, other, atol=tolerance)
+
+
+def seeded(keras, seed):
+    return {"kernel_initializer": keras.initializers.GlorotUniform(seed)}
+
+
+@pytest.fixture
+def generator():
+    tf_keras.backend.experimental.enable_tf_random_generator()
+    yield
+    tf_keras.backend.experimental.disable_tf_random_generator()
+    tf_keras.mixed_precision.set_global_policy("float32")
+
+
+def convolutional(dropout):
+    layers = tf_keras.layers
+    return tf_keras.Sequential(
+        [
+            layers.Conv2D(2, 3, activation="relu", input_shape=(4, 4, 1), **seeded(tf_keras, 1)),
+            layers.Flatten(),
+            layers.Dropout(dropout, seed=3),
+            layers.Dense(2, **seeded(tf_keras, 2)),
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("mode", "optimizer", "policy"),
+    [
+        ("eager", "adam", "float32"),
+        ("eager", "object", "mixed_float16"),
+        ("graph", "object", "float32"),
+        ("graph", "adam", "mixed_float16"),
+        ("jit", "adam", "float32"),
+        ("jit", "object", "mixed_float16"),
+    ],
+)
+def test_fit_evaluate_and_predict_match_one_device(generator, mode, optimizer, policy):
+    tf_keras.mixed_precision.set_global_policy(policy)
+
+    def train(scope, **options):
+        with scope:
+            # The dropout runs, but is too rare to drop anything: its masks depend on the mesh.
+            model = convolutional(dropout=1e-9)
+            model.compile(tf_keras.optimizers.Adam() if optimizer == "object" else "adam", "mse", **options)
+        # Batches of 8 and 3: the mesh divides only the first.
+        history = model.fit(IMAGES, LABELS, batch_size=8, epochs=2, shuffle=False, verbose=0).history
+        loss = model.evaluate(IMAGES, LABELS, batch_size=8, verbose=0)
+        return [model.predict(IMAGES, batch_size=8, verbose=0), history["loss"], loss, *model.get_weights()]
+
+    strategy = distribute.SPMDStrategy({"batch": 4})
+    actual = train(strategy.scope(), run_eagerly=mode == "eager", jit_compile=mode == "jit")
+    assert actual[0].dtype == ("float32" if policy == "float32" else "float16")
+    expected = train(contextlib.nullcontext(), run_eagerly=True)
+    assert_all_close(actual[:3], expected[:3], 1e-5 if policy == "float32" else 5e-3)
+    assert_all_close(actual[3:], expected[3:], 1e-5 if policy == "float32" else 2e-4)
+
+
+def test_a_custom_loop_matches_one_device_and_moves_by_checkpoint(keras, tmp_path):
+    def build(strategy):
+        with strategy.scope():
+            model = keras.Sequential(
+                [
+                    keras.Input([2], dtype="int32"),
+                    keras.layers.Embedding(6, 4, keras.initializers.RandomNormal(0, 1, seed=1)),
+                    keras.layers.Flatten(),
+                    keras.layers.Dense(4, use_bias=False, name="hidden", **seeded(keras, 2)),
+                    keras.layers.BatchNormalization(),
+                    keras.layers.Dense(2, name="head", **seeded(keras, 3)),
+                ]
+            )
+            optimizer = keras.optimizers.Adam(0.01)
+
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((model(x, training=True) - y) ** 2)
+            gradients = tape.gradient(loss, model.trainable_variables)
+            if not isinstance(strategy, distribute.SPMDStrategy):
+                # A mesh makes them dense. Keras 3's sparse Adam treats a repeated token differently.
+                gradients = map(tf.convert_to_tensor, gradients)
+            optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+            return loss
+
+        run = tf.function(lambda batch: strategy.run(step, batch))
+        data = tf.data.Dataset.from_tensor_slices((TOKENS, LABELS)).batch(4, drop_remainder=True)
+        checkpoint = tf.train.Checkpoint(model=model, optimizer=optimizer)
+        return checkpoint, lambda: [run(b).numpy() for b in strategy.experimental_distribute_dataset(data)]
+
+    layouts = {"hidden/kernel": [None, "model"], "kernel|embeddings": ["model", None]}
+    split, split_epoch = build(distribute.SPMDStrategy({"batch": 2, "model": 2}, layouts))
+    plain, plain_epoch = build(tf.distribute.get_strategy())
+    assert_all_close(split_epoch(), plain_epoch())
+    assert_all_close(split.model.get_weights(), plain.model.get_weights())
+    assert_all_close(split.model(TOKENS), plain.model(TOKENS))
+
+    for shape, block in [((8, 4), (8, 2)), ((4, 2), (2, 2)), ((6, 4), (3, 4))]:
+        held = [v for v in [*split.model.weights, *split.optimizer.variables] if v.shape == shape]
+        held = [v.value if isinstance(v, keras3.Variable) else v for v in held]
+        assert [dtensor.unpack(v.read_value())[0].shape for v in held] == [block] * 3
+
+    # Each side in turn runs ahead and hands over. The next losses agree only if the slots came too.
+    for ahead, ahead_epoch, behind, behind_epoch in [
+        (split, split_epoch, plain, plain_epoch),
+        (plain, plain_epoch, split, split_epoch),
+    ]:
+        ahead_epoch()
+        behind.read(ahead.write(str(tmp_path / "ckpt"))).assert_consumed()
+        assert_all_close(behind_epoch(), ahead_epoch())
