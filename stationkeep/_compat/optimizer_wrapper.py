@@ -39,7 +39,8 @@ class OptimizerWrapper:
 
     def __setattr__(self, name: str, value: Any) -> None:
         inner = vars(self).get(_INNER)
-        if name in vars(self) or name.startswith("_self_") or not hasattr(inner, name):
+        is_tracking = name.startswith("_self_") or hasattr(_Trackable, name)
+        if is_tracking or name in vars(self) or not hasattr(inner, name):
             object.__setattr__(self, name, value)
         else:
             setattr(inner, name, value)
@@ -53,7 +54,11 @@ class OptimizerWrapper:
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         # A SavedModel with slots loads only if they belong to a legacy optimizer.
         self._exporting = save_type == "savedmodel"
-        return _Trackable._trackable_children(self, save_type, **kwargs)
+        children = _Trackable._trackable_children(self, save_type, **kwargs)
+        if self._exporting and optimizers.family_of(self) is optimizers.TF_KERAS:
+            # It loads as a plain optimizer, which looks for its step counter.
+            return self.ema_base_optimizer._trackable_children(save_type, **kwargs) | children
+        return children
 
     def _own_slot_names(self) -> list[str]:
         raise NotImplementedError
