@@ -21,6 +21,7 @@ _REMEDIES = {
         _RANDOM,
     ),
     **dict.fromkeys(["EagerPyFunc", "PyFunc", "PyFuncStateless", "PrintV2"], _HOST),
+    "FusedBatchNormV3": "Give tf_keras's LayerNormalization an `epsilon` of 1e-5 or less, which is not fused.",
 }
 
 

@@ -1,21 +1,21 @@
 """The private hooks of `tf.distribute`, filled in for one replica that spans a DTensor mesh."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from stationkeep._compat import mesh_graphs, mesh_values
+from stationkeep._compat.layers import keras_of
 from stationkeep._compat.mesh_variable import MeshVariable
 
 dtensor = tf.experimental.dtensor
 
 
 class MeshStrategy(tf.distribute.Strategy):
-    @property
-    def _mesh(self) -> Any:
-        """tf_keras allows mixed_float16 only under a strategy with this attribute."""
-        return self.extended.mesh
+    # tf_keras allows mixed_float16 only if this is not None, and `Model.summary` fails if it is true.
+    _mesh = False
 
 
 class MeshExtended(tf.distribute.StrategyExtended):
@@ -62,7 +62,7 @@ class MeshExtended(tf.distribute.StrategyExtended):
             kwargs.pop(unknown, None)
         like = _unwrapped(kwargs.pop("colocate_with", None))
         initial = kwargs.pop("initial_value")
-        path = f"{tf.get_current_name_scope()}/{kwargs.get('name') or 'Variable'}".lstrip("/")
+        path = _path(kwargs.get("name"), initial)
         if tf.is_symbolic_tensor(initial) and (initial := tf.get_static_value(initial)) is None:
             raise ValueError(
                 f"The initial value of {path!r} is computed inside a tf.function, which a mesh does not allow. "
@@ -143,6 +143,16 @@ class MeshExtended(tf.distribute.StrategyExtended):
 
     def _use_merge_call(self) -> bool:
         return False
+
+
+def _path(name: str | None, initial_value: Any) -> str:
+    """A new variable's name with those of its layers, as in "model/dense/kernel"."""
+    # Keras 3 may create a variable after its layer's name scope has closed. Its initializer knows the owner.
+    if inspect.isfunction(initial_value) and str(initial_value.__module__).startswith("keras."):
+        owner: Any = inspect.getclosurevars(initial_value).nonlocals.get("self")
+        if keras_of(owner, "Variable"):
+            return owner.path
+    return f"{tf.get_current_name_scope()}/{name or 'Variable'}".lstrip("/")
 
 
 def _unwrapped(variable: Any) -> Any:

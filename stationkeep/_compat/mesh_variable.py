@@ -16,7 +16,7 @@ from stationkeep._compat import mesh_values
 class MeshVariable(BaseResourceVariable):
     """On the mesh in a step or a `tf.function`; an ordinary, whole tensor to eager code outside them.
 
-    `read_value()` alone always gives the DTensor, because `dtensor.fetch_layout` relies on it.
+    `read_value()` alone always gives a DTensor, because `dtensor.fetch_layout` relies on that.
     """
 
     def __init__(self, initial_value: tf.Tensor, **kwargs: Any) -> None:
@@ -49,8 +49,13 @@ class MeshVariable(BaseResourceVariable):
         record.record_operation("ReadVariableOp", [whole], [self.handle], lambda gradient: [gradient])
         return whole
 
-    def numpy(self) -> Any:
-        return mesh_values.to_host(self.read_value()).numpy()
+    def read_value(self) -> tf.Tensor:
+        value = super().read_value()
+        if not tf.executing_eagerly():
+            return value
+        result = tf.identity(value)
+        result._numpy = lambda: mesh_values.to_host(value).numpy()  # DTensor's refuses a split tensor.
+        return result
 
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
         # A mesh cannot apply sparse updates. The gradient of a reshape is dense.

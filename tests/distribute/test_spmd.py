@@ -103,6 +103,7 @@ def test_a_split_variable_is_ordinary_to_eager_code(split):
     np.testing.assert_array_equal(kernel.assign(2 * VALUES), 2 * VALUES)
     np.testing.assert_array_equal(kernel.assign_add(tf.constant(VALUES)).numpy(), 3 * VALUES)
     np.testing.assert_array_equal(kernel.assign_sub(VALUES.tolist()), 2 * VALUES)
+    np.testing.assert_array_equal(kernel.read_value().numpy(), 2 * VALUES)
     assert blocks(kernel) == columns(2 * VALUES)
     with tf.GradientTape() as tape:
         total = tf.add(kernel, VALUES) * VALUES

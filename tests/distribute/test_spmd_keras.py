@@ -128,3 +128,45 @@ def test_a_custom_loop_matches_one_device_and_moves_by_checkpoint(keras, tmp_pat
         ahead_epoch()
         behind.read(ahead.write(str(tmp_path / "ckpt"))).assert_consumed()
         assert_all_close(behind_epoch(), ahead_epoch())
+
+
+def test_a_model_built_by_its_first_step_is_split_and_drops_other_units_on_each_device(keras, generator):
+    class Lazy(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.hidden = keras.layers.Dense(64, kernel_initializer="ones", name="hidden")
+            self.dropout = keras.layers.Dropout(0.5, seed=1)
+
+        def call(self, x, training=False):
+            return self.dropout(self.hidden(x), training=training)
+
+    strategy = distribute.SPMDStrategy({"batch": 2, "model": 2}, {"hidden/kernel": [None, "model"]})
+    with strategy.scope():
+        model = Lazy()
+    run = tf.function(lambda x: strategy.run(model, (x,), {"training": True}))
+    rows = np.concatenate([run(strategy._put_batch(tf.ones([2, 1]))) for _ in range(2)])
+    assert set(rows.ravel()) == {0, 2}
+    assert len(np.unique(rows.reshape(8, 32), axis=0)) == 8
+    kernel = model.hidden.kernel
+    assert dtensor.unpack((kernel.value if keras is keras3 else kernel).read_value())[0].shape == (1, 32)
+
+
+def test_keras_3_fits_as_on_one_device():
+    def train(scope):
+        with scope:
+            model = keras3.Sequential([keras3.Input([2]), keras3.layers.Dense(2, **seeded(keras3, 1))])
+            model.compile("sgd", "mse")
+        history = model.fit(TOKENS, LABELS, batch_size=8, epochs=2, shuffle=False, verbose=0).history
+        return [history["loss"], model.predict(TOKENS, batch_size=11, verbose=0)]
+
+    strategy = distribute.SPMDStrategy({"batch": 2, "model": 2}, {"kernel": ["model", None]})
+    assert_all_close(train(strategy.scope()), train(contextlib.nullcontext()))
+
+
+def test_a_split_model_prints_its_summary_and_exports_for_one_device(tmp_path):
+    with distribute.SPMDStrategy({"model": 2}, {"kernel": [None, "model"]}).scope():
+        model = tf_keras.Sequential([tf_keras.layers.Dense(2, input_shape=[2])])
+    model.summary(print_fn=(lines := []).append)
+    assert any(line.startswith("Total params: 6") for line in lines)
+    tf.saved_model.save(model, str(tmp_path))
+    assert_all_close(tf.saved_model.load(str(tmp_path))(LABELS), LABELS @ model.get_weights()[0])
