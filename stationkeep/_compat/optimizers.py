@@ -106,10 +106,10 @@ class _Legacy(Family):
     def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any]]:
         owners = {variable._unique_id: variable for variable in variables}
         return [
-            (slot, owners[key])
+            (slots[name], owners[key])
+            for name in sorted(optimizer.get_slot_names())
             for key, slots in optimizer._slots.items()
-            if key in owners
-            for _, slot in sorted(slots.items())
+            if key in owners and name in slots
         ]
 
     def rate_source(self, optimizer: Any) -> Any:

@@ -75,15 +75,14 @@ class Adapter:
         return distinct(filter(is_variable, state))
 
     def slot_owners(self, candidates: Iterable[Any] = ()) -> list[tuple[tf.Variable, tf.Variable]]:
-        """Pairs of a slot or an average and its model variable, all plain, in the order of their creation.
+        """Pairs of a plain slot and its plain model variable: a kind of slot at a time, averages first.
 
         Args:
             candidates: Where else to look for the owners, if a tf_keras optimizer was not built by `build`.
         """
         known = distinct([*_BUILT_FOR.get(self._core, ()), *candidates])
-        pairs = self._family.slots(self._core, known)
-        for averages in self._averages:
-            pairs += zip(averages.values, averages.weights, strict=True)
+        pairs = [pair for each in self._averages for pair in zip(each.values, each.weights, strict=True)]
+        pairs += self._family.slots(self._core, known)
         return [(compat.plain(slot), compat.plain(owner)) for slot, owner in pairs]
 
     def apply(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:

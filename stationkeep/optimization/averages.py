@@ -1,6 +1,7 @@
 """A running average of some variables. It knows no optimizer and no model."""
 
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,18 +9,25 @@ import tensorflow as tf
 
 from stationkeep._compat.optimizers import host_variable, plain, strategy_of
 from stationkeep.optimization.decay import DecayProfile, blend_rate
-from stationkeep.optimization.variables import copies, distinct, scope_of
+from stationkeep.optimization.variables import compiled, copies, distinct, scope_of
+
+# From this size on, XLA's single pass over a weight outweighs the cost of calling it.
+_FUSED_SIZE = 2**15
 
 
 def can_average(variable: tf.Variable) -> bool:
     """False for integers, seeds, masks, and totals that are summed over replicas, such as a metric's."""
     is_mask = not variable.trainable and re.search(r"(^|[/_])mask(_\d+)?(:\d+)?$", variable.name)
-    is_total = _differs_by_replica(variable) and variable.aggregation == tf.VariableAggregation.SUM
+    is_total = (variable.synchronization, variable.aggregation) == (
+        tf.VariableSynchronization.ON_READ,
+        tf.VariableAggregation.SUM,
+    )
     return (variable.dtype.is_floating or variable.dtype.is_complex) and not (is_mask or is_total)
 
 
 def _differs_by_replica(variable: tf.Variable) -> bool:
-    return variable.synchronization == tf.VariableSynchronization.ON_READ
+    """Keras 3 declares BatchNorm's statistics as mirrored, but each replica writes its own."""
+    return isinstance(variable, tf.distribute.DistributedValues) and not variable.trainable
 
 
 class Averages:
@@ -64,8 +72,8 @@ class Averages:
         self._pairs = list(zip(self.weights, self.values, strict=True))
         self._by_weight = {id(weight): average for weight, average in self._pairs}
         self._unrounded: dict[int, tf.Tensor] = {}
-        self._compiled_swap = tf.function(self._swap, autograph=False)
-        self._compiled_show = tf.function(lambda: self.assign_to(self.weights), autograph=False)
+        self._compiled_swap = compiled(self._swap)
+        self._compiled_show = compiled(lambda: self.assign_to(self.weights))
 
     def _lives_on_host(self, weight: tf.Variable) -> bool:
         # A swap needs a place for each replica's statistics, and they are small.
@@ -105,7 +113,7 @@ class Averages:
                 with tf.device(average.device):
                     _move_towards(average, value, rates[average.dtype])
             else:
-                # Reading statistics here reduces them over the replicas.
+                # Read here, statistics have the one value that a checkpoint would hold.
                 source = weight.read_value() if _differs_by_replica(weight) else weight
                 arguments = (source, rates[average.dtype])
                 strategy_of(average).extended.update(average, _move_towards, arguments, group=False)
@@ -154,6 +162,20 @@ class Averages:
 
 
 def _move_towards(average: tf.Variable, weight: Any, rate: tf.Tensor) -> None:
-    # The descent kernel multiplies and subtracts in place, in one pass.
-    gap = average - tf.cast(tf.convert_to_tensor(weight), average.dtype)
+    value = tf.convert_to_tensor(weight)
+    # XLA is not in every platform's build, and DTensor has to see each operation to split it.
+    can_fuse = sys.platform == "linux" and not isinstance(average, tf.experimental.dtensor.DVariable)
+    if can_fuse and (average.shape.num_elements() or 0) >= _FUSED_SIZE:
+        _fused_descend(average, value, rate)
+    else:
+        _descend(average, value, rate)
+
+
+def _descend(average: tf.Variable, value: tf.Tensor, rate: tf.Tensor) -> None:
+    # This kernel multiplies and subtracts in place. None also takes the difference, and those that compute
+    # `decay * average + rate * weight` let a constant weight drift.
+    gap = average - tf.cast(value, average.dtype)
     tf.raw_ops.ResourceApplyGradientDescent(var=average.handle, alpha=rate, delta=gap)
+
+
+_fused_descend = compiled(_descend, jit_compile=True)

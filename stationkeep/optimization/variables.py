@@ -1,7 +1,7 @@
 """Plain variables under any strategy: their scope, their copies on each device, and putting them back."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -25,6 +25,12 @@ def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     return tuple(variable.values) if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
 
 
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """A `tf.function` that does not warn of retracing when many objects or shapes share its code."""
+    traced = tf.function(function, autograph=False, **options)
+    return lambda *args: traced.get_concrete_function(*args)(*args)
+
+
 class Stash:
     """Puts variables back, bit for bit on each device. Reading copies nothing: variables copy on write."""
 
@@ -35,8 +41,8 @@ class Stash:
             for part, value in zip(parts, values, strict=True):
                 part.assign(value, read_value=False)
 
-        self._read = tf.function(lambda: [part.read_value() for part in parts], autograph=False)
-        self._write = tf.function(write, autograph=False)
+        self._read = compiled(lambda: [part.read_value() for part in parts])
+        self._write = compiled(write)
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
