@@ -15,13 +15,16 @@ _RANDOM = (
     "code, use a `tf.random.Generator` made in the strategy's scope, or `tf.random.stateless_*`."
 )
 _HOST = "A compiled step on a mesh cannot print or call Python. Return the value from the step instead."
+_FUSED = (
+    "In tf_keras, give BatchNormalization `fused=False`, and LayerNormalization an `epsilon` of 1e-5 or less."
+)
 _REMEDIES = {
     **dict.fromkeys(
         ["RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomShuffle"],
         _RANDOM,
     ),
     **dict.fromkeys(["EagerPyFunc", "PyFunc", "PyFuncStateless", "PrintV2"], _HOST),
-    "FusedBatchNormV3": "Give tf_keras's LayerNormalization an `epsilon` of 1e-5 or less, which is not fused.",
+    "FusedBatchNormV3": _FUSED,
 }
 
 
@@ -63,7 +66,7 @@ def explaining_failures() -> Iterator[None]:
     """Gives an eager step the same advice as a traced one."""
     try:
         yield
-    except tf.errors.UnknownError as error:
-        if "Stateful random operations" in error.message:
-            raise ValueError(f"SPMDStrategy cannot run this step. {_RANDOM}") from error
+    except (tf.errors.UnknownError, tf.errors.UnimplementedError) as error:
+        for op in (op for op in _REMEDIES if f"[Op:{op}]" in error.message and _REMEDIES[op] is not _HOST):
+            raise ValueError(f"SPMDStrategy cannot run {op}. {_REMEDIES[op]}") from error
         raise

@@ -1,5 +1,6 @@
 """One program over a mesh of devices, on DTensor."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -87,13 +88,12 @@ class SPMDStrategy(mesh_strategy.MeshStrategy):
         )
 
     def _call_on_whole_values(self, fn: Callable, args: tuple) -> Any:
-        if tf.executing_eagerly():
-            with tf.device(mesh_values.HOST):
-                results = fn(*tf.nest.map_structure(self._whole, args))
-            if mesh_values.running_on_host():
-                return results
-            return tf.nest.map_structure(lambda x: self.replicate(x) if tf.is_tensor(x) else x, results)
-        return fn(*tf.nest.map_structure(self._whole, args))
+        with tf.device(mesh_values.HOST) if tf.executing_eagerly() else contextlib.nullcontext():
+            results = fn(*tf.nest.map_structure(self._whole, args))
+        if mesh_values.running_on_host():
+            return results
+        # In a graph, this keeps the layouts of later operations from spreading back into `fn`.
+        return tf.nest.map_structure(lambda x: self.replicate(x) if isinstance(x, tf.Tensor) else x, results)
 
     def _put_batch(self, batch: Any) -> Any:
         """Puts one host batch on the mesh: split on the batch axis if that divides, else replicated."""

@@ -248,15 +248,21 @@ def test_a_function_cannot_reuse_a_batch():
 
 
 @both_modes
-def test_dropout_without_a_generator_names_the_cure(mode):
-    strategy, dropout = make(), tf_keras.layers.Dropout(0.5)
+@pytest.mark.parametrize(
+    ("kind", "cure"),
+    [("Dropout", "enable_tf_random_generator()"), ("BatchNormalization", "`fused=False`")],
+)
+def test_a_layer_that_cannot_run_names_the_cure(mode, kind, cure):
+    strategy = make()
+    with strategy.scope():
+        layer = tf_keras.layers.Dropout(0.5) if kind == "Dropout" else tf_keras.layers.BatchNormalization()
 
     @mode
     def run(x):
-        return strategy.run(dropout, (x,), {"training": True})
+        return strategy.run(layer, (x,), {"training": True})
 
-    with pytest.raises(ValueError, match=re.escape("enable_tf_random_generator()")):
-        run(strategy.replicate(VALUES))
+    with pytest.raises(ValueError, match=re.escape(cure)):
+        run(strategy._put_batch(VALUES.reshape(2, 2, 2, 2)))
     assert mesh_values.running_on_host() and dtensor.get_default_mesh() is None
 
 

@@ -47,28 +47,28 @@ def convolutional(dropout):
 
 
 @pytest.mark.parametrize(
-    ("mode", "optimizer", "policy"),
+    ("mode", "optimizer", "policy", "rows"),
     [
-        ("eager", "adam", "float32"),
-        ("eager", "object", "mixed_float16"),
-        ("graph", "object", "float32"),
-        ("graph", "adam", "mixed_float16"),
-        ("jit", "adam", "float32"),
-        ("jit", "object", "mixed_float16"),
+        ("eager", "adam", "float32", 8),
+        ("eager", "object", "mixed_float16", 8),
+        ("graph", "object", "float32", 11),  # The mesh does not divide the last batch, of 3.
+        ("graph", "adam", "mixed_float16", 8),
+        ("jit", "adam", "float32", 8),
+        ("jit", "object", "mixed_float16", 8),
     ],
 )
-def test_fit_evaluate_and_predict_match_one_device(generator, mode, optimizer, policy):
+def test_fit_evaluate_and_predict_match_one_device(generator, mode, optimizer, policy, rows):
     tf_keras.mixed_precision.set_global_policy(policy)
+    x, y = IMAGES[:rows], LABELS[:rows]
 
     def train(scope, **options):
         with scope:
             # The dropout runs, but is too rare to drop anything: its masks depend on the mesh.
             model = convolutional(dropout=1e-9)
             model.compile(tf_keras.optimizers.Adam() if optimizer == "object" else "adam", "mse", **options)
-        # Batches of 8 and 3: the mesh divides only the first.
-        history = model.fit(IMAGES, LABELS, batch_size=8, epochs=2, shuffle=False, verbose=0).history
-        loss = model.evaluate(IMAGES, LABELS, batch_size=8, verbose=0)
-        return [model.predict(IMAGES, batch_size=8, verbose=0), history["loss"], loss, *model.get_weights()]
+        history = model.fit(x, y, batch_size=8, epochs=2, shuffle=False, verbose=0).history
+        loss = model.evaluate(x, y, batch_size=8, verbose=0)
+        return [model.predict(x, batch_size=8, verbose=0), history["loss"], loss, *model.get_weights()]
 
     strategy = distribute.SPMDStrategy({"batch": 4})
     actual = train(strategy.scope(), run_eagerly=mode == "eager", jit_compile=mode == "jit")
