@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.checkpoint import save_util
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.training.saving.saveable_object import SaveSpec
 
 from stationkeep._compat.layers import is_variable, keras_of
@@ -21,14 +22,14 @@ def is_trackable(value: Any) -> bool:
     return isinstance(value, Trackable)
 
 
-def _as_trackable(value: Any) -> Any:
+def as_trackable(value: Any) -> Any:
     """A node with the edges that a list or dict of layers would have; None if `value` holds no state."""
-    if keras_of(value, "Layer") or is_variable(value):
+    if keras_of(value, "Layer") or is_variable(value) or isinstance(value, tf.Module | tf.random.Generator):
         return value
     if not isinstance(value, list | tuple | Mapping):
         return None
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    children = {str(key): child for key, item in items if (child := _as_trackable(item)) is not None}
+    children = {str(key): child for key, item in items if (child := as_trackable(item)) is not None}
     if not children:
         return None
     node = Trackable()
@@ -43,7 +44,7 @@ def _track_containers(layer: Any) -> None:
         if name == "_layers" and getattr(layer, "_functional", None) is not None:
             continue  # A built Sequential is already reachable.
         value = getattr(layer, name, None)
-        if not is_trackable(value) and (node := _as_trackable(value)) is not None:
+        if not is_trackable(value) and (node := as_trackable(value)) is not None:
             layer._track_trackable(node, name, overwrite=True)
 
 
@@ -100,3 +101,8 @@ class ManagerFields:
     @last_saved_step.setter
     def last_saved_step(self, step: int | None) -> None:
         self._manager._last_checkpoint_step = step
+
+
+def undistributed_variable(value: Any) -> tf.Variable:
+    """A variable that the current strategy's variable creators do not see."""
+    return ResourceVariable(value, trainable=False)

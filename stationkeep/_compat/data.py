@@ -5,23 +5,20 @@ from typing import Any
 
 import tensorflow as tf
 
-_FAIL_ON_EXTERNAL_STATE = 2
+_IGNORE_EXTERNAL_STATE, _FAIL_ON_EXTERNAL_STATE = 1, 2
 
 
-def save_position(iterator: tf.data.Iterator) -> tf.Tensor:
-    """The iterator's state as a variant tensor. Raises an `OpError` if it cannot be saved."""
-    return tf.raw_ops.SerializeIterator(
-        resource_handle=iterator._iterator_resource, external_state_policy=_FAIL_ON_EXTERNAL_STATE
-    )
+def save_position(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
+    """The iterator's state as a string. Raises an `OpError` if it cannot be saved, or not `exact`ly."""
+    policy = _FAIL_ON_EXTERNAL_STATE if exact else _IGNORE_EXTERNAL_STATE
+    state = tf.raw_ops.SerializeIterator(resource_handle=iterator._iterator_resource, external_state_policy=policy)
+    return tf.io.serialize_tensor(state)
 
 
 def load_position(iterator: tf.data.Iterator, position: tf.Tensor) -> None:
-    tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=position)
-
-
-def restart(iterator: tf.data.Iterator) -> None:
-    """Starts the iterator again in place, so that a graph which captured it needs no new trace."""
-    tf.raw_ops.MakeIterator(dataset=iterator._dataset._variant_tensor, iterator=iterator._iterator_resource)
+    """Moves the iterator in place, so that a graph which captured it needs no new trace."""
+    state = tf.io.parse_tensor(position, tf.variant)
+    tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=state)
 
 
 def stages(dataset: tf.data.Dataset) -> Iterator[Any]:
@@ -36,8 +33,16 @@ def stage_name(stage: Any) -> str:
     return type(stage).__name__.strip("_").removesuffix("Dataset")
 
 
-def source_sizes(dataset: tf.data.Dataset) -> list[int]:
-    return [int(stage.cardinality()) for stage in stages(dataset) if not stage._inputs()]
+def stage_size(stage: Any) -> int | None:
+    """The size that a saved position depends on: that of a source, or of a shuffle's buffer."""
+    if stage_name(stage) == "Shuffle":
+        return int(stage._buffer_size)
+    return None if stage._inputs() else int(stage.cardinality())
+
+
+def is_unordered(stage: Any) -> bool:
+    """Whether a parallel stage was given `deterministic=False`."""
+    return getattr(stage, "_deterministic", None) == "false"
 
 
 def is_unseeded(stage: Any) -> bool:
@@ -52,3 +57,12 @@ def is_endless(dataset: tf.data.Dataset) -> bool:
     # These stages hide the length of their input, but cannot end it.
     passes_on = stage_name(dataset) not in ("Take", "TakeWhile") and len(dataset._inputs()) == 1
     return passes_on and is_endless(dataset._inputs()[0])
+
+
+def copy_of(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The same pipeline with random stages of its own; the dataset itself if it cannot be copied."""
+    try:
+        graph = dataset._as_serialized_graph(external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE)
+        return tf.data.experimental.from_variant(tf.raw_ops.DatasetFromGraph(graph_def=graph), dataset.element_spec)
+    except tf.errors.OpError:
+        return dataset

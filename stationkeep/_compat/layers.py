@@ -50,3 +50,14 @@ def per_replica_loss(loss: Any) -> Callable[..., tf.Tensor]:
         return loss
     # Keras 3 divides every mean by the number of replicas.
     return lambda *args: loss(*args) * tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def strategy_of(model: Any) -> tf.distribute.Strategy:
+    """The strategy that a model, or a dict of them, was built under; else the current one."""
+    for part in tf.nest.flatten(model):
+        is_bare_module = isinstance(part, tf.Module) and not keras_of(part, "Layer")
+        for holder in part.variables[:1] if is_bare_module else [part]:
+            for name in ("_distribution_strategy", "_distribute_strategy"):
+                if isinstance(strategy := getattr(holder, name, None), tf.distribute.Strategy):
+                    return strategy
+    return tf.distribute.get_strategy()

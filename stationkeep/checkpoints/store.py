@@ -68,6 +68,10 @@ class CheckpointStore:
         for value in graph.weights():
             self._began_finite.setdefault(value.keys[0], value.node not in exempt)
 
+    def state_bytes(self) -> int:
+        weights = [value.variable for value in self.graph().weights()]
+        return sum((weight.shape.num_elements() or 0) * weight.dtype.size for weight in weights if weight is not None)
+
     def snapshot(self) -> tuple[Snapshot, list[Value]]:
         """The current values, and those of them that have become non-finite."""
         self.wait()  # So that there is never more than one extra copy of the state.

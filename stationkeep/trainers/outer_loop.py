@@ -79,7 +79,7 @@ class OuterLoop(abc.ABC):
         self._marks = Marks()
         self._spoiled: list[str] = []
         self._output: Output = {}
-        self._eval_steps = -1
+        self.eval_steps = -1
 
     @abc.abstractmethod
     def prepare(self) -> None:
@@ -104,6 +104,9 @@ class OuterLoop(abc.ABC):
 
     def interrupt(self) -> None:  # noqa: B027
         """Ends the running inner loop early, from another thread."""
+
+    def writing(self) -> contextlib.AbstractContextManager[Any]:
+        return self.keeper.writing() if self.keeper else contextlib.nullcontext()
 
     def scored_weights(self) -> contextlib.AbstractContextManager[Any]:
         """Puts into the model the weights that an evaluation scores."""
@@ -140,9 +143,7 @@ class OuterLoop(abc.ABC):
         return self._spoiled or (self.keeper.store.non_finite_weights() if self.keeper else [])
 
     def score(self) -> Output:
-        output = self.evaluation_loop(self._eval_steps)
-        assert output is not None
-        return output
+        return self.evaluation_loop(self.eval_steps) or {}
 
     def emit(self, kind: str, /, **fields: Any) -> None:
         self.journal.emit(kind, self.step, **fields)
@@ -156,7 +157,7 @@ class OuterLoop(abc.ABC):
     def train(self, plan: Plan) -> str:
         """Trains to the plan's target, and returns the outcome."""
         outcome = None
-        self._eval_steps = -1 if plan.eval_steps is None else plan.eval_steps
+        self.eval_steps = -1 if plan.eval_steps is None else plan.eval_steps
         with self._signals.held(self.interrupt), self._opened(training=True):
             sinks = self.sinks() if self.is_chief else []
             start = {"target": plan.target, "pid": os.getpid(), "host": socket.gethostname()}
@@ -187,7 +188,7 @@ class OuterLoop(abc.ABC):
     def evaluate(self, steps: int) -> Output:
         """Scores the model and runs the eval actions."""
         with self.reading(), self.scored_weights():
-            self._eval_steps, began = steps, time.perf_counter()
+            self.eval_steps, began = steps, time.perf_counter()
             output = self.evaluation_loop(steps)
             if output is None:
                 return {}
@@ -225,7 +226,7 @@ class OuterLoop(abc.ABC):
             raise RuntimeError("An action cannot start training from inside the run that called it.")
         self._is_open, self.is_training, self.requests = True, training, Requests()
         try:
-            with self.keeper.writing() if training and self.keeper else contextlib.nullcontext():
+            with self.writing() if training else contextlib.nullcontext():
                 self.step = int(self.global_step.numpy())
                 self.prepare()
                 self.step = int(self.global_step.numpy())
@@ -241,7 +242,7 @@ class OuterLoop(abc.ABC):
         try:
             exhausted = self._has_steps_left(plan) and not self.marks.evaluation_owed and self._train(plan)
             if self.marks.evaluation_owed and not self._agree().signalled:
-                self.evaluate_in_loop(self._eval_steps)
+                self.evaluate_in_loop(self.eval_steps)
             outcome = self._outcome(plan, self._agree(), exhausted)
             self._save_if_due(plan, outcome)
         except _Rewind as rewind:

@@ -92,7 +92,8 @@ class RunnerLoop(OuterLoop):
             self._register_actions()
         if self.is_training and self.keeper and self.team.from_chief(self.keeper.directory.was_overtaken):
             self.warn(f"Another run has written to {self.model_dir} since this one restored; resuming from that.")
-            self._controller.restore_checkpoint()
+            with self.strategy.scope():
+                self.keeper.resume()
 
     def sinks(self) -> list[Sink]:
         if self.model_dir is None:

@@ -1,0 +1,160 @@
+"""Rolls a diverged run back to its last good state."""
+
+import math
+import statistics
+
+import numpy as np
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep.actions.base import Action, Output
+from stationkeep.actions.run import SKIP_LIMIT, Run
+from stationkeep.optimization.adapters import Adapter, adapt
+
+# The loops that a loss is compared with, and how many of them it takes to judge a spike.
+_RECENT_LOOPS, _FEWEST_LOOPS = 32, 5
+# The trials are refilled after this many healthy loops beyond the step of the last failure.
+_HEALTHY_LOOPS = 10
+
+
+class Recovery(Action):
+    """A guard that rolls back on non-finite weights, on 50 skipped steps in a row, or on too high a loss.
+
+    The first rollback replays the same batches, since the cause may have been passing. If the run fails again
+    without getting past that point, it goes back one more checkpoint and leaves out the batches since then.
+
+    ```python
+    actions.Recovery(loss_upper_bound=10.0, learning_rate_factor=0.5)
+    ```
+
+    Args:
+        loss_upper_bound: The highest `training_loss` that is not a divergence.
+        spike_threshold: How many standard deviations above the last 32 loops' a loss may be, once 5 are known.
+        begin_step: The two tests of the loss apply from this step on.
+        max_trials: How many rollbacks it makes, across restarts, before it raises RuntimeError. The trials are
+            refilled after 10 healthy loops beyond the last failure.
+        min_steps_back: Goes back at least this far, as far as checkpoints are kept.
+        skip_batches: Leaves out this many batches after each rollback.
+        learning_rate_factor: Multiplies the learning rate, or its schedule, at each rollback.
+    """
+
+    guard = True
+    rewinds = False
+
+    def __init__(
+        self,
+        *,
+        loss_upper_bound: float | None = None,
+        spike_threshold: float | None = None,
+        begin_step: int = 0,
+        max_trials: int = 3,
+        min_steps_back: int = 0,
+        skip_batches: int = 0,
+        learning_rate_factor: float = 1.0,
+    ) -> None:
+        if loss_upper_bound is not None:
+            loss_upper_bound = _checks.number("loss_upper_bound", loss_upper_bound)
+        if spike_threshold is not None:
+            spike_threshold = _checks.number("spike_threshold", spike_threshold, 0, ends="()")
+        self.loss_upper_bound, self.spike_threshold = loss_upper_bound, spike_threshold
+        self.begin_step = _checks.integer("begin_step", begin_step, minimum=0)
+        self.max_trials = _checks.integer("max_trials", max_trials, minimum=0)
+        self.min_steps_back = _checks.integer("min_steps_back", min_steps_back, minimum=0)
+        self.skip_batches = _checks.integer("skip_batches", skip_batches, minimum=0)
+        self.learning_rate_factor = _checks.number("learning_rate_factor", learning_rate_factor, 0, ends="()")
+        self.state = {"trials": 0, "failed_at": None, "rollback": None, "healthy_loops": 0, "rate_scale": 1.0}
+        self._course = _Course()
+        self.nested_actions = (self._course,)
+        self._adapters: list[Adapter] = []
+
+    def build(self, run: Run) -> None:
+        if run.optimizer is None and self.learning_rate_factor != 1:
+            raise ValueError("`learning_rate_factor` needs the runner or the checkpoint to have an `optimizer`.")
+        self._adapters = [adapt(optimizer) for optimizer in tf.nest.flatten(run.optimizer) if optimizer is not None]
+        self._schedule_scale = tf.Variable(1.0, trainable=False, name="learning_rate_scale")
+        for adapter in self._adapters:
+            if self.learning_rate_factor != 1 and adapter.learning_rate_variable is None:
+                adapter.scale_schedule(self._schedule_scale)
+
+    def begin(self, run: Run) -> None:
+        self._lower_learning_rates()
+
+    def after_rollback(self, run: Run) -> None:
+        self._lower_learning_rates()
+
+    def _lower_learning_rates(self) -> None:
+        """A checkpoint holds the rate of its own time, which later rollbacks have not lowered yet."""
+        wanted, applied = self.state["rate_scale"], self._course.state["rate_scale"]
+        self._schedule_scale.assign(wanted)
+        for adapter in self._adapters if wanted != applied else ():
+            if (rate := adapter.learning_rate_variable) is not None:
+                rate.assign(rate * (wanted / applied))
+        self._course.state["rate_scale"] = wanted
+
+    def __call__(self, output: Output) -> None:
+        loss = self._loss_in(output)
+        if fault := self._fault(loss):
+            self._roll_back(fault)
+            return
+        recent = self._course.state["losses"]
+        if loss is not None and self.spike_threshold is not None:
+            recent[:] = [*recent[1 - _RECENT_LOOPS :], loss]
+        if self.state["trials"] and self.run.step > self.state["failed_at"]:
+            self.state["healthy_loops"] += 1
+            if self.state["healthy_loops"] >= _HEALTHY_LOOPS:
+                self.state.update(trials=0, healthy_loops=0)
+
+    def _loss_in(self, output: Output) -> float | None:
+        if "training_loss" in output:
+            return float(np.max(output["training_loss"]))
+        needs_loss = self.loss_upper_bound is not None or self.spike_threshold is not None
+        if needs_loss and output and "skipped_steps" not in output:
+            raise KeyError(f"`Recovery` needs 'training_loss' in the output. It has: {list(output)}")
+        return None
+
+    def _fault(self, loss: float | None) -> str | None:
+        if spoiled := self.run.non_finite():
+            return f"{spoiled[0]} is not finite"
+        if self.run.skipped_in_a_row >= SKIP_LIMIT:
+            return f"{self.run.skipped_in_a_row} steps in a row were skipped"
+        if loss is not None and not math.isfinite(loss):
+            return f"the loss is {loss}"
+        if loss is None or self.run.step < self.begin_step:
+            return None
+        if self.loss_upper_bound is not None and loss > self.loss_upper_bound:
+            return f"the loss {loss:.4g} is over the bound {self.loss_upper_bound:g}"
+        recent = self._course.state["losses"]
+        if self.spike_threshold is not None and len(recent) >= _FEWEST_LOOPS:
+            mean = statistics.fmean(recent)
+            # Losses that happen to be equal must not make a spike of a rounding error.
+            deviation = max(statistics.stdev(recent), 1e-3 * abs(mean))
+            if loss > mean + self.spike_threshold * deviation:
+                return f"the loss {loss:.4g} is a spike above the recent {mean:.4g}"
+        return None
+
+    def _roll_back(self, fault: str) -> None:
+        state, step, rollbacks = self.state, self.run.step, self.run.rollbacks
+        if state["trials"] >= self.max_trials:
+            raise RuntimeError(
+                f"Training diverged at step {step}: {fault}. `Recovery` has used its trials "
+                f"(`max_trials={self.max_trials}`). The checkpoints from before the divergence are intact."
+            )
+        is_repeat = state["trials"] > 0 and step <= state["failed_at"]
+        steps_back = self.min_steps_back
+        if is_repeat and state["rollback"] < len(rollbacks):
+            steps_back = max(steps_back, step - rollbacks[state["rollback"]] + 1)
+        state.update(
+            trials=state["trials"] + 1,
+            failed_at=max(step, state["failed_at"]) if is_repeat else step,
+            rollback=len(rollbacks),
+            healthy_loops=0,
+            rate_scale=state["rate_scale"] * self.learning_rate_factor,
+        )
+        self.run.request_rollback(fault, min_steps_back=steps_back, skip_batches=self.skip_batches, replay=not is_repeat)
+
+
+class _Course(Action):
+    """The part of `Recovery`'s state that does go back with the model."""
+
+    def __init__(self) -> None:
+        self.state = {"losses": [], "rate_scale": 1.0}

@@ -1,0 +1,122 @@
+"""One batch across a strategy's replicas, weighted so that the result is that of one device."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """A step's data for this worker's replicas. One with no rows holds a stand-in batch."""
+
+    batches: list[Any]
+    rows: list[tf.Tensor]
+    total_rows: tf.Tensor
+
+
+class Replicas:
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self.strategy = strategy
+        self.count: int = strategy.num_replicas_in_sync
+        # This worker's, by their number in the whole cluster.
+        self.ids = [0]
+        if self.count > 1:
+            self.ids = []
+            strategy.experimental_distribute_values_from_function(
+                lambda context: self.ids.append(context.replica_id_in_sync_group)
+            )
+        self.workers = self.count // len(self.ids)
+
+    def input_context(self) -> tf.distribute.InputContext:
+        return tf.distribute.InputContext(self.workers, self.ids[0] // len(self.ids), self.count)
+
+    def components(self, variable: tf.Variable) -> Sequence[tf.Variable]:
+        """This worker's copies of a variable, which can be read and assigned with no communication."""
+        return self.strategy.experimental_local_results(variable)
+
+    def differs_by_replica(self, variable: tf.Variable) -> bool:
+        return self.count > 1 and variable.synchronization == tf.VariableSynchronization.ON_READ
+
+    def split(self, batch: Any) -> Shards:
+        """Deals out a global batch's rows, as evenly as they go."""
+        total = rows_in(batch)
+        if self.count == 1:
+            return Shards([batch], [total], total)
+        batches, rows = [], []
+        for replica in self.ids:
+            start, end = (-(-total * i // self.count) for i in (replica, replica + 1))
+            rows.append(end - start)
+            # Layers give NaN on no rows, so an idle replica works on all of them, to no effect.
+            batches.append(_sliced(batch, tf.where(end > start, start, 0), tf.where(end > start, end, total)))
+        return Shards(batches, rows, total)
+
+    def run(self, step: Callable[[Any, Any], Any], shards: Shards, state: Sequence[tf.Variable]) -> Any:
+        """Calls `step(batch, share)` on each replica, where `share` is its fraction of the rows.
+
+        An idle replica's own copies of `state` are left as they were.
+        """
+        if self.count == 1:
+            return self.strategy.run(lambda batch: step(batch, None), (shards.batches[0],))
+        shares = [tf.cast(rows / tf.maximum(shards.total_rows, 1), tf.float32) for rows in shards.rows]
+        own = [self.components(variable) for variable in state if self.differs_by_replica(variable)]
+        before = [[copy.read_value() for copy in copies] for copies in own]
+        result = self.strategy.run(step, (self._spread(shards.batches), self._spread(shares)))
+        for index, rows in enumerate(shards.rows):
+            pairs = [(copies[index], values[index]) for copies, values in zip(own, before, strict=True)]
+            when(rows == 0, lambda pairs=pairs: [copy.assign(value) for copy, value in pairs])
+        return result
+
+    def summed(self, values: Sequence[Any]) -> list[Any]:
+        """Per-replica values, each summed over the cluster and copied to every replica."""
+        if self.count == 1:
+            return list(values)
+        return self.strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, [(v, v) for v in values])
+
+    def one_copy(self, value: Any) -> Any:
+        return value if self.count == 1 else self.strategy.experimental_local_results(value)[0]
+
+    def summed_over_workers(self, *counts: tf.Tensor) -> list[tf.Tensor]:
+        counts = tuple(tf.cast(count, tf.int32) for count in counts)
+        if self.workers == 1:
+            return list(counts)
+        own = tf.cast(tf.stack(counts), tf.float32)
+        spread = self._spread([own, *[tf.zeros_like(own)] * (len(self.ids) - 1)])
+        return tf.unstack(tf.cast(self.strategy.reduce("SUM", spread, axis=None), tf.int32), len(counts))
+
+    def _spread(self, values: Sequence[Any]) -> Any:
+        return self.strategy.experimental_distribute_values_from_function(
+            lambda context: values[self.ids.index(context.replica_id_in_sync_group)]
+        )
+
+
+def when(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None) -> None:
+    """`tf.cond` for branches that only have effects."""
+
+    def effect(branch: Callable[[], Any]) -> Callable[[], tf.Tensor]:
+        return lambda: (branch(), tf.constant(0))[1]
+
+    tf.cond(condition, effect(then), effect(otherwise))
+
+
+def rows_in(batch: Any) -> tf.Tensor:
+    leaf = next(leaf for leaf in tf.nest.flatten(batch) if _has_rows(leaf))
+    return tf.cast(leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0], tf.int32)
+
+
+def _has_rows(leaf: Any) -> bool:
+    return leaf is not None and leaf.shape.rank != 0
+
+
+def _sliced(batch: Any, start: tf.Tensor, end: tf.Tensor) -> Any:
+    def rows_of(leaf: Any) -> Any:
+        if not isinstance(leaf, tf.SparseTensor):
+            return leaf[start:end] if _has_rows(leaf) else leaf
+        first, size = (tf.cast([value], tf.int64) for value in (start, end - start))
+        rest = leaf.dense_shape[1:]
+        part = tf.sparse.slice(leaf, tf.concat([first, rest * 0], 0), tf.concat([size, rest], 0))
+        part.set_shape([None, *leaf.shape[1:]])
+        return part
+
+    return tf.nest.map_structure(rows_of, batch)

@@ -1,0 +1,195 @@
+"""One training step, in the graph: guard, update, mask, average. A step that is skipped leaves no trace."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat.optimizers import plain
+from stationkeep.distribute.replicas import Replicas, Shards, when
+from stationkeep.optimization.adapters import Adapter
+from stationkeep.optimization.update import Gradient, Update, all_finite, scaled
+from stationkeep.trainers.side_effects import Undo
+from stationkeep.trainers.tally import Tally
+
+
+@dataclasses.dataclass
+class Call:
+    """One `apply_gradients` call of a step."""
+
+    name: str
+    adapter: Adapter
+    variables: list[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Hooks:
+    before_update: Sequence[Callable[[Update], None]] = ()
+    after_update: Sequence[Callable[[tf.Tensor], None]] = ()
+
+
+class ReplicaScope(threading.local):
+    """What the replica that is being traced knows. Each replica has a thread of its own."""
+
+    # Its fraction of the rows; None if it is the only replica.
+    share: tf.Tensor | None = None
+    # What `apply_gradients` hands its call, gradients and loss to; None outside a step.
+    receive: Callable[[Call, list[Gradient], tf.Tensor], None] | None = None
+    graph: tf.Graph | None = None
+
+    def run(self, step: Callable[[Any], Any], batch: Any, share: Any, receive: Any = None) -> Any:
+        outer = self.share, self.receive, self.graph
+        self.share, self.receive, self.graph = share, receive, tf.compat.v1.get_default_graph()
+        try:
+            return step(batch)
+        finally:
+            self.share, self.receive, self.graph = outer
+
+    def submit(self, adapters: dict[str, Adapter], optimizer: Any, pairs: Iterable[Any], loss: Any) -> None:
+        if self.receive is None:
+            raise RuntimeError("`apply_gradients` can only be called from `train_step`, while the trainer runs it.")
+        if tf.compat.v1.get_default_graph() is not self.graph:
+            raise RuntimeError(
+                "`apply_gradients` was called inside a `tf.function`, or a condition or loop on a tensor. Call it "
+                "from `train_step` itself, the same number of times at every step, so that the step can be undone."
+            )
+        name = next((key for key, adapter in adapters.items() if adapter.optimizer is optimizer), None)
+        if name is None:
+            raise ValueError(
+                "`apply_gradients` was given an optimizer that is not the trainer's, so its state would not be "
+                f"saved. Pass them all, as in `optimizer={{'generator': ..., 'critic': ...}}`. Received: {optimizer!r}"
+            )
+        pairs = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
+        if not pairs:
+            raise ValueError("No variable has a gradient: the model is frozen, or the loss does not depend on it.")
+        gradients, variables = map(list, zip(*pairs, strict=True))
+        if adapters[name].expects_scaled_gradients:
+            gradients = adapters[name].unscale_gradients(gradients)
+        self.receive(Call(name, adapters[name], variables), gradients, tf.reduce_mean(tf.cast(loss, tf.float32)))
+
+
+def reported_scalars(returned: Any) -> dict[str, tf.Tensor]:
+    """What a `train_step` adds to the output."""
+    items = returned.items() if isinstance(returned, Mapping) else ()
+    return {str(name): tf.reduce_mean(tf.cast(value, tf.float32)) for name, value in items}
+
+
+def scalar_names(calls: list[Call], reported: Iterable[str]) -> list[str]:
+    """The names of a step's scalars, in the order that `GuardedStep` tallies them."""
+    return ["training_loss", *dict.fromkeys(f"training_loss/{call.name}" for call in calls if call.name), *reported]
+
+
+@dataclasses.dataclass
+class _Verdict:
+    """What the updates of the step being traced have come to."""
+
+    applied: tf.Tensor
+    # For each call, its loss and whether that and its gradients were finite.
+    results: list[tuple[Call, tf.Tensor, tf.Tensor]] = dataclasses.field(default_factory=list)
+
+
+class GuardedStep:
+    """Runs in cross-replica context, where a branch can hold a whole update.
+
+    Args:
+        step: The replica's step, from a batch to what it reports.
+        calls: Its `apply_gradients` calls, in order.
+        state: What a forward pass changes.
+    """
+
+    def __init__(
+        self,
+        step: Callable[[Any], Any],
+        calls: list[Call],
+        state: list[tf.Variable],
+        scope: ReplicaScope,
+        replicas: Replicas,
+        global_step: tf.Variable,
+        tally: Tally,
+    ) -> None:
+        self.step, self.calls, self.state, self.scope, self.replicas = step, calls, state, scope, replicas
+        self.hooks = Hooks()
+        self._global_step, self._tally = global_step, tally
+        self._adapters = list({call.name: call.adapter for call in calls}.values())
+        # Each update is applied at once, so that the next one sees it. Only the last cannot be regretted.
+        self.undo = Undo([*state, *(v for call in calls[:-1] for v in _changed_by(call))], replicas)
+
+    def __call__(self, shards: Shards) -> None:
+        before, verdict = self.undo.read(), self.new_verdict()
+
+        def receive(call: Call, gradients: list[Gradient], loss: tf.Tensor) -> None:
+            weighted = self.weighted([loss, *gradients])
+            merge = lambda _, values: self.update(verdict, call, values)  # noqa: E731
+            tf.distribute.get_replica_context().merge_call(merge, (weighted,))
+
+        def on_replica(batch: Any, share: Any) -> list[tf.Tensor]:
+            reported = reported_scalars(self.scope.run(self.step, batch, share, receive))
+            return [value if share is None else scaled(value, share) for value in reported.values()]
+
+        reported = self.replicas.run(on_replica, shards, self.state)
+        self.finish(verdict, before, shards.total_rows, reported)
+
+    def new_verdict(self) -> _Verdict:
+        return _Verdict(tf.constant(True))
+
+    def weighted(self, values: list[Gradient]) -> list[Gradient]:
+        return values if self.scope.share is None else [scaled(value, self.scope.share) for value in values]
+
+    def update(self, verdict: _Verdict, call: Call, values: list[Any]) -> None:
+        """Applies one call's update, if it and all before it are sound. `values` is its loss, then its gradients."""
+        summed = self.replicas.summed(values)
+        loss, *gradients = local = [self.replicas.one_copy(value) for value in summed]
+
+        def apply(gradients: list[Any]) -> tf.Tensor:
+            on_replica = lambda own: call.adapter.apply(zip(own, call.variables, strict=True))  # noqa: E731
+            self.replicas.strategy.run(on_replica, (gradients,))
+            return tf.constant(True)
+
+        def judge() -> tf.Tensor:
+            if not self.hooks.before_update:
+                return apply(summed[1:])
+            update = Update(call.name, loss, gradients, call.variables)
+            for rule in self.hooks.before_update:
+                rule(update)
+            return tf.cond(update.skipped, lambda: tf.constant(False), lambda: apply(update.gradients))
+
+        finite = all_finite(local)
+        is_sound = finite & verdict.applied if verdict.results else finite
+        verdict.applied = tf.cond(is_sound, judge, lambda: tf.constant(False))
+        verdict.results.append((call, loss, finite))
+
+    def finish(self, verdict: _Verdict, before: list[tf.Tensor], rows: tf.Tensor, reported: list[Any]) -> None:
+        if [call.name for call, _, _ in verdict.results] != [call.name for call in self.calls]:
+            raise RuntimeError("`train_step` must make the same `apply_gradients` calls at every step.")
+        reported = [self.replicas.one_copy(value) for value in self.replicas.summed(reported)] if reported else []
+        by_name: dict[str, list[tf.Tensor]] = {}
+        for call, loss, _ in verdict.results:
+            by_name.setdefault(call.name, []).append(loss)
+        losses = {name: tf.add_n(group) / len(group) for name, group in by_name.items()}
+        scalars = [tf.add_n(list(losses.values())), *(loss for name, loss in losses.items() if name), *reported]
+        self._global_step.assign_add(1)
+
+        def commit() -> None:
+            for hook in self.hooks.after_update:
+                hook(self._global_step.read_value())
+            for adapter in self._adapters:
+                adapter.update_averages()
+            self._tally.add_applied(rows, tf.stack(scalars))
+
+        def skip() -> None:
+            self.undo.restore(before)
+            self._tally.add_skipped()
+
+        when(verdict.applied, commit, skip)
+        for adapter in self._adapters:
+            if adapter.has_loss_scale:
+                own = [finite for call, _, finite in verdict.results if call.adapter is adapter]
+                adapter.update_loss_scale(tf.reduce_all(own))
+
+
+def _changed_by(call: Call) -> list[tf.Variable]:
+    weights = [plain(variable) for variable in call.variables]
+    averages = {id(average) for weight in weights for average in call.adapter.averages_of(weight)}
+    return weights + [variable for variable in call.adapter.variables() if id(variable) not in averages]

@@ -1,0 +1,137 @@
+"""`Trainer`'s two compiled loops. Each is traced once, and is one call and one read from the host."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep.actions.base import Output
+from stationkeep.actions.run import SKIP_LIMIT
+from stationkeep.distribute.replicas import Shards, when
+from stationkeep.optimization.update import scaled
+from stationkeep.trainers.feed import Feed
+from stationkeep.trainers.guarded_step import ReplicaScope
+from stationkeep.trainers.side_effects import Undo
+from stationkeep.trainers.tally import Parcel, Tally
+
+Results = Callable[[], dict[str, tf.Tensor]]
+# From whether to stop, to whether the data lasted and whether the workers have agreed to stop.
+Step = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+# Keys of a parcel that no metric's name can clash with.
+_STEP, _HAS_DATA, _STOPPED, _TALLY = range(4)
+
+
+@functools.lru_cache(maxsize=256)
+def _orders(*numbers: int) -> tf.Tensor:
+    return tf.constant(numbers, tf.int64)
+
+
+def _repeat(step: Callable[..., list[Any]], may_go_on: Callable[..., tf.Tensor], state: list[Any]) -> list[Any]:
+    return tf.while_loop(may_go_on, step, [tf.constant(0, tf.int64), *state], parallel_iterations=1)[1:]
+
+
+class TrainLoop:
+    """Takes steps until the count, the data, a signal or a run of skipped steps ends it."""
+
+    def __init__(
+        self,
+        step: Step,
+        reset_metrics: Callable[[], None],
+        results: Results,
+        tally: Tally,
+        global_step: tf.Variable,
+        stop: tf.Variable,
+        *,
+        eagerly: bool,
+    ) -> None:
+        self._step, self._reset_metrics, self._results = step, reset_metrics, results
+        self._tally, self._global_step, self._stop = tally, global_step, stop
+        self._parcel = Parcel()
+        self._run = self._loop
+        if not eagerly:
+            self._run = tf.function(self._loop, autograph=False).get_concrete_function(tf.TensorSpec([2], tf.int64))
+
+    def __call__(self, steps: int, *, is_new: bool) -> tuple[Output, int, bool, bool, int]:
+        """Returns the output, the step, whether the data lasted, whether a signal came, and the skips in a row."""
+        results = self._parcel.unpack(self._run(_orders(steps, is_new)))
+        step, has_data, stopped = int(results.pop(_STEP)), bool(results.pop(_HAS_DATA)), bool(results.pop(_STOPPED))
+        means, skipped, in_a_row = self._tally.unpack(results.pop(_TALLY))
+        if not means:  # The metrics have seen nothing either.
+            results = {name: value for name, value in results.items() if name.startswith("learning_rate")}
+        return {**means, **results, "skipped_steps": skipped}, step, has_data, stopped, in_a_row
+
+    def _loop(self, orders: tf.Tensor) -> tf.Tensor:
+        steps, is_new = tf.unstack(orders)
+        when(is_new > 0, lambda: (self._tally.start_loop(), self._reset_metrics()))
+
+        def may_go_on(done: tf.Tensor, has_data: tf.Tensor, stopped: tf.Tensor, in_a_row: tf.Tensor) -> tf.Tensor:
+            return (done < steps) & has_data & ~stopped & (in_a_row < SKIP_LIMIT)
+
+        def step(done: tf.Tensor, *_: tf.Tensor) -> list[tf.Tensor]:
+            return [done + 1, *self._step(self._stop.read_value()), self._tally.skipped_in_a_row()]
+
+        state = [tf.constant(True), tf.constant(False), self._tally.skipped_in_a_row()]
+        has_data, stopped, _ = _repeat(step, may_go_on, state)
+        own = {_STEP: self._global_step.read_value(), _TALLY: self._tally.variable.read_value()}
+        return self._parcel.pack({**own, _HAS_DATA: has_data, _STOPPED: stopped, **self._results()})
+
+
+class EvalLoop:
+    """Scores batches, and leaves seeds, statistics and metrics as it found them."""
+
+    def __init__(
+        self,
+        step: Callable[[Any], tf.Tensor],
+        reset_metrics: Callable[[], None],
+        results: Results,
+        feed: Feed,
+        scope: ReplicaScope,
+        undo: Undo,
+        stop: tf.Variable,
+        *,
+        eagerly: bool,
+    ) -> None:
+        self._step, self._reset_metrics, self._results = step, reset_metrics, results
+        self._feed, self._scope, self._undo, self._stop = feed, scope, undo, stop
+        self._parcel = Parcel()
+        self._run = self._loop if eagerly else tf.function(self._loop, autograph=False)
+
+    def __call__(self, steps: int, *, interruptible: bool) -> Output | None:
+        """None if a signal cut it short."""
+        results = self._parcel.unpack(self._run(iter(self._feed.dataset), _orders(steps, interruptible)))
+        rows, total = results.pop(_TALLY)
+        if results.pop(_STOPPED):
+            return None
+        if not rows:
+            raise self._feed.empty_error()
+        return {"validation_loss": total / rows, **results}
+
+    def _loop(self, iterator: tf.data.Iterator, orders: tf.Tensor) -> tf.Tensor:
+        steps, interruptible = tf.unstack(orders)
+        before, nothing = self._undo.read(), tf.zeros([2], tf.float64)
+        self._reset_metrics()
+
+        def may_go_on(done: tf.Tensor, has_data: tf.Tensor, stopped: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+            return ((done < steps) | (steps < 0)) & has_data & ~stopped
+
+        def step(done: tf.Tensor, _: tf.Tensor, __: tf.Tensor, sums: tf.Tensor) -> list[tf.Tensor]:
+            stop = self._stop.read_value() & (interruptible > 0)
+            added, has_data, stopped = self._feed.deal(iterator, stop, self._score, nothing)
+            return [done + 1, has_data, stopped, sums + added]
+
+        _, stopped, sums = _repeat(step, may_go_on, [tf.constant(True), tf.constant(False), nothing])
+        packed = self._parcel.pack({_STOPPED: stopped, _TALLY: sums, **self._results()})
+        self._undo.restore(before)
+        return packed
+
+    def _score(self, shards: Shards) -> tf.Tensor:
+        """The batch's rows, and its loss times that."""
+        replicas = self._feed.replicas
+
+        def on_replica(batch: Any, share: Any) -> tf.Tensor:
+            loss = self._scope.run(self._step, batch, share)
+            return loss if share is None else scaled(loss, share)
+
+        loss = replicas.one_copy(replicas.summed([replicas.run(on_replica, shards, self._undo.variables)])[0])
+        return tf.cast(tf.stack([1.0, loss]), tf.float64) * tf.cast(shards.total_rows, tf.float64)

@@ -1,0 +1,71 @@
+"""A trainer's `loss` argument, as one function that gives a replica's mean loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat.layers import keras_of, per_replica_loss
+from stationkeep.trainers import outputs
+
+
+class Objective:
+    """`objective(y, prediction, sample_weight=None)` is a float32 scalar under any strategy.
+
+    Args:
+        share: Gives this replica's fraction of the step's rows, or None if it is the only one.
+    """
+
+    def __init__(self, loss: Any, model: Any, keras: Any, share: Callable[[], tf.Tensor | None]) -> None:
+        self._model, self._share = model, share
+        self._loss = tf.nest.map_structure(lambda item: _resolved(item, keras), loss)
+
+    def __call__(self, y: Any, prediction: Any, sample_weight: Any = None) -> tf.Tensor:
+        is_own_function = callable(self._loss) and not keras_of(self._loss, "Loss")
+        if is_own_function:  # It may combine several outputs, or need no labels.
+            return self._one(self._loss, y, prediction, sample_weight)
+        lined_up = outputs.lined_up(self._model, self._loss, "losses", y, prediction, sample_weight)
+        return tf.add_n([self._one(*arguments) for arguments in lined_up.values()])
+
+    def _one(self, loss: Any, y: Any, prediction: Any, weight: Any) -> tf.Tensor:
+        if keras_of(loss, "Loss"):
+            value = tf.reduce_mean(tf.cast(per_replica_loss(loss)(y, prediction, weight), tf.float32))
+            share = self._share()
+            # Replicas' losses are averaged, and a sum has to stay the sum over all rows.
+            return tf.math.divide_no_nan(value, share) if loss.reduction == "sum" and share is not None else value
+        values = tf.cast(loss(y, tf.nest.map_structure(_at_least_float32, prediction)), tf.float32)
+        if weight is None:
+            return tf.reduce_mean(values)
+        if values.shape.rank == 0 or not outputs.is_single(weight):
+            raise ValueError(
+                "The data has sample weights, so a `loss` function must return one value per example, to be "
+                f"multiplied by one tensor of weights. It returned the shape {values.shape}."
+            )
+        weight = tf.cast(weight, tf.float32)
+        rank = max(values.shape.rank, weight.shape.rank)
+        return tf.reduce_mean(_with_rank(values, rank) * _with_rank(weight, rank))
+
+
+def _resolved(loss: Any, keras: Any) -> Any:
+    """Keras's own names and functions become `Loss` objects, which line up shapes and heed masks."""
+    if isinstance(loss, type) or not (loss is None or isinstance(loss, str) or callable(loss)):
+        raise TypeError(f"`loss` must be a Keras loss object or a `fn(y, prediction)`. Received: {loss!r}")
+    function = keras.losses.get(loss) if isinstance(loss, str) else loss
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    if keras_of(function, "Loss") or package not in ("keras", "tf_keras"):
+        return function
+
+    class Named(keras.losses.Loss):
+        def call(self, y_true: Any, y_pred: Any) -> Any:
+            y_true = tf.cast(y_true, y_pred.dtype)
+            return function(_with_rank(y_true, y_pred.shape.rank) if y_pred.shape[-1] == 1 else y_true, y_pred)
+
+    return Named()
+
+
+def _with_rank(tensor: tf.Tensor, rank: int) -> tf.Tensor:
+    return tensor[(..., *[tf.newaxis] * (rank - tensor.shape.rank))]
+
+
+def _at_least_float32(value: Any) -> Any:
+    return tf.cast(value, tf.float32) if getattr(value, "dtype", None) in (tf.float16, tf.bfloat16) else value

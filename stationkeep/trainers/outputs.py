@@ -1,0 +1,58 @@
+"""Lines up labels, predictions and weights for a model with one output or several."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+
+def unpack(batch: Any) -> tuple[Any, Any, Any]:
+    """`x`, `y` and the sample weights. What a batch lacks is None."""
+    if not isinstance(batch, tuple):
+        return batch, None, None
+    if not 1 <= len(batch) <= 3:
+        raise ValueError(
+            f"A batch must be `x`, `(x, y)` or `(x, y, weight)`. Received a tuple of {len(batch)}. For another "
+            "form, override `compute_loss`."
+        )
+    x, y, weight = (*batch, None, None)[:3]
+    return x, y, weight
+
+
+def names_of(model: Any, prediction: Any) -> list[str]:
+    """The outputs' names. A lone tensor has one too, where the model gives it one."""
+    if isinstance(prediction, Mapping):
+        return list(prediction)
+    count = len(prediction) if isinstance(prediction, list | tuple) else 1
+    names = list(getattr(model, "output_names", None) or ())
+    return names if len(set(names)) == len(names) == count else [f"output_{i + 1}" for i in range(count)]
+
+
+def by_name(what: str, values: Any, names: list[str]) -> dict[str, Any]:
+    """One value for each output, from a dict, from a list in the outputs' order, or the same for all."""
+    if isinstance(values, Mapping):
+        return {name: values[name] for name in names if name in values}
+    if not isinstance(values, list | tuple):
+        return dict.fromkeys(names, values)
+    if len(values) != len(names):
+        raise ValueError(f"The model has the outputs {names}, but there are {len(values)} {what}.")
+    return dict(zip(names, values, strict=True))
+
+
+def lined_up(
+    model: Any, wanted: Any, what: str, y: Any, prediction: Any, weight: Any
+) -> dict[str, tuple[Any, Any, Any, Any]]:
+    """For each output that `wanted` has something for: that, its labels, its prediction and its weights."""
+    names = names_of(model, prediction)
+    if isinstance(wanted, Mapping) and (unknown := [name for name in wanted if name not in names]):
+        raise ValueError(f"There are {what} for {unknown}, but the model's outputs are {names}.")
+    chosen = {name: item for name, item in by_name(what, wanted, names).items() if item is not None}
+    labels, weights = by_name("labels", y, names), by_name("sample weights", weight, names)
+    predictions = by_name("predictions", prediction, names)
+    if missing := [name for name in chosen if labels.get(name) is None]:
+        raise ValueError(f"The batch has no labels for the outputs {missing}, which have {what}.")
+    return {name: (item, labels[name], predictions[name], weights.get(name)) for name, item in chosen.items()}
+
+
+def is_single(prediction: Any) -> bool:
+    return not tf.nest.is_nested(prediction)

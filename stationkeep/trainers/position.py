@@ -1,0 +1,139 @@
+"""A run's place in its training data: saving it, returning to it, and the batches that rollbacks leave out."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat import data as compat
+from stationkeep.actions.run import Rollback
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.trainers.feed import Feed
+
+# A position costs enough to mention when it is over either, and larger than the rest of the checkpoint.
+_NOTABLE_BYTES, _NOTABLE_SECONDS = 32 << 20, 0.5
+_INEXACT = "A resumed or rolled-back run will not see the same batches as an unbroken one, because `train_data`"
+
+
+class Position:
+    """It counts batches from the start of the run, those left out included."""
+
+    def __init__(self, feed: Feed, worker: int, warn: Callable[[str], None], *, is_saved: bool) -> None:
+        self._feed, self._key, self._warn = feed, f"{worker}/iterator", warn
+        self.iterator = iter(feed.dataset)
+        self.drawn = 0
+        # Tried in turn: `exact`, then not, since a random map spoils only the exactness. Empty saves nothing.
+        self._modes = [True, False] if is_saved else []
+        self._left_out: list[list[int]] = []  # From, and up to.
+        self._drawn_before_rollback = 0
+        self._has_warned_of_cost = False
+        self.state_bytes = 0
+        stages = list(compat.stages(feed.dataset))
+        self._pipeline = {
+            "stages": [[compat.stage_name(stage), compat.stage_size(stage)] for stage in stages],
+            "elements": [
+                f"{leaf.dtype.name} {leaf.shape}" for leaf in tf.nest.flatten(feed.dataset.element_spec) if leaf
+            ],
+            "replicas": [feed.replicas.workers, feed.replicas.count] if feed.is_per_replica else None,
+        }
+        self._drop = tf.function(self._dropped, autograph=False)
+        if is_saved:
+            self._warn_if_inexact(stages)
+
+    def _warn_if_inexact(self, stages: list[Any]) -> None:
+        self._saved()
+        if self._modes != [True, False]:
+            return
+        if any(map(compat.is_unseeded, stages)):
+            self._warn(
+                f"{_INEXACT} has an unseeded shuffle. Pass `seed=` to it, or call `tf.random.set_seed` first."
+            )
+        elif any(map(compat.is_unordered, stages)) or self._feed.dataset.options().deterministic is False:
+            self._warn(f"{_INEXACT} has `deterministic=False`. Leave that option out for an exact resume.")
+
+    def _saved(self) -> tf.Tensor | None:
+        while self._modes:
+            try:
+                return compat.save_position(self.iterator, exact=self._modes[0])
+            except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError):
+                self._modes.pop(0)
+                self._warn(
+                    f"{_INEXACT} has state that TensorFlow cannot save: a generator, a Python function or a "
+                    "stateful random op. A generator starts again from its first batch. For an exact resume, read "
+                    "from tensors or files, and use `tf.random.stateless_*` with seeds from `Dataset.random`."
+                )
+        return None
+
+    def capture(self, extras: Extras) -> None:
+        began = time.perf_counter()
+        saved = self._saved()
+        extras.values["input"] = {"drawn": self.drawn, "pipeline": self._pipeline, "left_out": self._left_out[:]}
+        if saved is not None:
+            extras.positions[self._key] = saved
+            self._warn_if_costly(int(tf.strings.length(saved)), time.perf_counter() - began)
+
+    def _warn_if_costly(self, size: int, seconds: float) -> None:
+        is_notable = size > _NOTABLE_BYTES or (seconds > _NOTABLE_SECONDS and size > _NOTABLE_BYTES // 8)
+        if is_notable and size > self.state_bytes and not self._has_warned_of_cost:
+            self._has_warned_of_cost = True
+            self._warn(
+                f"The position in `train_data` takes {size / 1e6:.0f} MB of each checkpoint, beside "
+                f"{self.state_bytes / 1e6:.1f} MB for the model, and held training up for {seconds:.2f} s: it "
+                "includes every shuffle buffer and in-memory cache. Shuffle indices or file names instead of "
+                "examples, or pass `save_data_position=False` and give up the exact resume."
+            )
+
+    def reinstate(self, extras: Extras) -> None:
+        self._drawn_before_rollback = self.drawn
+        record = extras.values.get("input")
+        saved = extras.positions.get(self._key, extras.positions.get("0/iterator"))
+        if record and saved is not None and self._modes:
+            if record["pipeline"] == self._pipeline and self._moved_to(saved):
+                self.drawn, self._left_out = record["drawn"], list(record["left_out"])
+                return
+            self._warn(
+                "The saved position in `train_data` does not carry over, because the input pipeline or its "
+                "number of replicas has changed. The data starts from its beginning; all else is restored."
+            )
+        elif self._modes == [True, False] and not self.drawn:
+            self._warn("The checkpoint holds no position in `train_data`, so the data starts from its beginning.")
+        # The data goes on from where it is, so no old count may point into it.
+        ends = [end for _, end in self._left_out + (record["left_out"] if record else [])]
+        self.drawn = max([self.drawn, record["drawn"] if record else 0, *ends])
+
+    def _moved_to(self, saved: tf.Tensor) -> bool:
+        try:
+            compat.load_position(self.iterator, saved)
+        except tf.errors.OpError:
+            return False
+        return True
+
+    def lasting(self) -> list[list[int]]:
+        return self._left_out[:]
+
+    def keep(self, lasting: list[list[int]]) -> None:
+        self._left_out = list(lasting)
+
+    def leave_out(self, request: Rollback) -> None:
+        """Follows a rollback. A later one that goes further back leaves these batches out again."""
+        end = max(self.drawn + request.skip_batches, 0 if request.replay else self._drawn_before_rollback)
+        if end > self.drawn:
+            self._left_out.append([self.drawn, end])
+
+    def clear_run(self) -> int | None:
+        """Passes over what is left out here, and returns how many batches come before the next such stretch."""
+        for start, end in sorted(self._left_out):
+            if start > self.drawn:
+                return start - self.drawn
+            if end > self.drawn:
+                self._drop(tf.constant(end - self.drawn))
+                self.drawn = end
+        return None
+
+    def _dropped(self, count: tf.Tensor) -> None:
+        def drop(done: tf.Tensor) -> list[tf.Tensor]:
+            self._feed.drop_one(self.iterator)
+            return [done + 1]
+
+        tf.while_loop(lambda done: done < count, drop, [0], parallel_iterations=1)

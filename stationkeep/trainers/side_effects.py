@@ -1,0 +1,86 @@
+"""The variables that a forward pass changes: statistics, seeds and metrics."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat import checkpoints, layers
+from stationkeep._compat.optimizers import plain
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.graph import read, variables_by_path
+from stationkeep.distribute.replicas import Replicas
+
+
+class Undo:
+    """Reads some variables, and can put the values back. A read copies nothing until the variable changes."""
+
+    def __init__(self, variables: Iterable[tf.Variable], replicas: Replicas) -> None:
+        self.variables = list({id(variable): variable for variable in variables}.values())
+        self._copies = [copy for variable in self.variables for copy in replicas.components(variable)]
+
+    def read(self) -> list[tf.Tensor]:
+        return [copy.read_value() for copy in self._copies]
+
+    def restore(self, values: list[tf.Tensor]) -> None:
+        for copy, value in zip(self._copies, values, strict=True):
+            copy.assign(value)
+
+
+def statistics_in(root: Any) -> dict[str, tf.Variable]:
+    """By path, the variables that no optimizer is meant to change. A frozen layer's weights are not among them."""
+    found = layers.layers_in(checkpoints.reachable(root).values())
+    learned = {id(plain(weight)) for layer in found for weight in layers.learned_weights(layer)}
+    variables = {path: plain(variable) for path, variable in variables_by_path(root).items()}
+    return {path: v for path, v in variables.items() if id(v) not in learned and not v.trainable}
+
+
+def seeds_in(root: Any) -> dict[str, tf.Variable]:
+    paths = {id(item): (path, item) for path, item in checkpoints.reachable(root).items()}
+    found = layers.layers_in(item for _, item in paths.values())
+    return {
+        f"{paths[id(layer)][0] if id(layer) in paths else rank}/{index}": plain(seed)
+        for rank, layer in enumerate(found)
+        for index, seed in enumerate(layers.seed_variables(layer))
+    }
+
+
+class LooseVariables:
+    """Saves beside a checkpoint the variables that it leaves out, and each replica's own copy of a variable.
+
+    A checkpoint holds only the mean of such copies, from which a resumed run would differ in its last bits.
+    """
+
+    def __init__(
+        self, loose: dict[str, tf.Variable], in_checkpoint: dict[str, tf.Variable], replicas: Replicas
+    ) -> None:
+        self._loose = {f"loose/{name}": variable for name, variable in loose.items()}
+        self._initial = {name: read(variable) for name, variable in self._loose.items()}
+        self._copies = {
+            f"{replica} of {replicas.count}/{name}": copy
+            for name, variable in (loose | in_checkpoint).items()
+            if replicas.differs_by_replica(variable)
+            for replica, copy in zip(replicas.ids, replicas.components(variable), strict=True)
+        }
+
+    def capture(self, extras: Extras) -> None:
+        extras.tensors |= {name: read(variable) for name, variable in self._loose.items()}
+        extras.positions |= {name: read(copy) for name, copy in self._copies.items()}
+
+    def reinstate(self, extras: Extras) -> None:
+        for name, variable in self._loose.items():
+            saved = extras.tensors.get(name)
+            variable.assign(saved if _fits(saved, variable) else self._initial[name])
+        for name, copy in self._copies.items():
+            if _fits(saved := extras.positions.get(name), copy):
+                copy.assign(saved)
+
+    def lasting(self) -> None:
+        return None
+
+    def keep(self, lasting: Any) -> None:
+        pass
+
+
+def _fits(saved: tf.Tensor | None, variable: tf.Variable) -> bool:
+    return saved is not None and saved.dtype == variable.dtype and variable.shape.is_compatible_with(saved.shape)

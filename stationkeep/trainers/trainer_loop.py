@@ -1,0 +1,203 @@
+"""The outer loop over `Trainer`'s own inner loops, with boundaries on absolute multiples."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+import weakref
+from typing import Any
+
+from stationkeep.actions.base import Output
+from stationkeep.actions.run import SKIP_LIMIT, Rollback
+from stationkeep.actions.triggers import next_multiple
+from stationkeep.checkpoints import files
+from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.store import START, CheckpointStore
+from stationkeep.checkpoints.weights import warm_start
+from stationkeep.reporting import events, progress, summaries
+from stationkeep.reporting.reporter import Sink
+from stationkeep.trainers.guarded_step import Hooks
+from stationkeep.trainers.inner_loops import TrainLoop
+from stationkeep.trainers.keeper import Keeper
+from stationkeep.trainers.learning_rates import LearningRates
+from stationkeep.trainers.outer_loop import InnerLoop, OuterLoop, Plan
+from stationkeep.trainers.position import Position
+from stationkeep.trainers.program import Program
+from stationkeep.trainers.recipe import Recipe
+
+_NEW_RATE = "add an `Action` whose `begin` assigns `run.optimizer.learning_rate = {rate}`"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    model_dir: files.PathLike | None
+    steps_per_loop: int
+    checkpoint_interval: int | None
+    max_to_keep: int | None
+    init_checkpoint: files.PathLike | None
+    progress: bool
+    save_data_position: bool
+
+
+class TrainerLoop(OuterLoop):
+    resumes_mid_loop = True
+
+    def __init__(self, recipe: Recipe, settings: Settings) -> None:
+        super().__init__(recipe.global_step, recipe.replicas.strategy)
+        self._recipe, self._settings = recipe, settings
+        self.model, self.optimizer = recipe.model, recipe.optimizer
+        if settings.model_dir is not None:
+            self.model_dir = path = self.team.from_chief(files.normalize(settings.model_dir))
+        elif self.team.size > 1:
+            raise ValueError("Several workers need a `model_dir` that all of them can read.")
+        else:  # Rollbacks and the history still need somewhere to live.
+            path = tempfile.mkdtemp(prefix="stationkeep-")
+            weakref.finalize(self, files.remove, path)
+        if files.is_local(path) and os.path.isfile(path):
+            raise NotADirectoryError(f"`model_dir` must be a directory, and {path} is a file.")
+        self.directory = CheckpointDirectory(path)
+        self.log_path = os.path.join(path, events.FILE_NAME)
+        self._program: Program | None = None
+        self._position: Position | None = None
+        self._train_loop: TrainLoop | None = None
+        self._has_weights = False
+
+    @property
+    def program(self) -> Program:
+        if self._program is None:
+            with self.strategy.scope():
+                self._program = Program(self._recipe, self.warn)
+        return self._program
+
+    @property
+    def position(self) -> Position:
+        if self._position is None:
+            if self._recipe.train_feed is None:
+                raise ValueError("There is nothing to train on: the trainer has no `train_data`.")
+            warn = self.warn if self.model_dir else lambda _: None  # Such a run is never resumed.
+            is_saved = self._settings.save_data_position
+            self._position = Position(self._recipe.train_feed, self.team.index, warn, is_saved=is_saved)
+        return self._position
+
+    def writing(self) -> contextlib.AbstractContextManager[Any]:
+        return self._kept().writing()
+
+    def _kept(self) -> Keeper:
+        if self.keeper is None:
+            program = self.program
+            store = CheckpointStore(
+                program.checkpoint, self.directory, max_to_keep=self._settings.max_to_keep, complete=True
+            )
+            store.note_what_is_finite()
+            optimizers = [adapter.optimizer for adapter in self._recipe.adapters.values()]
+            self._rates = LearningRates(optimizers, self._warn_of_rate, _NEW_RATE)
+            parts = {"actions": self.registry, "learning_rates": self._rates, "variables": program.loose}
+            self.keeper = Keeper(store, self.global_step, self.team, self.journal, parts)  # type: ignore[arg-type]
+        return self.keeper
+
+    def _warn_of_rate(self, message: str) -> None:
+        if self.is_training:
+            self.warn(message)
+
+    def train(self, plan: Plan) -> str:
+        self._recipe.stop.assign(False)
+        return super().train(plan)
+
+    def prepare(self) -> None:
+        keeper, program = self._kept(), self.program
+        with self.strategy.scope():
+            self.registry.build(self.run)
+        self._rates.note_changes()
+        if self.is_training:
+            program.check_unchanged()
+            keeper.parts["input"] = self.position
+            self.position.state_bytes = keeper.store.state_bytes()
+        # With no directory, or after a `fit` that only an evaluation follows, memory has the latest state.
+        has_trained = self._train_loop is not None
+        is_current = has_trained and (self.model_dir is None or not self.is_training)
+        with self.strategy.scope():
+            if is_current or keeper.resume(with_input=self.is_training):
+                self._has_weights = True
+            else:
+                self.start_afresh()
+        if self.is_training:
+            self._warn_of_random_ops()
+            self._train_loop = program.train_loop(self.position, self._hooks())
+
+    def start_afresh(self) -> None:
+        source = None if self._has_weights else self._settings.init_checkpoint
+        if source is not None:
+            warm_start(self.model, source)
+        self._has_weights = True
+        if int(self.global_step.numpy()) == 0:
+            self.program.restart_averages(even_the_users=source is not None)
+
+    def _hooks(self) -> Hooks:
+        names = [field.name for field in dataclasses.fields(Hooks)]
+        return Hooks(*([getattr(action, name) for action in self.registry.with_hook(name)] for name in names))
+
+    def _warn_of_random_ops(self) -> None:
+        if self.program.random_ops and self.model_dir is not None:
+            cure = "Draw from a `tf.random.Generator` that is an attribute of the model or the trainer"
+            if self._recipe.keras.__name__.startswith("tf_keras"):
+                cure += (
+                    ". For dropout and other built-in layers, call "
+                    "`tf_keras.backend.experimental.enable_tf_random_generator()` before building the model"
+                )
+            self.warn(
+                "A resumed run will not repeat an unbroken one bit for bit, because the step uses random ops "
+                f"whose state cannot be saved ({', '.join(sorted(self.program.random_ops))}). {cure}."
+            )
+
+    def take_up(self, plan: Plan) -> None:
+        super().take_up(plan)
+        marks, keeper = self.marks, self._kept()
+        is_last_step = self.step == plan.target and marks.loop_start is None and marks.stopped_short_of is None
+        marks.evaluation_owed |= is_last_step and plan.eval_steps is not None and marks.evaluated_at != self.step
+        needs_start = self.team.from_chief(all(entry.shelved for entry in self.directory.entries))
+        if needs_start and (spoiled := keeper.save(START)):
+            raise ValueError(f"Training cannot start, because these are not finite: {'; '.join(spoiled[:8])}.")
+
+    def sinks(self) -> list[Sink]:
+        sinks: list[Sink] = [events.EventLog(self.log_path)]
+        if self.model_dir is not None:
+            sinks.append(summaries.Summaries(self.model_dir))
+        return [*sinks, progress.Progress()] if self._settings.progress else sinks
+
+    def loop_end(self, step: int) -> int:
+        intervals = (self._settings.steps_per_loop, self._settings.checkpoint_interval)
+        return min(next_multiple(step, interval) for interval in intervals if interval)
+
+    def inner_loop(self, steps: int) -> InnerLoop:
+        assert self._train_loop is not None and self._recipe.train_feed is not None
+        position, batches = self.position, self._recipe.accumulation_steps
+        step, end, is_new = self.step, self.step + steps, self.marks.loop_start is None
+        while True:  # In pieces, where batches are left out on the way.
+            clear = position.clear_run()
+            piece = end - step if clear is None else min(end - step, -(-clear // batches))
+            output, reached, has_data, stopped, self.skipped_in_a_row = self._train_loop(piece, is_new=is_new)
+            position.drawn += (reached - step) * batches
+            step, is_new = reached, False
+            if not has_data and not position.drawn:
+                raise self._recipe.train_feed.empty_error()
+            if step >= end or stopped or not has_data or self.skipped_in_a_row >= SKIP_LIMIT:
+                return InnerLoop(output, step, exhausted=not has_data)
+
+    def interrupt(self) -> None:
+        self._recipe.stop.assign(True)
+
+    def scored_weights(self) -> contextlib.AbstractContextManager[Any]:
+        return self.program.averaged_weights()
+
+    def evaluation_loop(self, steps: int) -> Output | None:
+        return self.program.evaluate(steps, interruptible=self.is_training)
+
+    def score(self) -> Output:
+        return self.program.evaluate(self.eval_steps) or {}
+
+    def save_is_due(self) -> bool:
+        interval = self._settings.checkpoint_interval
+        return interval is not None and self.step % interval == 0
+
+    def skip_batches(self, request: Rollback) -> None:
+        self.position.leave_out(request)
