@@ -70,7 +70,7 @@ class Family:
         return [*optimizer.variables, *vars(optimizer).values()]
 
     def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any]]:
-        """Pairs of a slot and its owner. tf_keras keeps only the owners' keys, so they must be in `variables`."""
+        """Pairs of a slot and its owner. tf_keras keeps only keys, so the owners must be in `variables`."""
         raise NotImplementedError
 
     def rate_source(self, optimizer: Any) -> Any:

@@ -122,7 +122,7 @@ class Adapter:
         return compat.plain(source) if is_variable(source) else None
 
     def scale_schedule(self, factor: tf.Variable) -> None:
-        """Multiplies a schedule or callable by `factor` in steps traced from now on, in place of any earlier one."""
+        """Multiplies a schedule or callable by `factor`, not by an earlier one, in steps traced from now."""
         if self.learning_rate_variable is not None:
             raise ValueError("The learning rate is not a schedule. Assign to `learning_rate_variable`.")
         self._family.scale_rate(self._core, factor)
@@ -159,7 +159,7 @@ class Adapter:
         return [unscale(grad) for grad in grads]
 
     def update_loss_scale(self, finite: Any) -> None:
-        """Halves the scale after a bad step, and doubles it after a run of good ones. For cross-replica context."""
+        """Halves the scale after a bad step, doubles it after many good ones. For cross-replica context."""
         if not (dynamic := self._dynamic_scale):
             return
         scale, good_steps = dynamic.scale.read_value(), dynamic.good_steps.read_value() + 1

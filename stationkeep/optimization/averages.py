@@ -30,6 +30,10 @@ def _differs_by_replica(variable: tf.Variable) -> bool:
     return isinstance(variable, tf.distribute.DistributedValues) and not variable.trainable
 
 
+def _is_on_mesh(variable: tf.Variable) -> bool:
+    return isinstance(variable, tf.experimental.dtensor.DVariable)
+
+
 class Averages:
     """One average of each variable that `can_average`, in float32 or wider, starting from its value now.
 
@@ -63,6 +67,11 @@ class Averages:
         self.decay, self.start_step, self.update_every = decay, start_step, update_every
         self._on_host = on_host
         self.weights = [variable for variable in distinct(variables) if can_average(variable)]
+        if on_host and any(map(_is_on_mesh, self.weights)):
+            raise ValueError(
+                "`on_host=True` does not work with weights on a DTensor mesh, where each average is split "
+                "like its weight. Leave it out."
+            )
         with tf.init_scope():
             kept = [previous.of(weight) if previous else None for weight in self.weights]
             self.values = [
@@ -164,7 +173,7 @@ class Averages:
 def _move_towards(average: tf.Variable, weight: Any, rate: tf.Tensor) -> None:
     value = tf.convert_to_tensor(weight)
     # XLA is not in every platform's build, and DTensor has to see each operation to split it.
-    can_fuse = sys.platform == "linux" and not isinstance(average, tf.experimental.dtensor.DVariable)
+    can_fuse = sys.platform == "linux" and not _is_on_mesh(average)
     if can_fuse and (average.shape.num_elements() or 0) >= _FUSED_SIZE:
         _fused_descend(average, value, rate)
     else:

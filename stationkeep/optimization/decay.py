@@ -64,7 +64,7 @@ class PowerDecay(DecayProfile):
 
 
 def blend_rate(profile: DecayProfile, step: Any, start_step: int, stride: int, dtype: tf.DType) -> tf.Tensor:
-    """One minus the decay, at update `step` (1 at the first). A stride's decay is the product of its steps'."""
+    """One minus the decay, at update `step` (1 at the first). A stride multiplies its steps' decays."""
     n = tf.cast(step - start_step if start_step else step, dtype)
     if stride > 1:
         n -= tf.range(stride, dtype=dtype)

@@ -139,7 +139,7 @@ class ExponentialMovingAverage(OptimizerWrapper):
             self._restore_deferred_slots()
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
-        """The inner optimizer's `apply_gradients`, and then the averages' update, unless the step was skipped."""
+        """Makes the inner optimizer's update, and then the averages', unless the step was skipped."""
         pairs = list(grads_and_vars)
         inner = self.ema_base_optimizer
         return self._step(
@@ -275,12 +275,12 @@ class ExponentialMovingAverage(OptimizerWrapper):
         }
 
     def save_own_variables(self, store: Any) -> None:
-        """Writes the averages to a `.keras` or `.weights.h5` file. Keras saves the inner optimizer itself."""
+        """Writes the averages to a Keras file. Keras saves the inner optimizer itself."""
         for key, value in (self._loaded or self._stored()).items():
             store[key] = np.asarray(value)
 
     def load_own_variables(self, store: Any) -> None:
-        """Reads them back. If there are no averages yet, `shadow_copy` or the first update takes them up."""
+        """Reads them back, now or when the averages are created."""
         self._loaded = {key: np.asarray(store[key]) for key in store.keys()}  # noqa: SIM118
         if self._averages:
             self._take_loaded()
@@ -293,7 +293,7 @@ class ExponentialMovingAverage(OptimizerWrapper):
         shapes = {key: tuple(average.shape) for key, average in averages.items()}
         if shapes != {key: value.shape for key, value in loaded.items()}:
             raise ValueError(
-                f"The file's {len(loaded)} averages differ in name or shape from the optimizer's {len(averages)}. "
+                f"The file's {len(loaded)} averages differ in name or shape from these {len(averages)}. "
                 "Give `average_decay` the same names, and `shadow_copy` the same model, as when it was saved."
             )
         for key, average in averages.items():

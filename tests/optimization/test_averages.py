@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from stationkeep.distribute.spmd import SPMDStrategy
 from stationkeep.optimization import DecayProfile
 from stationkeep.optimization.averages import Averages
 from tests.optimization.families import assert_close, assert_same, mirrored, values
@@ -57,3 +58,17 @@ def test_statistics_are_averaged_as_reduced_and_totals_are_left_out():
         mean.values[1].assign(8.0)
         averages.update(1)
     assert values(averages.of(mean).values) == [2, 2] and averages.of(total) is None
+
+
+def test_an_average_on_a_mesh_is_split_like_its_weight():
+    strategy = SPMDStrategy({"batch": 2, "model": 2}, layouts={"kernel$": [None, "model"]})
+    with strategy.scope():
+        weight = tf.Variable(tf.ones([256, 256]), name="kernel")
+    averages = Averages([weight], DecayProfile(0.75))
+    weight.assign(tf.fill([256, 256], 5.0))
+    tf.function(lambda: averages.update(1))()
+    averages.swap()
+    assert averages.of(weight).layout == weight.layout and "model" in weight.layout.sharding_specs
+    assert (weight.numpy() == 2).all() and (averages.of(weight).numpy() == 5).all()
+    with pytest.raises(ValueError, match="on_host"):
+        Averages([weight], DecayProfile(0.75), on_host=True)
