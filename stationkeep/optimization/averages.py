@@ -31,7 +31,7 @@ def _differs_by_replica(variable: tf.Variable) -> bool:
 
 
 def _is_on_mesh(variable: tf.Variable) -> bool:
-    return isinstance(variable, tf.experimental.dtensor.DVariable)
+    return isinstance(getattr(variable, "layout", None), tf.experimental.dtensor.Layout)
 
 
 class Averages:

@@ -69,6 +69,8 @@ def test_an_average_on_a_mesh_is_split_like_its_weight():
     tf.function(lambda: averages.update(1))()
     averages.swap()
     assert averages.of(weight).layout == weight.layout and "model" in weight.layout.sharding_specs
-    assert (weight.numpy() == 2).all() and (averages.of(weight).numpy() == 5).all()
+    for variable, expected in ((weight, 2), (averages.of(weight), 5)):
+        shards = tf.experimental.dtensor.unpack(variable.read_value())
+        assert np.array_equal(values(shards), np.full([4, 256, 128], expected))
     with pytest.raises(ValueError, match="on_host"):
         Averages([weight], DecayProfile(0.75), on_host=True)
