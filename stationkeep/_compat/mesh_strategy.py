@@ -65,8 +65,8 @@ class MeshExtended(tf.distribute.StrategyExtended):
         path = _path(kwargs.get("name"), initial)
         if tf.is_symbolic_tensor(initial) and (initial := tf.get_static_value(initial)) is None:
             raise ValueError(
-                f"The initial value of {path!r} is computed inside a tf.function, which a mesh does not allow. "
-                "Pass a callable, or create the variable beforehand."
+                f"The initial value of {path!r} is computed inside a tf.function, which a mesh does not "
+                "allow. Pass a callable, or create the variable beforehand."
             )
         with tf.init_scope():
             # On the host, once: a mesh has no stateful random numbers, and every copy must be the same.

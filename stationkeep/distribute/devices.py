@@ -57,7 +57,7 @@ def existing_devices(argument: str, devices: Iterable[Any]) -> list[str]:
     names: list[str] = []
     for device in devices:
         name = _short_name(getattr(device, "name", device))
-        if name not in present:
+        if name is None or name not in present:
             raise ValueError(
                 f"`{argument}` names {device!r}, but the devices are {', '.join(present)}. "
                 "`use_cpu_devices(n)` makes more CPU devices."

@@ -93,7 +93,8 @@ def partition_layout(mesh: Any, shape: tf.TensorShape, partitions: Sequence[int]
     """Splits each dimension along a mesh axis of the size asked for. Uncut rows stay on the batch axis."""
     if not isinstance(partitions, list | tuple) or len(partitions) != shape.rank:
         raise ValueError(
-            f"`partition_dimensions` must have a number for each axis of shape {shape}. Received: {partitions!r}"
+            f"`partition_dimensions` must have a number for each axis of shape {shape}. "
+            f"Received: {partitions!r}"
         )
     free = sorted(mesh.dim_names, key=lambda axis: axis == BATCH_AXIS)
     axes: list[str | None] = [None] * shape.rank

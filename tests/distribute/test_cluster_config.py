@@ -46,7 +46,8 @@ def test_a_tf_config_without_a_cluster_is_no_cluster(text):
 
 def test_tf_config_wins_and_is_tidied():
     os.environ["TF_CONFIG"] = """
-        {"cluster": {"chief": [" localhost:2000"], "worker ": ["127.0.0.1:2001 ", "127.0.0.1:2002"], "ps": []},
+        {"cluster": {"chief": [" localhost:2000"], "worker ": ["127.0.0.1:2001 ", "127.0.0.1:2002"],
+                     "ps": []},
          "task": {"type": " worker", "index": "1"}, "job": {"name": "kept"}}
     """
     assert distribute.configure_cluster("localhost:1", 0) == 3
