@@ -48,7 +48,7 @@ def _track_containers(layer: Any) -> None:
             layer._track_trackable(node, name, overwrite=True)
 
 
-def reachable(root: Any) -> dict[str, Any]:
+def reachable(root: Any, avoiding: Callable[[Any], bool] = lambda _: False) -> dict[str, Any]:
     """Every object that a checkpoint of `root` holds, by its shortest path."""
     paths, seen = {"": root}, {id(root)}
     queue = [("", root)]
@@ -56,7 +56,7 @@ def reachable(root: Any) -> dict[str, Any]:
         if keras_of(node, "Layer") == "keras":
             _track_containers(node)
         for name, child in tf.train.TrackableView.children(node).items():
-            if id(child) not in seen:
+            if id(child) not in seen and not avoiding(child):
                 seen.add(id(child))
                 paths[child_path := f"{path}/{name}".lstrip("/")] = child
                 queue.append((child_path, child))

@@ -11,7 +11,9 @@ _IGNORE_EXTERNAL_STATE, _FAIL_ON_EXTERNAL_STATE = 1, 2
 def save_position(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
     """The iterator's state as a string. Raises an `OpError` if it cannot be saved, or not `exact`ly."""
     policy = _FAIL_ON_EXTERNAL_STATE if exact else _IGNORE_EXTERNAL_STATE
-    state = tf.raw_ops.SerializeIterator(resource_handle=iterator._iterator_resource, external_state_policy=policy)
+    state = tf.raw_ops.SerializeIterator(
+        resource_handle=iterator._iterator_resource, external_state_policy=policy
+    )
     return tf.io.serialize_tensor(state)
 
 
@@ -62,7 +64,11 @@ def is_endless(dataset: tf.data.Dataset) -> bool:
 def copy_of(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """The same pipeline with random stages of its own; the dataset itself if it cannot be copied."""
     try:
-        graph = dataset._as_serialized_graph(external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE)
-        return tf.data.experimental.from_variant(tf.raw_ops.DatasetFromGraph(graph_def=graph), dataset.element_spec)
+        graph = dataset._as_serialized_graph(
+            external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
+        )
+        return tf.data.experimental.from_variant(
+            tf.raw_ops.DatasetFromGraph(graph_def=graph), dataset.element_spec
+        )
     except tf.errors.OpError:
         return dataset

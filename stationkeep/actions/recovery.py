@@ -69,8 +69,12 @@ class Recovery(Action):
 
     def build(self, run: Run) -> None:
         if run.optimizer is None and self.learning_rate_factor != 1:
-            raise ValueError("`learning_rate_factor` needs the runner or the checkpoint to have an `optimizer`.")
-        self._adapters = [adapt(optimizer) for optimizer in tf.nest.flatten(run.optimizer) if optimizer is not None]
+            raise ValueError(
+                "`learning_rate_factor` needs the runner or the checkpoint to have an `optimizer`."
+            )
+        self._adapters = [
+            adapt(optimizer) for optimizer in tf.nest.flatten(run.optimizer) if optimizer is not None
+        ]
         self._schedule_scale = tf.Variable(1.0, trainable=False, name="learning_rate_scale")
         for adapter in self._adapters:
             if self.learning_rate_factor != 1 and adapter.learning_rate_variable is None:
@@ -150,7 +154,9 @@ class Recovery(Action):
             healthy_loops=0,
             rate_scale=state["rate_scale"] * self.learning_rate_factor,
         )
-        self.run.request_rollback(fault, min_steps_back=steps_back, skip_batches=self.skip_batches, replay=not is_repeat)
+        self.run.request_rollback(
+            fault, min_steps_back=steps_back, skip_batches=self.skip_batches, replay=not is_repeat
+        )
 
 
 class _Course(Action):

@@ -55,14 +55,18 @@ class Registry:
             hint = f" Call it, as in `{action.__name__}(...)`." if isinstance(action, type) else ""
             if hasattr(action, "on_epoch_end"):
                 hint = " Wrap a Keras callback in `actions.KerasCallback`."
-            raise TypeError(f"An action must be a function of the output, or an `Action`.{hint} Received: {action!r}")
+            raise TypeError(
+                f"An action must be a function of the output, or an `Action`.{hint} Received: {action!r}"
+            )
         if name is not None and any(other.is_named and other.name == name for other in self.registrations):
             raise ValueError(f"Two actions have the name {name!r}. Their saved state needs distinct names.")
         if name is not None and not (isinstance(name, str) and name):
             raise TypeError(f"`name` must be a non-empty string. Received: {name!r}")
         inner = [nested for _, nested in _within(action, "")]
         on = (inner[0].on if inner else "train") if on is None else on
-        phases = tuple(_checks.one_of("on", phase, PHASES) for phase in (on if isinstance(on, tuple) else [on]))
+        phases = tuple(
+            _checks.one_of("on", phase, PHASES) for phase in (on if isinstance(on, tuple) else [on])
+        )
         if when is None and isinstance(action, Action):
             when = _own_trigger(action)
         default_name = getattr(action, "__name__", type(action).__name__)

@@ -79,7 +79,9 @@ class CheckpointDirectory:
             ledger.last_preserved = state.last_preserved_timestamp
         # An unlisted checkpoint was kept on purpose, or its writer died before listing it.
         newest_listed = _number(listed[-1]) if listed else -1
-        ranks = {name: order.get(name, -1 if _number(name) < newest_listed else len(listed)) for name in names}
+        ranks = {
+            name: order.get(name, -1 if _number(name) < newest_listed else len(listed)) for name in names
+        }
         return [
             Entry(name, _number(name), times.get(name, time.time()), preserved=ranks[name] < 0)
             for name in sorted(names, key=lambda name: (ranks[name], _number(name)))
@@ -112,7 +114,9 @@ class CheckpointDirectory:
         with contextlib.ExitStack() as stack:
             if files.is_local(self.path):
                 try:
-                    stack.enter_context(filelock.FileLock(os.path.join(self._private, "lock"), timeout=seconds))
+                    stack.enter_context(
+                        filelock.FileLock(os.path.join(self._private, "lock"), timeout=seconds)
+                    )
                 except filelock.Timeout:
                     raise RuntimeError(
                         f"Another run is writing to {self.path} and holds its lock. Wait for it to end, or "

@@ -79,7 +79,9 @@ class Exports:
     def _arranged(self, entries: list[Entry], lineage: Lineage) -> list[Entry]:
         entries = sorted((entry for entry in entries if not entry.damaged), key=lambda entry: entry.step)
         shown = {entry.name for entry in self._select(entries)}
-        needed = {e.name for step in lineage.horizons for e in self._select([e for e in entries if e.step <= step])}
+        needed = {
+            e.name for step in lineage.horizons for e in self._select([e for e in entries if e.step <= step])
+        }
         return [
             dataclasses.replace(entry, shelved=entry.name not in shown)
             for entry in entries

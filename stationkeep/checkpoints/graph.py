@@ -70,7 +70,9 @@ class LiveGraph:
         }
         self.optimizers = {node: item for node, item in enumerate(self.objects) if is_optimizer(item)}
         self.optimizer_nodes = self._owned_by(self.optimizers)
-        self.metric_nodes = self._owned_by({n for n, item in enumerate(self.objects) if keras_of(item, "Metric")})
+        self.metric_nodes = self._owned_by(
+            {n for n, item in enumerate(self.objects) if keras_of(item, "Metric")}
+        )
         self._tie_slots_to_their_variables()
         self._serialized = tf.constant(self.proto.SerializeToString())
 
@@ -125,7 +127,9 @@ class LiveGraph:
         return [
             value
             for node, value in self.values.items()
-            if value.variable is not None and value.variable.dtype.is_floating and node not in self.metric_nodes
+            if value.variable is not None
+            and value.variable.dtype.is_floating
+            and node not in self.metric_nodes
         ]
 
     def non_finite(self, snapshot: Snapshot) -> list[Value]:
@@ -134,6 +138,4 @@ class LiveGraph:
 
 def variables_by_path(root: Any) -> dict[str, Any]:
     """The variables under `root`, by their attribute path, which no automatic layer name enters."""
-    paths = compat.reachable(root)
-    skipped = tuple(f"{path}/" for path, item in paths.items() if is_optimizer(item))
-    return {path: item for path, item in paths.items() if is_variable(item) and not path.startswith(skipped)}
+    return {path: item for path, item in compat.reachable(root, is_optimizer).items() if is_variable(item)}

@@ -18,7 +18,9 @@ class Match:
     def __init__(self, live: LiveGraph, bundle: bundles.Bundle) -> None:
         self.live, self.bundle = live, bundle
         if compat.GRAPH_KEY not in bundle.shapes:
-            raise ValueError(f"{bundle.prefix} is not an object-based checkpoint, as tf.train.Checkpoint writes.")
+            raise ValueError(
+                f"{bundle.prefix} is not an object-based checkpoint, as tf.train.Checkpoint writes."
+            )
         self.proto = compat.TrackableObjectGraph.FromString(bundle.read([compat.GRAPH_KEY])[0].numpy())
         self.saved = values_of(self.proto)
         self.pairs = {0: 0}  # From a live node to a saved one.
@@ -71,7 +73,9 @@ class Match:
             Optimizer variables that may start afresh, because the checkpoint is older than they are.
         """
         ignored = self.live.metric_nodes | (self.live.optimizer_nodes if weights_only else set())
-        values = [v for node, v in self.live.values.items() if node not in ignored and v.path != "save_counter"]
+        values = [
+            v for node, v in self.live.values.items() if node not in ignored and v.path != "save_counter"
+        ]
         paired = [(value, partner) for value in values if (partner := self.partner(value))]
         missing = [value for value in values if not self.partner(value)]
         unused = self._unused(weights_only)

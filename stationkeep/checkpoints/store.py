@@ -70,7 +70,9 @@ class CheckpointStore:
 
     def state_bytes(self) -> int:
         weights = [value.variable for value in self.graph().weights()]
-        return sum((weight.shape.num_elements() or 0) * weight.dtype.size for weight in weights if weight is not None)
+        return sum(
+            (weight.shape.num_elements() or 0) * weight.dtype.size for weight in weights if weight is not None
+        )
 
     def snapshot(self) -> tuple[Snapshot, list[Value]]:
         """The current values, and those of them that have become non-finite."""
@@ -89,7 +91,9 @@ class CheckpointStore:
                 for value in graph.weights()
                 if value.node not in graph.optimizer_nodes and self._began_finite.get(value.keys[0], True)
             ]
-            check = tf.function(lambda: all_finite([tf.zeros([]), *(v.variable.read_value() for v in watched)]))
+            check = tf.function(
+                lambda: all_finite([tf.zeros([]), *(v.variable.read_value() for v in watched)])
+            )
             self._finite_check = watched, check.get_concrete_function()
         if self._finite_check[1]():
             return []
@@ -172,7 +176,9 @@ class CheckpointStore:
 
     def restore(self, match: Match, warn: Callable[[str], None]) -> None:
         if fresh := match.check(complete=self._complete):
-            warn(f"{match.bundle.prefix} holds nothing for {fresh[0]}; the optimizer keeps its own state there.")
+            warn(
+                f"{match.bundle.prefix} holds nothing for {fresh[0]}; the optimizer keeps its own state there."
+            )
         # The match has found whatever matters. What is left over waits for variables yet to be built.
         self.checkpoint.read(match.bundle.prefix).expect_partial()
 

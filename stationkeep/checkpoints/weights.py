@@ -148,7 +148,9 @@ def _load_keras_file(model: Any, path: str) -> None:
 
 def _require_built(model: Any) -> None:
     if keras_of(model, "Layer") and not (model.built or _has_weights(model)):
-        raise ValueError("The model has no weights yet. Build it first, for example by calling it on a batch.")
+        raise ValueError(
+            "The model has no weights yet. Build it first, for example by calling it on a batch."
+        )
 
 
 def _has_weights(model: Any) -> bool:

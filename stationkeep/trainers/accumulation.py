@@ -31,7 +31,9 @@ class Accumulation:
         # For each call its loss and gradients; last, what the step reports.
         self._sums = [*map(sums_for, guarded.calls), [_sum([], tf.float32) for _ in range(reported)]]
 
-    def __call__(self, feed: Feed, iterator: tf.data.Iterator, stop: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def __call__(
+        self, feed: Feed, iterator: tf.data.Iterator, stop: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns whether the data lasted, and the agreed `stop`. A last step takes the batches that are left."""
         before = self._guarded.undo.read()
 
@@ -59,7 +61,9 @@ class Accumulation:
                 for total, value in zip(next(groups), values, strict=True):
                     total.assign_add(tf.convert_to_tensor(scaled(value, rows)))
 
-            returned = guarded.scope.run(guarded.step, batch, share, lambda _, grads, loss: add([loss, *grads]))
+            returned = guarded.scope.run(
+                guarded.step, batch, share, lambda _, grads, loss: add([loss, *grads])
+            )
             add(list(reported_scalars(returned).values()))
 
         guarded.replicas.run(on_replica, shards, guarded.state)
@@ -73,7 +77,9 @@ class Accumulation:
             total.assign(tf.zeros_like(mean))
             return mean
 
-        *updates, reported = guarded.replicas.strategy.run(lambda: [[*map(take_mean, sums)] for sums in self._sums])
+        *updates, reported = guarded.replicas.strategy.run(
+            lambda: [[*map(take_mean, sums)] for sums in self._sums]
+        )
         verdict = guarded.new_verdict()
         for call, values in zip(guarded.calls, updates, strict=True):
             guarded.update(verdict, call, values)

@@ -96,7 +96,9 @@ class Controller:
     def train(self, steps: int, checkpoint_at_completion: bool = True) -> None:
         """Trains until `global_step` is `steps`."""
         self._require("trainer", "train")
-        self._outer_loop.train(Plan(_count("steps", steps, 0), save_at_end=checkpoint_at_completion and self._saves))
+        self._outer_loop.train(
+            Plan(_count("steps", steps, 0), save_at_end=checkpoint_at_completion and self._saves)
+        )
 
     def evaluate(self, steps: int = -1) -> Output | None:
         """Evaluates `steps` batches, or all of them if it is -1, and returns the output as NumPy values."""
@@ -126,7 +128,10 @@ class Controller:
         return loop.last_evaluation
 
     def evaluate_continuously(
-        self, steps: int = -1, timeout: int | float | None = None, timeout_fn: Callable[[], bool] | None = None
+        self,
+        steps: int = -1,
+        timeout: int | float | None = None,
+        timeout_fn: Callable[[], bool] | None = None,
     ) -> Output | None:
         """Evaluates each new checkpoint that another job writes, and returns the last output.
 

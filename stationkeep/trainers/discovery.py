@@ -12,7 +12,9 @@ from stationkeep.trainers.feed import Feed
 from stationkeep.trainers.side_effects import Undo
 
 # Unlike their "Stateless" twins, these keep their state in the kernel, where no checkpoint reaches.
-_STATEFUL_RANDOM = re.compile(r"Random[A-Z]\w+|(Parameterized)?TruncatedNormal|Multinomial|\w+CandidateSampler")
+_STATEFUL_RANDOM = re.compile(
+    r"Random[A-Z]\w+|(Parameterized)?TruncatedNormal|Multinomial|\w+CandidateSampler"
+)
 
 
 def traced(step: Callable[[Any, Any], Any], feed: Feed) -> set[str]:

@@ -49,7 +49,9 @@ class ReplicaScope(threading.local):
 
     def submit(self, adapters: dict[str, Adapter], optimizer: Any, pairs: Iterable[Any], loss: Any) -> None:
         if self.receive is None:
-            raise RuntimeError("`apply_gradients` can only be called from `train_step`, while the trainer runs it.")
+            raise RuntimeError(
+                "`apply_gradients` can only be called from `train_step`, while the trainer runs it."
+            )
         if tf.compat.v1.get_default_graph() is not self.graph:
             raise RuntimeError(
                 "`apply_gradients` was called inside a `tf.function`, or a condition or loop on a tensor. Call it "
@@ -63,11 +65,15 @@ class ReplicaScope(threading.local):
             )
         pairs = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
         if not pairs:
-            raise ValueError("No variable has a gradient: the model is frozen, or the loss does not depend on it.")
+            raise ValueError(
+                "No variable has a gradient: the model is frozen, or the loss does not depend on it."
+            )
         gradients, variables = map(list, zip(*pairs, strict=True))
         if adapters[name].expects_scaled_gradients:
             gradients = adapters[name].unscale_gradients(gradients)
-        self.receive(Call(name, adapters[name], variables), gradients, tf.reduce_mean(tf.cast(loss, tf.float32)))
+        self.receive(
+            Call(name, adapters[name], variables), gradients, tf.reduce_mean(tf.cast(loss, tf.float32))
+        )
 
 
 def reported_scalars(returned: Any) -> dict[str, tf.Tensor]:
@@ -78,7 +84,11 @@ def reported_scalars(returned: Any) -> dict[str, tf.Tensor]:
 
 def scalar_names(calls: list[Call], reported: Iterable[str]) -> list[str]:
     """The names of a step's scalars, in the order that `GuardedStep` tallies them."""
-    return ["training_loss", *dict.fromkeys(f"training_loss/{call.name}" for call in calls if call.name), *reported]
+    return [
+        "training_loss",
+        *dict.fromkeys(f"training_loss/{call.name}" for call in calls if call.name),
+        *reported,
+    ]
 
 
 @dataclasses.dataclass
@@ -160,15 +170,23 @@ class GuardedStep:
         verdict.applied = tf.cond(is_sound, judge, lambda: tf.constant(False))
         verdict.results.append((call, loss, finite))
 
-    def finish(self, verdict: _Verdict, before: list[tf.Tensor], rows: tf.Tensor, reported: list[Any]) -> None:
+    def finish(
+        self, verdict: _Verdict, before: list[tf.Tensor], rows: tf.Tensor, reported: list[Any]
+    ) -> None:
         if [call.name for call, _, _ in verdict.results] != [call.name for call in self.calls]:
             raise RuntimeError("`train_step` must make the same `apply_gradients` calls at every step.")
-        reported = [self.replicas.one_copy(value) for value in self.replicas.summed(reported)] if reported else []
+        reported = (
+            [self.replicas.one_copy(value) for value in self.replicas.summed(reported)] if reported else []
+        )
         by_name: dict[str, list[tf.Tensor]] = {}
         for call, loss, _ in verdict.results:
             by_name.setdefault(call.name, []).append(loss)
         losses = {name: tf.add_n(group) / len(group) for name, group in by_name.items()}
-        scalars = [tf.add_n(list(losses.values())), *(loss for name, loss in losses.items() if name), *reported]
+        scalars = [
+            tf.add_n(list(losses.values())),
+            *(loss for name, loss in losses.items() if name),
+            *reported,
+        ]
         self._global_step.assign_add(1)
 
         def commit() -> None:

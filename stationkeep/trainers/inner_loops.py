@@ -27,7 +27,9 @@ def _orders(*numbers: int) -> tf.Tensor:
     return tf.constant(numbers, tf.int64)
 
 
-def _repeat(step: Callable[..., list[Any]], may_go_on: Callable[..., tf.Tensor], state: list[Any]) -> list[Any]:
+def _repeat(
+    step: Callable[..., list[Any]], may_go_on: Callable[..., tf.Tensor], state: list[Any]
+) -> list[Any]:
     return tf.while_loop(may_go_on, step, [tf.constant(0, tf.int64), *state], parallel_iterations=1)[1:]
 
 
@@ -50,12 +52,18 @@ class TrainLoop:
         self._parcel = Parcel()
         self._run = self._loop
         if not eagerly:
-            self._run = tf.function(self._loop, autograph=False).get_concrete_function(tf.TensorSpec([2], tf.int64))
+            self._run = tf.function(self._loop, autograph=False).get_concrete_function(
+                tf.TensorSpec([2], tf.int64)
+            )
 
     def __call__(self, steps: int, *, is_new: bool) -> tuple[Output, int, bool, bool, int]:
         """Returns the output, the step, whether the data lasted, whether a signal came, and the skips in a row."""
         results = self._parcel.unpack(self._run(_orders(steps, is_new)))
-        step, has_data, stopped = int(results.pop(_STEP)), bool(results.pop(_HAS_DATA)), bool(results.pop(_STOPPED))
+        step, has_data, stopped = (
+            int(results.pop(_STEP)),
+            bool(results.pop(_HAS_DATA)),
+            bool(results.pop(_STOPPED)),
+        )
         means, skipped, in_a_row = self._tally.unpack(results.pop(_TALLY))
         if not means:  # The metrics have seen nothing either.
             results = {name: value for name, value in results.items() if name.startswith("learning_rate")}
@@ -65,7 +73,9 @@ class TrainLoop:
         steps, is_new = tf.unstack(orders)
         when(is_new > 0, lambda: (self._tally.start_loop(), self._reset_metrics()))
 
-        def may_go_on(done: tf.Tensor, has_data: tf.Tensor, stopped: tf.Tensor, in_a_row: tf.Tensor) -> tf.Tensor:
+        def may_go_on(
+            done: tf.Tensor, has_data: tf.Tensor, stopped: tf.Tensor, in_a_row: tf.Tensor
+        ) -> tf.Tensor:
             return (done < steps) & has_data & ~stopped & (in_a_row < SKIP_LIMIT)
 
         def step(done: tf.Tensor, *_: tf.Tensor) -> list[tf.Tensor]:
@@ -95,7 +105,10 @@ class EvalLoop:
         self._step, self._reset_metrics, self._results = step, reset_metrics, results
         self._feed, self._scope, self._undo, self._stop = feed, scope, undo, stop
         self._parcel = Parcel()
-        self._run = self._loop if eagerly else tf.function(self._loop, autograph=False)
+        self._run = self._loop
+        if not eagerly:
+            signature = tf.data.IteratorSpec(feed.dataset.element_spec), tf.TensorSpec([2], tf.int64)
+            self._run = tf.function(self._loop, autograph=False).get_concrete_function(*signature)
 
     def __call__(self, steps: int, *, interruptible: bool) -> Output | None:
         """None if a signal cut it short."""

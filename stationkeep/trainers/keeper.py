@@ -53,7 +53,12 @@ class Keeper:
     """Every worker calls the same methods. Only the chief chooses checkpoints and writes them."""
 
     def __init__(
-        self, store: CheckpointStore, global_step: tf.Variable, team: Team, journal: Journal, parts: dict[str, Part]
+        self,
+        store: CheckpointStore,
+        global_step: tf.Variable,
+        team: Team,
+        journal: Journal,
+        parts: dict[str, Part],
     ) -> None:
         self.store, self.parts = store, parts
         self._global_step, self._team, self._journal = global_step, team, journal
@@ -220,7 +225,9 @@ class Keeper:
     ) -> _Loaded | None:
         loaded = None
         if self._team.is_chief:
-            loaded = choose(self.directory, candidates, lambda e: self._load(e, with_input), self._passed_over)
+            loaded = choose(
+                self.directory, candidates, lambda e: self._load(e, with_input), self._passed_over
+            )
         name = self._team.from_chief(loaded and loaded[0].name)
         if name and not self._team.is_chief:
             self.directory.refresh()
@@ -239,7 +246,11 @@ class Keeper:
             fingerprint = match.bundle.fingerprint()
         except FileNotFoundError as error:  # A live run deleted it under this reader.
             raise bundles.Damaged("its index file is missing") from error
-        return entry, match, Extras.read(self.directory, entry, fingerprint, with_input=with_input) or Extras()
+        return (
+            entry,
+            match,
+            Extras.read(self.directory, entry, fingerprint, with_input=with_input) or Extras(),
+        )
 
     def _passed_over(self, prefix: str, fault: str) -> None:
         self._journal.emit("damaged", self._step, path=prefix, reason=fault)

@@ -17,7 +17,9 @@ class Adoption:
         in_run: Whether an outer loop is training now.
     """
 
-    def __init__(self, manager: tf.train.CheckpointManager, keeper: Keeper, in_run: Callable[[], bool]) -> None:
+    def __init__(
+        self, manager: tf.train.CheckpointManager, keeper: Keeper, in_run: Callable[[], bool]
+    ) -> None:
         self.keeper, self._manager, self._in_run = keeper, manager, in_run
         self._fields = ManagerFields(manager)
         if not isinstance(manager, _Adopted):
@@ -55,7 +57,9 @@ class Adoption:
         with self.keeper.writing():
             name, spoiled = self.start_save(number)
             if spoiled:
-                raise RuntimeError(f"{name} was not saved, because these are not finite: {'; '.join(spoiled[:8])}.")
+                raise RuntimeError(
+                    f"{name} was not saved, because these are not finite: {'; '.join(spoiled[:8])}."
+                )
             self.keeper.require_saved()
         return os.path.join(self.keeper.directory.path, name)
 
@@ -84,7 +88,9 @@ class _Adopted(tf.train.CheckpointManager):
     def latest_checkpoint(self) -> str | None:
         return next(reversed(self.checkpoints), None)
 
-    def save(self, checkpoint_number: Any = None, check_interval: bool = True, options: Any = None) -> str | None:
+    def save(
+        self, checkpoint_number: Any = None, check_interval: bool = True, options: Any = None
+    ) -> str | None:
         return self.stationkeep_adoption.save(checkpoint_number, check_interval)
 
     def restore_or_initialize(self) -> str | None:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.optimizers import plain
+from stationkeep._compat.tracing import with_autograph
 from stationkeep.trainers import outputs
 
 _RESERVED = ("training_loss", "validation_loss", "learning_rate", "skipped_steps")
@@ -36,7 +37,9 @@ class Metrics:
         for metric in metrics:
             name = prefix + metric.name
             if name in self.named or name in _RESERVED:
-                raise ValueError(f"The output would have two entries called {name!r}. Give the metric another name.")
+                raise ValueError(
+                    f"The output would have two entries called {name!r}. Give the metric another name."
+                )
             self.named[name] = metric
 
     def variables(self) -> dict[str, tf.Variable]:
@@ -48,7 +51,11 @@ class Metrics:
 
     def update(self, y: Any, prediction: Any, weight: Any, only: list[Any] | None = None) -> None:
         """Updates the metrics that compare labels with predictions."""
-        if self._by_output is None and any(map(compares, self._for_all)) and not outputs.is_single(prediction):
+        if (
+            self._by_output is None
+            and any(map(compares, self._for_all))
+            and not outputs.is_single(prediction)
+        ):
             self._copy_for_each_output(y, prediction)
         wanted: Any = self._by_output
         if wanted is None:
@@ -58,7 +65,7 @@ class Metrics:
         for group, labels, predicted, weights in lined_up.values():
             for metric in filter(compares, group):
                 if only is None or any(metric is other for other in only):
-                    metric.update_state(labels, predicted, sample_weight=weights)
+                    with_autograph(metric.update_state)(labels, predicted, sample_weight=weights)
                     self._updated.add(id(metric))
 
     def _copy_for_each_output(self, y: Any, prediction: Any) -> None:

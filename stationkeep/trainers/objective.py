@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.layers import keras_of, per_replica_loss
+from stationkeep._compat.tracing import with_autograph
 from stationkeep.trainers import outputs
 
 
@@ -20,6 +21,7 @@ class Objective:
         self._model, self._share = model, share
         self._loss = tf.nest.map_structure(lambda item: _resolved(item, keras), loss)
 
+    @tf.autograph.experimental.do_not_convert
     def __call__(self, y: Any, prediction: Any, sample_weight: Any = None) -> tf.Tensor:
         is_own_function = callable(self._loss) and not keras_of(self._loss, "Loss")
         if is_own_function:  # It may combine several outputs, or need no labels.
@@ -29,11 +31,19 @@ class Objective:
 
     def _one(self, loss: Any, y: Any, prediction: Any, weight: Any) -> tf.Tensor:
         if keras_of(loss, "Loss"):
-            value = tf.reduce_mean(tf.cast(per_replica_loss(loss)(y, prediction, weight), tf.float32))
+            value = tf.reduce_mean(
+                tf.cast(with_autograph(per_replica_loss(loss))(y, prediction, weight), tf.float32)
+            )
             share = self._share()
             # Replicas' losses are averaged, and a sum has to stay the sum over all rows.
-            return tf.math.divide_no_nan(value, share) if loss.reduction == "sum" and share is not None else value
-        values = tf.cast(loss(y, tf.nest.map_structure(_at_least_float32, prediction)), tf.float32)
+            return (
+                tf.math.divide_no_nan(value, share)
+                if loss.reduction == "sum" and share is not None
+                else value
+            )
+        values = tf.cast(
+            with_autograph(loss)(y, tf.nest.map_structure(_at_least_float32, prediction)), tf.float32
+        )
         if weight is None:
             return tf.reduce_mean(values)
         if values.shape.rank == 0 or not outputs.is_single(weight):
@@ -58,7 +68,9 @@ def _resolved(loss: Any, keras: Any) -> Any:
     class Named(keras.losses.Loss):
         def call(self, y_true: Any, y_pred: Any) -> Any:
             y_true = tf.cast(y_true, y_pred.dtype)
-            return function(_with_rank(y_true, y_pred.shape.rank) if y_pred.shape[-1] == 1 else y_true, y_pred)
+            return function(
+                _with_rank(y_true, y_pred.shape.rank) if y_pred.shape[-1] == 1 else y_true, y_pred
+            )
 
     return Named()
 

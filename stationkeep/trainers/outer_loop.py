@@ -200,7 +200,11 @@ class OuterLoop(abc.ABC):
             output = self.record(output, rate)
             if self.is_training:
                 marks = self.marks
-                marks.evaluation_owed, marks.evaluated_at, marks.metrics = False, self.step, values.plain(output)
+                marks.evaluation_owed, marks.evaluated_at, marks.metrics = (
+                    False,
+                    self.step,
+                    values.plain(output),
+                )
                 self.emit("eval", metrics=output)
                 self._changed()
         return output
@@ -214,7 +218,9 @@ class OuterLoop(abc.ABC):
         with self._opened(training=False), self.registry.begun(self.run, self._reading_outcome):
             yield
             if self.requests.save or self.requests.rollback:
-                self.warn("An action asked for a checkpoint or a rollback, which a call that only evaluates ignores.")
+                self.warn(
+                    "An action asked for a checkpoint or a rollback, which a call that only evaluates ignores."
+                )
         self.journal.forget()
 
     def _reading_outcome(self) -> str:
@@ -365,7 +371,9 @@ class OuterLoop(abc.ABC):
         elif self.keeper:
             self.keeper.abandon_later(self.step, "an action restored an earlier step")
         elif request:
-            raise RuntimeError(f"A rollback was requested ({request.reason}), which needs a `checkpoint_manager`.")
+            raise RuntimeError(
+                f"A rollback was requested ({request.reason}), which needs a `checkpoint_manager`."
+            )
         self.step = int(self.global_step.numpy())
         for action in self.registry.with_hook("after_rollback"):
             action.after_rollback(self.run)

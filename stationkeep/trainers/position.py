@@ -13,7 +13,9 @@ from stationkeep.trainers.feed import Feed
 
 # A position costs enough to mention when it is over either, and larger than the rest of the checkpoint.
 _NOTABLE_BYTES, _NOTABLE_SECONDS = 32 << 20, 0.5
-_INEXACT = "A resumed or rolled-back run will not see the same batches as an unbroken one, because `train_data`"
+_INEXACT = (
+    "A resumed or rolled-back run will not see the same batches as an unbroken one, because `train_data`"
+)
 
 
 class Position:
@@ -33,7 +35,9 @@ class Position:
         self._pipeline = {
             "stages": [[compat.stage_name(stage), compat.stage_size(stage)] for stage in stages],
             "elements": [
-                f"{leaf.dtype.name} {leaf.shape}" for leaf in tf.nest.flatten(feed.dataset.element_spec) if leaf
+                f"{leaf.dtype.name} {leaf.shape}"
+                for leaf in tf.nest.flatten(feed.dataset.element_spec)
+                if leaf
             ],
             "replicas": [feed.replicas.workers, feed.replicas.count] if feed.is_per_replica else None,
         }
@@ -68,7 +72,11 @@ class Position:
     def capture(self, extras: Extras) -> None:
         began = time.perf_counter()
         saved = self._saved()
-        extras.values["input"] = {"drawn": self.drawn, "pipeline": self._pipeline, "left_out": self._left_out[:]}
+        extras.values["input"] = {
+            "drawn": self.drawn,
+            "pipeline": self._pipeline,
+            "left_out": self._left_out[:],
+        }
         if saved is not None:
             extras.positions[self._key] = saved
             self._warn_if_costly(int(tf.strings.length(saved)), time.perf_counter() - began)
@@ -97,7 +105,9 @@ class Position:
                 "number of replicas has changed. The data starts from its beginning; all else is restored."
             )
         elif self._modes == [True, False] and not self.drawn:
-            self._warn("The checkpoint holds no position in `train_data`, so the data starts from its beginning.")
+            self._warn(
+                "The checkpoint holds no position in `train_data`, so the data starts from its beginning."
+            )
         # The data goes on from where it is, so no old count may point into it.
         ends = [end for _, end in self._left_out + (record["left_out"] if record else [])]
         self.drawn = max([self.drawn, record["drawn"] if record else 0, *ends])

@@ -33,7 +33,9 @@ class Program:
         self._calls: list[Call] = []
         self._reported: list[str] = []
         self.random_ops: set[str] = set()
-        self._train_step, self._train_metrics = self._discover(recipe.train_step, recipe.dry_train_step, "train")
+        self._train_step, self._train_metrics = self._discover(
+            recipe.train_step, recipe.dry_train_step, "train"
+        )
         self._eval_step, self._eval_metrics = recipe.eval_step, set(map(id, recipe.comparing_metrics()))
         if recipe.eval_feed and recipe.overrides_loss:
             self._eval_step, self._eval_metrics = self._discover(recipe.eval_step, recipe.eval_step, "eval")
@@ -42,7 +44,9 @@ class Program:
         self._shadowed = self._build_optimizers()
         self.checkpoint = self._checkpoint()
         metrics, statistics = recipe.metrics.variables(), statistics_in(self.checkpoint)
-        statistics = {path: v for path, v in statistics.items() if path not in ("global_step", "save_counter")}
+        statistics = {
+            path: v for path, v in statistics.items() if path not in ("global_step", "save_counter")
+        }
         seeds = {f"seeds/{path}": seed for path, seed in seeds_in(self.checkpoint).items()}
         self._state = Undo([*statistics.values(), *seeds.values(), *metrics.values()], recipe.replicas)
         for metric in recipe.metrics.named.values():
@@ -93,7 +97,9 @@ class Program:
 
         with recipe.metrics.noting_updates() as updated:
             if recipe.run_eagerly:
-                root = tf.train.Checkpoint(model=recipe.model, trainer=checkpoints.as_trackable(recipe.attributes()))
+                root = tf.train.Checkpoint(
+                    model=recipe.model, trainer=checkpoints.as_trackable(recipe.attributes())
+                )
                 state = statistics_in(root) | seeds_in(root) | recipe.metrics.variables()
                 discovery.executed(on_replica, feed, list(state.values()))
             else:
@@ -111,10 +117,14 @@ class Program:
             )
         for name, metric in recipe.metrics.named.items():
             if not compares(metric) and id(metric) not in self._train_metrics | self._eval_metrics:
-                raise ValueError(f"The metric {name!r} takes values, and no `compute_loss` or `train_step` updates it.")
+                raise ValueError(
+                    f"The metric {name!r} takes values, and no `compute_loss` or `train_step` updates it."
+                )
         dtypes = {layer.compute_dtype for layer in layers.layers_in(tf.nest.flatten(recipe.model))}
         if "float16" in dtypes and not any(adapter.has_loss_scale for adapter in recipe.adapters.values()):
-            self._warn("The model computes in float16, where small gradients vanish. Use a `LossScaleOptimizer`.")
+            self._warn(
+                "The model computes in float16, where small gradients vanish. Use a `LossScaleOptimizer`."
+            )
 
     def _build_optimizers(self) -> list[Any]:
         """Returns the adapters whose averages were started here."""
@@ -126,10 +136,14 @@ class Program:
                 # With `trainable_weights_only=False`, an optimizer also averages its own layers' statistics.
                 found = layers.layers_in([*tf.nest.flatten(recipe.model), *recipe.attributes().values()])
                 if len(recipe.adapters) > 1:
-                    found = [layer for layer in found if any(id(w) in own for w in layers.learned_weights(layer))]
+                    found = [
+                        layer for layer in found if any(id(w) in own for w in layers.learned_weights(layer))
+                    ]
                 weights = own | {id(weight): weight for layer in found for weight in layer.weights}
                 adapter.ema.shadow_copy(
-                    types.SimpleNamespace(trainable_weights=list(own.values()), weights=list(weights.values()))
+                    types.SimpleNamespace(
+                        trainable_weights=list(own.values()), weights=list(weights.values())
+                    )
                 )
                 shadowed.append(adapter)
         return shadowed
@@ -137,12 +151,17 @@ class Program:
     def _checkpoint(self) -> tf.train.Checkpoint:
         recipe = self._recipe
         parts = {"model": recipe.model, "optimizer": recipe.optimizer, "global_step": recipe.global_step}
-        held = [*variables_by_path(tf.train.Checkpoint(**parts)).values(), *recipe.metrics.variables().values()]
+        held = [
+            *variables_by_path(tf.train.Checkpoint(**parts)).values(),
+            *recipe.metrics.variables().values(),
+        ]
         known = {id(plain(variable)) for variable in held}
         attributes = {
             name: value
             for name, value in recipe.attributes().items()
-            if any(id(plain(v)) not in known for v in variables_by_path(checkpoints.as_trackable(value)).values())
+            if any(
+                id(plain(v)) not in known for v in variables_by_path(checkpoints.as_trackable(value)).values()
+            )
         }
         if attributes:
             parts["trainer"] = checkpoints.as_trackable(attributes)
@@ -214,11 +233,10 @@ class Program:
 
     def evaluate(self, steps: int, *, interruptible: bool = False) -> Output | None:
         recipe = self._recipe
-        if self._eval_loop is None:
-            self._eval_loop = EvalLoop(
-                self._eval_step, self._reset_metrics, lambda: recipe.metrics.results(self._eval_metrics),
-                recipe.required_eval_feed(steps), recipe.scope, self._state, recipe.stop, eagerly=recipe.run_eagerly,
-            )  # fmt: skip
-        recipe.required_eval_feed(steps)
+        feed = recipe.required_eval_feed(steps)
         with recipe.replicas.strategy.scope():
+            self._eval_loop = self._eval_loop or EvalLoop(
+                self._eval_step, self._reset_metrics, lambda: recipe.metrics.results(self._eval_metrics),
+                feed, recipe.scope, self._state, recipe.stop, eagerly=recipe.run_eagerly,
+            )  # fmt: skip
             return self._eval_loop(steps, interruptible=interruptible)

@@ -58,13 +58,17 @@ class Recipe:
     def _check(self) -> None:
         models, strategy = tf.nest.flatten(self.model), self.replicas.strategy
         if not all(isinstance(model, tf.Module) or keras_of(model, "Layer") for model in models):
-            raise TypeError(f"`model` must be a Keras model, a `tf.Module` or a dict of them. Received: {self.model!r}")
+            raise TypeError(
+                f"`model` must be a Keras model, a `tf.Module` or a dict of them. Received: {self.model!r}"
+            )
         versions = {
             "model": {keras_of(model, "Layer") for model in models},
             "optimizer": {adapter.keras.__name__.partition(".")[0] for adapter in self.adapters.values()},
         }
         if len((versions["model"] | versions["optimizer"]) - {None}) > 1:
-            found = {what: " and ".join(_KERAS_NAMES[v] for v in used if v) for what, used in versions.items()}
+            found = {
+                what: " and ".join(_KERAS_NAMES[v] for v in used if v) for what, used in versions.items()
+            }
             raise TypeError(
                 f"The model is from {found['model']} and the optimizer is from {found['optimizer']}. Take both "
                 "from one Keras version: `keras` or `tf_keras`."
@@ -73,14 +77,20 @@ class Recipe:
             raise ValueError("With several optimizers, override `train_step` to say what each one updates.")
         if self.jit_compile and self.run_eagerly:
             raise ValueError("`jit_compile` and `run_eagerly` cannot both be true.")
-        if self.jit_compile and self.overrides_step and (self.replicas.count > 1 or self.accumulation_steps > 1):
+        if (
+            self.jit_compile
+            and self.overrides_step
+            and (self.replicas.count > 1 or self.accumulation_steps > 1)
+        ):
             raise ValueError(
                 "`jit_compile` cannot compile your own `train_step` across replicas or accumulated batches. Put "
                 "its forward and gradient pass in a `tf.function(jit_compile=True)` instead."
             )
         made = {"model": self.trainable_variables(), "metrics": list(self.metrics.variables().values())}
         for what, variables in made.items():
-            if not all(strategy.extended.variable_created_in_scope(plain(variable)) for variable in variables):
+            if not all(
+                strategy.extended.variable_created_in_scope(plain(variable)) for variable in variables
+            ):
                 raise ValueError(
                     f"The {what} must be created inside `strategy.scope()` of the trainer's strategy, "
                     f"{type(strategy).__name__}."
@@ -104,7 +114,11 @@ class Recipe:
     def trainable_variables(self) -> list[Any]:
         """Those that exist so far."""
         # A tf_keras model refuses to list its weights until it is built.
-        built = [m for m in tf.nest.flatten(self.model) if getattr(m, "built", True) or keras_of(m, "Layer") == "keras"]
+        built = [
+            m
+            for m in tf.nest.flatten(self.model)
+            if getattr(m, "built", True) or keras_of(m, "Layer") == "keras"
+        ]
         return list({id(v): v for model in built for v in model.trainable_variables}.values())
 
     def trainable_ids(self) -> set[int]:
@@ -162,7 +176,9 @@ class Recipe:
 
 def _adapters(optimizer: Any) -> dict[str, Adapter]:
     optimizers = optimizer if isinstance(optimizer, Mapping) else {"": optimizer}
-    if not optimizers or not all(isinstance(key, str) and is_optimizer(item) for key, item in optimizers.items()):
+    if not optimizers or not all(
+        isinstance(key, str) and is_optimizer(item) for key, item in optimizers.items()
+    ):
         raise TypeError(
             "`optimizer` must be a Keras optimizer object, such as `keras.optimizers.Adam()`, or a dict of them "
             f"by name. Received: {optimizer!r}"

@@ -31,7 +31,9 @@ _LOGGER = logging.getLogger("stationkeep")
 class _Logged(Sink):
     def write(self, event: Event) -> None:
         is_output = event["kind"] in ("train", "eval")
-        text = f"{event['kind']}: {wording.metrics(event['metrics'])}" if is_output else wording.describe(event)
+        text = (
+            f"{event['kind']}: {wording.metrics(event['metrics'])}" if is_output else wording.describe(event)
+        )
         if text:
             _LOGGER.info("step %d, %s", event["step"], text)
 
@@ -91,7 +93,9 @@ class RunnerLoop(OuterLoop):
         with self.strategy.scope():
             self._register_actions()
         if self.is_training and self.keeper and self.team.from_chief(self.keeper.directory.was_overtaken):
-            self.warn(f"Another run has written to {self.model_dir} since this one restored; resuming from that.")
+            self.warn(
+                f"Another run has written to {self.model_dir} since this one restored; resuming from that."
+            )
             with self.strategy.scope():
                 self.keeper.resume()
 
@@ -156,7 +160,9 @@ class RunnerLoop(OuterLoop):
         assert self.adoption is not None
         self.adoption.restart_interval()
         if request.skip_batches:
-            self.warn("`skip_batches` has no effect, since a runner owns its input. It needs `stationkeep.Trainer`.")
+            self.warn(
+                "`skip_batches` has no effect, since a runner owns its input. It needs `stationkeep.Trainer`."
+            )
 
     def save_is_due(self) -> bool:
         return self.adoption is not None and self.adoption.interval_has_passed()

@@ -83,4 +83,6 @@ class LooseVariables:
 
 
 def _fits(saved: tf.Tensor | None, variable: tf.Variable) -> bool:
-    return saved is not None and saved.dtype == variable.dtype and variable.shape.is_compatible_with(saved.shape)
+    return (
+        saved is not None and saved.dtype == variable.dtype and variable.shape.is_compatible_with(saved.shape)
+    )

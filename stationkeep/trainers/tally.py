@@ -29,7 +29,9 @@ class Tally:
 
     def add_applied(self, rows: tf.Tensor, scalars: tf.Tensor) -> None:
         added = tf.concat([self._vector(0, 0, rest=1)[:_SUMS], tf.cast(scalars, tf.float64)], 0)
-        self.variable.assign(self.variable.read_value() * self._vector(0, rest=1) + added * tf.cast(rows, tf.float64))
+        self.variable.assign(
+            self.variable.read_value() * self._vector(0, rest=1) + added * tf.cast(rows, tf.float64)
+        )
 
     def add_skipped(self) -> None:
         self.variable.assign_add(self._vector(1, 1, rest=0))
@@ -61,6 +63,8 @@ class Parcel:
         values, start, results = packed.numpy().tolist(), 0, {}
         for name, shape in self._shapes.items():
             size = int(np.prod(shape)) if shape else 1
-            results[name] = np.reshape(values[start : start + size], shape).tolist() if shape else values[start]
+            results[name] = (
+                np.reshape(values[start : start + size], shape).tolist() if shape else values[start]
+            )
             start += size
         return results

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from stationkeep import _checks
 from stationkeep._compat.layers import strategy_of
+from stationkeep._compat.tracing import with_autograph
 from stationkeep.actions.registry import ActionFn
 from stationkeep.actions.triggers import When
 from stationkeep.checkpoints import files
@@ -86,7 +87,11 @@ class Trainer:
     ) -> None:
         self.model, self.optimizer, self.metrics = model, optimizer, metrics
         self.strategy = strategy or strategy_of(model)
-        overridden = {name for name in ("compute_loss", "train_step") if getattr(type(self), name) != getattr(Trainer, name)}
+        overridden = {
+            name
+            for name in ("compute_loss", "train_step")
+            if getattr(type(self), name) != getattr(Trainer, name)
+        }
         self._recipe = recipe = Recipe(
             self,
             overridden,
@@ -115,7 +120,12 @@ class Trainer:
             self.add_action(action)
 
     def add_action(
-        self, action: ActionFn, *, on: str | tuple[str, ...] | None = None, when: When = None, name: str | None = None
+        self,
+        action: ActionFn,
+        *,
+        on: str | tuple[str, ...] | None = None,
+        when: When = None,
+        name: str | None = None,
     ) -> None:
         """Adds an `Action`, or any `fn(output)`. Actions run in the order added, guards first.
 
@@ -128,7 +138,9 @@ class Trainer:
         added = registry.add(action, on=on, when=when, name=name)
         if added.phases == ("eval",) and self._recipe.eval_feed is None:
             registry.replace(registry.registrations[:-1])
-            raise ValueError(f"The action `{added.name}` runs after evaluations, but the trainer has no `eval_data`.")
+            raise ValueError(
+                f"The action `{added.name}` runs after evaluations, but the trainer has no `eval_data`."
+            )
 
     def fit(self, steps: int, eval_interval: int | None = None, eval_steps: int = -1) -> Result:
         """Trains up to step `steps`, from the newest checkpoint in `model_dir` if there is one.
@@ -138,7 +150,10 @@ class Trainer:
             eval_interval: Evaluates at multiples of this step. The last step is always evaluated.
             eval_steps: The batches in an evaluation; -1 is all of them.
         """
-        steps, eval_steps = _checks.integer("steps", steps, minimum=1), _checks.batches("eval_steps", eval_steps)
+        steps, eval_steps = (
+            _checks.integer("steps", steps, minimum=1),
+            _checks.batches("eval_steps", eval_steps),
+        )
         eval_interval = _positive_or_none("eval_interval", eval_interval)
         recipe, loop = self._recipe, self._outer_loop
         if recipe.train_feed is None:
@@ -160,10 +175,11 @@ class Trainer:
         """A trainer and evaluator for a real `orbit.Controller`, with a `global_step` and a `checkpoint`."""
         return runner_for(self._outer_loop)
 
+    @_as_written
     def compute_loss(self, batch: Any, training: bool) -> tf.Tensor:
         """Returns the mean loss over `batch`, which is one replica's rows. It serves training and evaluation."""
         x, y, weight = outputs.unpack(batch)
-        prediction = self.model(x, training=training)
+        prediction = with_autograph(self.model)(x, training=training)
         self.update_metrics(y, prediction, weight)
         losses = [tf.reduce_sum(tf.cast(extra, tf.float32)) for extra in getattr(self.model, "losses", ())]
         if self.loss is not None:
@@ -182,7 +198,9 @@ class Trainer:
         return None
 
     @_as_written
-    def apply_gradients(self, optimizer: Any, grads_and_vars: Iterable[tuple[Any, Any]], loss: tf.Tensor) -> None:
+    def apply_gradients(
+        self, optimizer: Any, grads_and_vars: Iterable[tuple[Any, Any]], loss: tf.Tensor
+    ) -> None:
         """Updates the variables, unless this or any other loss or gradient of the step is not finite.
 
         Args:

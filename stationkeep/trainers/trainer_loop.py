@@ -152,11 +152,17 @@ class TrainerLoop(OuterLoop):
     def take_up(self, plan: Plan) -> None:
         super().take_up(plan)
         marks, keeper = self.marks, self._kept()
-        is_last_step = self.step == plan.target and marks.loop_start is None and marks.stopped_short_of is None
-        marks.evaluation_owed |= is_last_step and plan.eval_steps is not None and marks.evaluated_at != self.step
+        is_last_step = (
+            self.step == plan.target and marks.loop_start is None and marks.stopped_short_of is None
+        )
+        marks.evaluation_owed |= (
+            is_last_step and plan.eval_steps is not None and marks.evaluated_at != self.step
+        )
         needs_start = self.team.from_chief(all(entry.shelved for entry in self.directory.entries))
         if needs_start and (spoiled := keeper.save(START)):
-            raise ValueError(f"Training cannot start, because these are not finite: {'; '.join(spoiled[:8])}.")
+            raise ValueError(
+                f"Training cannot start, because these are not finite: {'; '.join(spoiled[:8])}."
+            )
 
     def sinks(self) -> list[Sink]:
         sinks: list[Sink] = [events.EventLog(self.log_path)]
