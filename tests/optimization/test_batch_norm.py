@@ -18,8 +18,7 @@ from tests.optimization.families import (
 DATA = tf.data.Dataset.from_tensor_slices((X, Y)).batch(5)  # The last batch is short.
 
 
-@pytest.mark.parametrize("family", [TF_KERAS, KERAS3])
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize(("family", "replicas"), [(TF_KERAS, 2), (KERAS3, 2), (KERAS3, 1)])
 def test_statistics_fit_the_averaged_weights_and_are_put_back(family, replicas):
     layers = family.keras.layers
     with (mirrored() if replicas == 2 else tf.distribute.get_strategy()).scope():

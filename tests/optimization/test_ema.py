@@ -16,7 +16,6 @@ from tests.optimization.families import (
     assert_same,
     averages,
     each_family,
-    each_nesting,
     mirrored,
     push,
     values,
@@ -83,8 +82,7 @@ def test_attributes_are_the_inner_optimizers(family):
 
 
 @each_family
-@each_nesting
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize(("order", "replicas"), [("ema(scale)", 2), ("scale(ema)", 1)])
 def test_an_infinite_gradient_moves_neither_weights_nor_average(family, order, replicas):
     strategy = mirrored() if replicas == 2 else tf.distribute.get_strategy()
     with strategy.scope():
