@@ -14,6 +14,7 @@ from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.graph import LiveGraph, Snapshot, Value
 from stationkeep.checkpoints.ledger import Entry
 from stationkeep.checkpoints.matching import Match
+from stationkeep.distribute.team import Team
 from stationkeep.optimization.update import all_finite
 
 # The state before the first step. Only a rollback returns to it, never a resume.
@@ -54,7 +55,7 @@ class CheckpointStore:
         self._in_flight: concurrent.futures.Future[Written] | None = None
         self._finished: list[Written] = []
         self.step_in_flight: int | None = None
-        self._finite_check: tuple[list[Value], Callable[[], tf.Tensor]] | None = None
+        self._weights_are_finite: Callable[[], Any] | None = None
 
     def graph(self) -> LiveGraph:
         if self._graph is None or not (self._complete and self._graph.only_variables):
@@ -82,22 +83,23 @@ class CheckpointStore:
         suspects = graph.non_finite(snapshot)
         return snapshot, [value for value in suspects if self._must_be_finite(graph, value, snapshot)]
 
-    def non_finite_weights(self) -> list[str]:
+    def non_finite_weights(self, team: Team) -> list[str]:
         """The model's variables that have become non-finite. It is quick enough for every boundary."""
-        if self._finite_check is None:
+        if self._weights_are_finite is None:
             graph = self.graph()
             watched = [
-                value
+                value.variable
                 for value in graph.weights()
-                if value.node not in graph.optimizer_nodes and self._began_finite.get(value.keys[0], True)
+                if value.variable is not None
+                and value.node not in graph.optimizer_nodes
+                and self._began_finite.get(value.keys[0], True)
             ]
-            check = tf.function(
-                lambda: all_finite([tf.zeros([]), *(v.variable.read_value() for v in watched)])
-            )
-            self._finite_check = watched, check.get_concrete_function()
-        if self._finite_check[1]():
+            check = tf.function(lambda: all_finite([v.read_value() for v in watched]), autograph=False)
+            self._weights_are_finite = check.get_concrete_function() if watched else lambda: True
+        team.meet()
+        if not team.any(not self._weights_are_finite()):
             return []
-        return [str(value) for value in self.snapshot()[1]]
+        return team.union([str(value) for value in self.snapshot()[1]])
 
     def _must_be_finite(self, graph: LiveGraph, value: Value, snapshot: Snapshot) -> bool:
         key = value.keys[0]
@@ -148,7 +150,8 @@ class CheckpointStore:
     def wait(self) -> None:
         """Waits for the write in flight, if there is one."""
         if self._in_flight is not None:
-            self._in_flight, self.step_in_flight, in_flight = None, None, self._in_flight
+            in_flight = self._in_flight
+            self._in_flight = self.step_in_flight = None
             self._finished.append(in_flight.result())
 
     def finished(self) -> list[Written]:

@@ -7,6 +7,7 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep.actions.registry import ActionFn
 from stationkeep.checkpoints import bundles, files
+from stationkeep.distribute.team import team_of
 from stationkeep.reporting.summary_manager import SummaryManager, SummaryManagerInterface
 from stationkeep.trainers.managed import Adoption
 from stationkeep.trainers.outer_loop import Plan
@@ -76,6 +77,8 @@ class Controller:
         self.train_actions, self.eval_actions = list(train_actions or ()), list(eval_actions or ())
         self.checkpoint_manager, self.summary_interval = checkpoint_manager, summary_interval
         self._steps_per_loop = steps_per_loop
+        if not team_of(self.strategy).is_chief:
+            summary_dir = eval_summary_dir = None
         self.summary_manager = summary_manager or SummaryManager(summary_dir, tf.summary.scalar, global_step)
         if eval_summary_manager is None and trainer is not None and eval_summary_dir == summary_dir:
             eval_summary_manager = self.summary_manager  # Two writers in one directory would hide each other.
@@ -164,7 +167,8 @@ class Controller:
                 restored = self.checkpoint_manager.restore_or_initialize()
             else:
                 try:
-                    adoption.keeper.restore(restored := files.normalize(checkpoint_path))
+                    with adoption.keeper.together():
+                        adoption.keeper.restore(restored := files.normalize(checkpoint_path))
                 except bundles.Damaged as error:
                     raise bundles.Damaged(f"{restored} cannot be restored: {error}.") from error
         if not loop.is_training:

@@ -82,6 +82,9 @@ class Keeper:
         steps = {entry.step for entry in self.directory.entries if not entry.damaged}
         return sorted(steps | {step for step in [self.store.step_in_flight] if step is not None})
 
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        return self._team.together()
+
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Holds the directory's lock. No write outlasts it."""
@@ -172,9 +175,10 @@ class Keeper:
     def save(self, name: str | None = None) -> list[str]:
         """Starts a write, unless the state is not finite: then it returns the names of what is not."""
         self.collect(wait=True)
+        self._team.meet()
         snapshot, spoiled = self.store.snapshot()
-        if spoiled:
-            return [str(value) for value in spoiled]
+        if names := self._team.union([str(value) for value in spoiled]):
+            return names
         step = self._step
         extras = Extras({"marks": dataclasses.asdict(self.marks), "rollbacks": len(self.rollbacks)})
         for part in self.parts.values():

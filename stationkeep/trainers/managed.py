@@ -54,7 +54,7 @@ class Adoption:
         is_repeat = step == self._fields.last_saved_step and self.keeper.is_saved()
         if step is not None and (is_repeat or (check_interval and not self.interval_has_passed())):
             return None
-        with self.keeper.writing():
+        with self.keeper.together(), self.keeper.writing():
             name, spoiled = self.start_save(number)
             if spoiled:
                 raise RuntimeError(
@@ -64,7 +64,8 @@ class Adoption:
         return os.path.join(self.keeper.directory.path, name)
 
     def restore_or_initialize(self) -> str | None:
-        prefix = self.keeper.resume(in_run=self._in_run())
+        with self.keeper.together():
+            prefix = self.keeper.resume(in_run=self._in_run())
         if prefix is not None:
             self.restart_interval()
         elif self._fields.init_fn is not None:

@@ -140,9 +140,10 @@ class OuterLoop(abc.ABC):
         return list(self.keeper.rollbacks) if self.keeper else []
 
     def non_finite(self) -> list[str]:
-        return self._spoiled or (self.keeper.store.non_finite_weights() if self.keeper else [])
+        return self._spoiled or (self.keeper.store.non_finite_weights(self.team) if self.keeper else [])
 
     def score(self) -> Output:
+        self.team.meet()
         return self.evaluation_loop(self.eval_steps) or {}
 
     def emit(self, kind: str, /, **fields: Any) -> None:
@@ -163,11 +164,12 @@ class OuterLoop(abc.ABC):
             start = {"target": plan.target, "pid": os.getpid(), "host": socket.gethostname()}
             with self.journal.opened(sinks, self.step, **start):
                 try:
-                    with self.registry.begun(self.run, lambda: outcome or "failed"):
+                    self.team.meet()
+                    # No worker reports success if the chief's last save failed.
+                    with self.registry.begun(self.run, lambda: outcome or "failed"), self.team.together():
                         self.take_up(plan)
                         while (outcome := self._advance(plan)) is None:
                             pass
-                        self.team.share(None)  # No worker reports success if the chief's last save failed.
                 except BaseException as error:
                     if self.keeper:
                         self.keeper.collect(wait=True)
@@ -213,9 +215,11 @@ class OuterLoop(abc.ABC):
     def reading(self) -> Iterator[None]:
         """Frames a call that only evaluates, unless it is part of another."""
         if self._is_open:
+            self.team.meet()
             yield
             return
         with self._opened(training=False), self.registry.begun(self.run, self._reading_outcome):
+            self.team.meet()
             yield
             if self.requests.save or self.requests.rollback:
                 self.warn(
@@ -232,14 +236,12 @@ class OuterLoop(abc.ABC):
             raise RuntimeError("An action cannot start training from inside the run that called it.")
         self._is_open, self.is_training, self.requests = True, training, Requests()
         try:
-            with self.writing() if training else contextlib.nullcontext():
+            with self.team.together(), self.writing() if training else contextlib.nullcontext():
+                self.team.meet()  # The chief may have been refused the lock.
                 self.step = int(self.global_step.numpy())
                 self.prepare()
                 self.step = int(self.global_step.numpy())
                 yield
-        except BaseException as error:
-            self.team.fail(error)
-            raise
         finally:
             self._is_open = self.is_training = False
 
@@ -268,6 +270,7 @@ class OuterLoop(abc.ABC):
         # A loop that a signal cut short may have been at its very end.
         after = start - (marks.loop_start is not None)
         end = min(self.loop_end(after), plan.next_stop(after), self.registry.next_due(after) or plan.target)
+        self.team.meet()
         loop = self.inner_loop(max(0, end - start))
         rate = (loop.step - start) / (time.perf_counter() - began)
         self.step, self._output = loop.step, loop.output

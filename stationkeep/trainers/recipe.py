@@ -11,6 +11,7 @@ from stationkeep._compat.layers import keras_of
 from stationkeep._compat.optimizers import plain
 from stationkeep._compat.tracing import with_autograph
 from stationkeep.distribute.replicas import Replicas
+from stationkeep.distribute.team import team_of
 from stationkeep.optimization.adapters import Adapter, adapt, is_optimizer
 from stationkeep.trainers import outputs
 from stationkeep.trainers.common import create_global_step
@@ -49,8 +50,9 @@ class Recipe:
             self.global_step = create_global_step()
             self.metrics = Metrics(metrics, self.model, self.keras)
         self._check()
-        self.train_feed = None if train_data is None else Feed("train_data", train_data, self.replicas)
-        self.eval_feed = None if eval_data is None else Feed("eval_data", eval_data, self.replicas)
+        with team_of(trainer.strategy).together():  # One worker's data may be missing.
+            self.train_feed = None if train_data is None else Feed("train_data", train_data, self.replicas)
+            self.eval_feed = None if eval_data is None else Feed("eval_data", eval_data, self.replicas)
         self._gradients = self._loss_and_gradients
         if jit_compile:
             self._gradients = tf.function(self._gradients, jit_compile=True, autograph=False)
@@ -61,7 +63,7 @@ class Recipe:
             raise TypeError(
                 f"`model` must be a Keras model, a `tf.Module` or a dict of them. Received: {self.model!r}"
             )
-        versions = {
+        versions: dict[str, set[Any]] = {
             "model": {keras_of(model, "Layer") for model in models},
             "optimizer": {adapter.keras.__name__.partition(".")[0] for adapter in self.adapters.values()},
         }

@@ -199,6 +199,7 @@ class TrainerLoop(OuterLoop):
         return self.program.evaluate(steps, interruptible=self.is_training)
 
     def score(self) -> Output:
+        self.team.meet()
         return self.program.evaluate(self.eval_steps) or {}
 
     def save_is_due(self) -> bool:
