@@ -304,6 +304,11 @@ def averages_in(ema: ExponentialMovingAverage) -> list[Averages]:
     return list(ema._averages.values())
 
 
+def shown_average(ema: ExponentialMovingAverage) -> str | None:
+    """The name of the average that the model holds now; None if it holds its live weights."""
+    return ema._showing or ema._swapped
+
+
 def update_averages(ema: ExponentialMovingAverage) -> None:
     """Blends in the update that the inner optimizer has just made. For cross-replica context."""
     ema._require_averages()
