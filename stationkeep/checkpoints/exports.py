@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from stationkeep.checkpoints import bundles, files
 from stationkeep.checkpoints.directory import CheckpointDirectory
-from stationkeep.checkpoints.graph import LiveGraph
+from stationkeep.checkpoints.graph import LiveGraph, Snapshot
 from stationkeep.checkpoints.ledger import Entry
 
-# From the exports that exist, oldest first, to those that are shown. The last one shown is "the" export.
+# From the exports that exist, in the order written, to those shown. The last one shown is "the" export.
 Selection = Callable[[list[Entry]], list[Entry]]
 # A separate evaluation job may be exporting to the same place.
 _LOCK_SECONDS = 600
@@ -40,6 +40,15 @@ class Lineage:
         ]
 
 
+def finite_snapshot(graph: LiveGraph, snapshot: Snapshot) -> Snapshot:
+    """Refuses a diverged model. An infinity may be meant in what is not trained, such as an attention mask."""
+    for value in graph.non_finite(snapshot):
+        assert value.variable is not None
+        if value.variable.trainable or tf.reduce_any(tf.math.is_nan(snapshot[value.keys[0]])):
+            raise NotExported(f"Nothing was exported, because {value} is not finite.")
+    return snapshot
+
+
 class Exports:
     """One directory of exports. A superseded one is shelved for as long as a rollback could revive it."""
 
@@ -48,59 +57,89 @@ class Exports:
         self._select = select
 
     def current(self, lineage: Lineage) -> list[Entry]:
-        """All that no rollback has abandoned, shelved ones too, oldest first."""
-        self.directory.refresh()
+        """All that no rollback has abandoned, shelved ones too."""
+        with self._failing_as_not_exported():
+            self.directory.refresh()
         return lineage.surviving(self.directory.entries)
 
-    def add(self, checkpoint: tf.train.Checkpoint, step: int, lineage: Lineage, **info: Any) -> str:
-        """Writes `checkpoint` and returns its prefix."""
-        graph = LiveGraph(checkpoint)
-        snapshot = graph.snapshot()
-        for value in graph.non_finite(snapshot):
-            assert value.variable is not None
-            if value.variable.trainable or tf.reduce_any(tf.math.is_nan(snapshot[value.keys[0]])):
-                raise NotExported(f"Nothing was exported to {self.directory.path}: {value} is not finite.")
+    def add(self, snapshot: Snapshot, step: int, lineage: Lineage, **info: Any) -> str | None:
+        """Writes an export and returns its prefix; None if one that exists already keeps it from being shown."""
         info["rollbacks"] = len(lineage.rollbacks)
         entry = Entry(f"{self.directory.name}-{step}", step, time.time(), info=info)
         with self._writing():
-            self.directory.stage(entry.name, snapshot)
             others = [old for old in lineage.surviving(self.directory.entries) if old.name != entry.name]
-            self.directory.commit(self._arranged([*others, entry], lineage), publishing=entry.name)
-        return self.directory.prefix(entry)
+            entries = self._arranged([*others, entry], lineage)
+            if any(kept.name == entry.name for kept in entries):
+                self.directory.stage(entry.name, snapshot)
+                self.directory.commit(entries, publishing=entry.name)
+        return self.directory.prefix(entry) if entry in entries else None
 
-    def tidy(self, lineage: Lineage) -> None:
-        """Deletes abandoned exports, and shows again those that they had superseded."""
-        if files.exists(self.directory.path):
-            with self._writing():
-                entries = self._arranged(lineage.surviving(self.directory.entries), lineage)
-                if entries != self.directory.entries:
-                    self.directory.commit(entries)
+    def tidy(self, lineage: Lineage) -> list[str]:
+        """Deletes abandoned exports, and shows again those that they had superseded.
+
+        A damaged export must not hold off its successors, so it goes too. Returns the faults of those.
+        """
+        faults: list[str] = []
+        if not files.exists(self.directory.path):
+            return faults
+        with self._writing():
+            entries = lineage.surviving(self.directory.entries)
+            while (shown := self._select(entries)) and (fault := self._fault_of(shown[-1])):
+                faults.append(fault)
+                entries.remove(shown[-1])
+            if (entries := self._arranged(entries, lineage)) != self.directory.entries:
+                self.directory.commit(entries)
+        return faults
+
+    def _fault_of(self, entry: Entry) -> str | None:
+        prefix = self.directory.prefix(entry)
+        try:
+            bundles.Bundle(prefix).verify()
+        except bundles.Damaged as error:
+            return f"{prefix}: {error}"
+        return None
 
     def _arranged(self, entries: list[Entry], lineage: Lineage) -> list[Entry]:
-        entries = sorted((entry for entry in entries if not entry.damaged), key=lambda entry: entry.step)
-        shown = {entry.name for entry in self._select(entries)}
+        rotating = [entry for entry in entries if not entry.preserved]
+        shown = self._select(rotating)
         needed = {
-            e.name for step in lineage.horizons for e in self._select([e for e in entries if e.step <= step])
-        }
+            entry.name
+            for step in lineage.horizons
+            for entry in self._select([entry for entry in rotating if entry.step <= step])
+        } - {entry.name for entry in shown}
         return [
-            dataclasses.replace(entry, shelved=entry.name not in shown)
-            for entry in entries
-            if entry.name in shown | needed or entry.preserved
+            *(entry for entry in entries if entry.preserved),
+            *(dataclasses.replace(entry, shelved=True) for entry in rotating if entry.name in needed),
+            *(dataclasses.replace(entry, shelved=False) for entry in shown),
         ]
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        with self._failing_as_not_exported(), self.directory.lock(_LOCK_SECONDS):
+            try:
+                yield
+            finally:
+                self.directory.unstage()
+
+    @contextlib.contextmanager
+    def _failing_as_not_exported(self) -> Iterator[None]:
         try:
-            with self.directory.lock(_LOCK_SECONDS):
-                try:
-                    yield
-                finally:
-                    self.directory.unstage()
+            yield
         except (OSError, tf.errors.OpError, bundles.Damaged) as error:
             raise NotExported(f"Could not write to {self.directory.path}: {error}") from error
 
 
 def best_last(entries: list[Entry]) -> list[Entry]:
-    """Scored exports from the worst to the best. Of equals, the earliest is the best."""
-    scored = [entry for entry in entries if "value" in entry.info]
-    return sorted(scored, key=lambda e: (e.info["value"] * (1 if e.info["mode"] == "max" else -1), -e.step))
+    """Exports from the worst to the best. Of equal scores, the earliest is the best.
+
+    Scores compare only within a `series`, and a later series supersedes an earlier one. Exports without a
+    score come first, by their step.
+    """
+
+    def rank(entry: Entry) -> tuple[int, float, int]:
+        if "value" not in entry.info:
+            return -1, 0, entry.step
+        sign = 1 if entry.info["mode"] == "max" else -1
+        return entry.info["series"], sign * entry.info["value"], -entry.step
+
+    return sorted(entries, key=rank)

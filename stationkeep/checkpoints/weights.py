@@ -32,7 +32,7 @@ def load_weights(
 
     Args:
         model: A built model, with the layers of the one that was trained.
-        model_dir: The run's directory.
+        model_dir: The run's directory, or one that `ExportBest` or `EMACheckpointing` writes.
         which: "latest", "best" (what `ExportBest` kept), or the step of a checkpoint.
         averaged: True, or an average's name, loads that average in place of the live weights.
             "best" always loads the weights that were scored.
@@ -47,17 +47,16 @@ def load_weights(
     candidates: Callable[[CheckpointDirectory], list[Entry]]
     if which == "best":
         directory, averaged = CheckpointDirectory(os.path.join(run.path, BEST)), False
-        lineage = Lineage(run.ledger.rollbacks)
-        candidates = lambda found: best_last(lineage.surviving(found.entries))[::-1]  # noqa: E731
+        candidates = _best_first
         absent = f"{run.path} has no best weights. Add `actions.ExportBest` to the trainer."
     elif which == "latest":
-        candidates, absent = newest_first, f"{run.path} holds no checkpoint."
+        candidates, absent = _available, f"{run.path} holds no checkpoint."
     elif isinstance(which, str):
         raise ValueError(f'`which` must be "latest", "best" or a step. Received: {which!r}')
     else:
         step = _checks.integer("which", which, minimum=0)
-        candidates = lambda found: [entry for entry in newest_first(found) if entry.step == step]  # noqa: E731
-        steps = sorted(entry.step for entry in newest_first(run))
+        candidates = lambda found: [entry for entry in _available(found) if entry.step == step]  # noqa: E731
+        steps = sorted(entry.step for entry in _available(run))
         absent = f"{run.path} has no checkpoint of step {step}. It has steps {steps}."
 
     def load(entry: Entry) -> int:
@@ -71,6 +70,26 @@ def load_weights(
     if loaded is None:
         raise FileNotFoundError(absent)
     return loaded
+
+
+def _available(directory: CheckpointDirectory) -> list[Entry]:
+    is_exported = any("run" in entry.info for entry in directory.entries)
+    return _best_first(directory) if is_exported else newest_first(directory)
+
+
+def _best_first(directory: CheckpointDirectory) -> list[Entry]:
+    """A run's exports. Its own ledger decides which count: it may have been killed in a rollback."""
+    runs = [entry.info["run"] for entry in directory.entries if "run" in entry.info]
+    rollbacks = CheckpointDirectory(_joined(directory.path, runs[-1])).ledger.rollbacks if runs else []
+    return best_last(Lineage(rollbacks).surviving(directory.entries))[::-1]
+
+
+def _joined(directory: str, path: str) -> str:
+    """Resolves a leading `..` by itself, since `normpath` would spoil a URL."""
+    first, _, rest = path.partition("/")
+    if first == os.pardir:
+        return _joined(os.path.dirname(directory), rest)
+    return os.path.join(directory, path) if files.is_local(path) else path
 
 
 def load_prefix(model: Any, prefix: str, averaged: bool | str = False) -> None:

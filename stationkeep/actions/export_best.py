@@ -1,0 +1,97 @@
+"""Keeps the weights that scored best."""
+
+import math
+import os
+
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep.actions.base import Output
+from stationkeep.actions.exporting import ExportingAction, directory_argument, is_absolute
+from stationkeep.actions.run import Run
+from stationkeep.actions.scoring import Criterion
+from stationkeep.checkpoints import files
+from stationkeep.checkpoints.exports import Exports, best_last, finite_snapshot
+from stationkeep.checkpoints.graph import LiveGraph
+from stationkeep.checkpoints.ledger import Entry
+from stationkeep.checkpoints.weights import BEST
+from stationkeep.optimization.adapters import adapt, is_optimizer
+from stationkeep.optimization.ema import shown_average
+
+
+class ExportBest(ExportingAction):
+    """Keeps the weights that scored best in `best/`: with an EMA optimizer, the averages. A NaN is never best.
+
+    The score to beat is stored with the export, so it outlasts a crash. If `metric` or `mode` changes, or
+    `begin_step` moves past that export, the next evaluation replaces it whatever it scores.
+
+    ```python
+    trainer.add_action(actions.ExportBest("accuracy", mode="max"))
+    trainer.fit(steps=4000, eval_interval=500)
+    sk.load_weights(model, trainer.model_dir, which="best")
+    ```
+
+    Args:
+        metric: A name in the evaluation's output.
+        mode: "min" or "max": which way is better. Of equal scores, the earliest stays.
+        begin_step: Earlier evaluations do not count.
+        directory: Where the export goes, inside `model_dir` unless the path is absolute. Load from another
+            than "best" by giving that directory itself to `load_weights`.
+    """
+
+    _directory_argument = "directory"
+
+    def __init__(
+        self, metric: str, mode: str, begin_step: int = 0, *, directory: files.PathLike = BEST
+    ) -> None:
+        self._criterion = Criterion(metric, mode)
+        self.metric, self.mode = metric, mode
+        self.begin_step = _checks.integer("begin_step", begin_step, minimum=0)
+        self._directory = directory_argument("directory", directory)
+
+    def build(self, run: Run) -> None:
+        path = self._directory
+        self._path = files.normalize(path if is_absolute(path) else os.path.join(self._model_dir(run), path))
+        self._checkpoint = self._checkpoint_of(run)
+
+    def _exports(self) -> Exports:
+        return Exports(self._path, lambda entries: best_last(entries)[-1:])
+
+    def __call__(self, output: Output) -> None:
+        value = self._criterion.score(output)
+        if self.run.step >= self.begin_step:
+            self._offer(value, self._average_in_model())
+
+    def _average_in_model(self) -> str | None:
+        optimizers = filter(is_optimizer, tf.nest.flatten(self.run.optimizer))
+        shown = [shown_average(ema) for each in optimizers if (ema := adapt(each).ema) is not None]
+        if shown and not any(shown) and self.run.phase == "eval":
+            self.run.warn(
+                "`ExportBest` exports the live weights, which the model holds when it is called. If the "
+                "evaluator scores the averages, call it inside `optimizer.averaged_weights()`."
+            )
+        return next(filter(None, shown), None)
+
+    def _offer(self, value: float, average: str | None) -> None:
+        """Exports the weights that are in the model, if `value` is the best so far."""
+        graph = LiveGraph(self._checkpoint)
+        snapshot = graph.snapshot()
+        if not self.run.is_chief or math.isnan(value):
+            return
+        with self._warning_of_failure():
+            series, best = self._to_beat(best_last(self._exports().current(self._lineage())))
+            if self._criterion.beats(value, best):
+                fields = {"mode": self.mode, "metric": self.metric, "value": value, "average": average}
+                self._export(finite_snapshot(graph, snapshot), series=series, **fields)
+
+    def _to_beat(self, ranked: list[Entry]) -> tuple[int, float | None]:
+        """The series that this action's scores belong to, and its best score up to this step."""
+        if not ranked:
+            return 0, None
+        info = ranked[-1].info
+        is_comparable = (info.get("metric"), info.get("mode")) == (self.metric, self.mode)
+        if not is_comparable or ranked[-1].step < self.begin_step:
+            return info.get("series", -1) + 1, None
+        # A later export that outlived a crash stays the best, but a rollback would need the best before it.
+        rivals = [e for e in ranked if e.info.get("series") == info["series"] and e.step <= self.run.step]
+        return info["series"], rivals[-1].info["value"] if rivals else None

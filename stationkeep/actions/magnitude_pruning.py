@@ -1,0 +1,146 @@
+"""Prunes a model's smallest weights, gradually, as it trains."""
+
+import math
+
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep._compat.optimizers import plain
+from stationkeep.actions import prunable
+from stationkeep.actions.base import Action, Output
+from stationkeep.actions.run import Run
+from stationkeep.actions.triggers import At
+from stationkeep.optimization.adapters import adapt
+from stationkeep.optimization.masks import Mask, Pattern, prune, ramp
+
+
+class MagnitudePruning(Action):
+    """Sets the smallest weights of each kernel to zero and holds them there, in the averages too.
+
+    The sparsity rises as s (1 - (1 - p)^3), where p goes from 0 at `begin_step` to 1 at `end_step`. From then on
+    a kernel of n weights keeps exactly max(1, round(n (1 - s))). Each output gains `sparsity`: the share of the
+    chosen variables' weights that are pruned.
+
+    ```python
+    actions.MagnitudePruning(0.8, begin_step=500, end_step=2500)
+    actions.MagnitudePruning(pattern="2:4", begin_step=500, end_step=2500, variables="block_*")
+    ```
+
+    Args:
+        sparsity: The share to prune in the end, in [0, 1). An "N:M" pattern implies it.
+        begin_step: Where the sparsity starts to rise.
+        end_step: Where it reaches `sparsity`. It may equal `begin_step`, to prune all at once.
+        frequency: The steps between updates of the masks. The last update is at `end_step`.
+        pattern: None prunes single weights. "channels" prunes whole output channels. "N:M", such as "2:4", keeps
+            N of every M consecutive weights along axis -2.
+        global_threshold: Ranks the weights or channels of all variables together, so that `sparsity` holds for
+            their total and not for each.
+        variables: The name of a layer or variable, which may have wildcards; a list of names; or a function of
+            each trainable variable's `(name, variable)`. By default, the kernels of all trainable layers.
+    """
+
+    on = ("train", "eval")
+
+    def __init__(
+        self,
+        sparsity: float | None = None,
+        *,
+        begin_step: int,
+        end_step: int,
+        frequency: int = 100,
+        pattern: str | None = None,
+        global_threshold: bool = False,
+        variables: prunable.Choice = None,
+    ) -> None:
+        self._pattern = Pattern.parse(pattern)
+        self.pattern, self.global_threshold = (
+            pattern,
+            _checks.one_of("global_threshold", global_threshold, (False, True)),
+        )
+        self.sparsity = self._final_sparsity(sparsity)
+        self.begin_step = _checks.integer("begin_step", begin_step, minimum=0)
+        self.end_step = _checks.integer("end_step", end_step, minimum=0)
+        if self.end_step < self.begin_step:
+            raise ValueError(
+                f"`end_step` must not be before `begin_step`. Received: {begin_step=}, {end_step=}"
+            )
+        self.frequency = _checks.integer("frequency", frequency, minimum=1)
+        self._choice = prunable.checked(variables)
+        steps = [
+            step for step in (*range(self.begin_step, self.end_step, self.frequency), self.end_step) if step
+        ]
+        # Loops have to end on the updates, and every output gets its `sparsity`.
+        self.when = [At(*steps), lambda output: True] if steps else None
+
+    def _final_sparsity(self, sparsity: float | None) -> float:
+        if not self._pattern.group:
+            return _checks.number("sparsity", sparsity, 0, 1, "[)")
+        implied = 1 - self._pattern.keep / self._pattern.group
+        if sparsity is not None and not math.isclose(_checks.number("sparsity", sparsity), implied):
+            raise ValueError(
+                f"The pattern {self.pattern!r} has a sparsity of {implied:g}. Leave out `sparsity`. "
+                f"Received: {sparsity!r}"
+            )
+        if self.global_threshold:
+            raise ValueError(
+                f"The pattern {self.pattern!r} fixes each variable's sparsity. Leave out `global_threshold`."
+            )
+        return implied
+
+    def build(self, run: Run) -> None:
+        items = self._fitting(prunable.chosen(run.model, self._choice), run)
+        self._masks = {item.path: Mask(plain(item.variable), item.channel_axes) for item in items}
+        self._size = sum(mask.weight.shape.num_elements() for mask in self._masks.values())
+        self._adapters = [adapt(each) for each in tf.nest.flatten(run.optimizer)]
+        self.state.update(masks=self._mask_variables(), updated_at=None)
+
+    def _mask_variables(self) -> dict[str, tf.Variable]:
+        return {path: mask.variable for path, mask in self._masks.items()}
+
+    def _fitting(self, items: list[prunable.Prunable], run: Run) -> list[prunable.Prunable]:
+        obstacles = {item: self._pattern.obstacle(item.variable.shape, item.channel_axes) for item in items}
+        unfit = "; ".join(f"{item.name} {obstacle}" for item, obstacle in obstacles.items() if obstacle)
+        if all(obstacles.values()):
+            raise ValueError(f"No variable can take the pattern {self.pattern!r}: {unfit}.")
+        if unfit:
+            run.warn(f"These cannot take the pattern {self.pattern!r}, and stay dense: {unfit}.")
+        return [item for item in items if not obstacles[item]]
+
+    def begin(self, run: Run) -> None:
+        """Brings the restored masks in line with the arguments, which may be new to the run."""
+        self.state["masks"] = self._mask_variables()  # The checkpoint's may be of another choice.
+        last = self.state["updated_at"]
+        if run.is_training:
+            # An update that a signal put off is made in its turn, among the other actions of its boundary.
+            self._update(run.step if last in (None, run.step) else run.step - 1)
+
+    def after_rollback(self, run: Run) -> None:
+        self.begin(run)
+
+    def after_update(self, step: tf.Tensor) -> None:
+        for mask in self._masks.values():
+            mask.apply()
+
+    def __call__(self, output: Output) -> None:
+        if self.run.phase == "train":
+            if self._last_update(self.run.step) != self.state["updated_at"]:
+                self._update(self.run.step)
+        elif not self.run.is_training:  # A reader may have restored other masks since its last call.
+            self._pruned = sum(mask.count_pruned() for mask in self._masks.values())
+        output["sparsity"] = self._pruned / self._size
+
+    def _last_update(self, step: int) -> int:
+        """The latest step, up to `step`, at which the masks are due to change; 0 before the first."""
+        if step >= self.end_step:
+            return self.end_step
+        return step - (step - self.begin_step) % self.frequency if step >= self.begin_step else 0
+
+    def _update(self, step: int) -> None:
+        self.state["updated_at"] = due = self._last_update(step)
+        sparsity = ramp(self.sparsity, due, self.begin_step, self.end_step)
+        masks = list(self._masks.values())
+        groups = [masks] if self.global_threshold else [[mask] for mask in masks]
+        self._pruned = sum(prune(group, self._pattern, sparsity, self._averages_of) for group in groups)
+
+    def _averages_of(self, weight: tf.Variable) -> list[tf.Variable]:
+        return [average for adapter in self._adapters for average in adapter.averages_of(weight)]

@@ -1,0 +1,148 @@
+"""Sparsity masks on plain variables: which weights to keep, and holding the others at zero."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stationkeep._compat.optimizers import strategy_of
+from stationkeep.optimization.variables import copies, scope_of
+
+_CHANNELS = "channels"
+# Scores outside every magnitude: of what is pruned already, and of what has to stay.
+_PRUNED, _PROTECTED = -1.0, np.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """What is pruned together: single weights, whole channels, or all but `keep` weights of each `group`."""
+
+    channels: bool = False
+    keep: int = 0
+    group: int = 0
+
+    @classmethod
+    def parse(cls, text: Any) -> "Pattern":
+        if text is None or text == _CHANNELS:
+            return cls(channels=text is not None)
+        found = re.fullmatch(r"(\d+):(\d+)", text) if isinstance(text, str) else None
+        if not (found and 0 < int(found[1]) < int(found[2])):
+            raise ValueError(
+                f'`pattern` must be None, "channels", or "N:M" with 0 < N < M, such as "2:4". Received: {text!r}'
+            )
+        return cls(keep=int(found[1]), group=int(found[2]))
+
+    def obstacle(self, shape: Sequence[int], channel_axes: Sequence[int]) -> str | None:
+        """Why a variable cannot take the pattern, if it cannot."""
+        if (self.channels or self.group) and len(shape) < 2:
+            return "has fewer than two axes"
+        if self.channels and math.prod(shape[axis] for axis in channel_axes) < 2:
+            return "has only one channel"
+        if self.group and shape[-2] % self.group:
+            return f"has {shape[-2]} weights along axis -2, which is not a multiple of {self.group}"
+        return None
+
+    def scores(self, weight: np.ndarray, mask: np.ndarray, channel_axes: Sequence[int]) -> np.ndarray:
+        """One score for each weight or channel, in a shape that broadcasts to the weight's."""
+        magnitude = np.abs(weight.astype(np.float64 if weight.itemsize > 4 else np.float32, copy=False))
+        if self.channels:
+            within = tuple(set(range(weight.ndim)) - {axis % weight.ndim for axis in channel_axes})
+            # A mean, not a sum, so that layers of different widths compare under one threshold.
+            magnitude = np.sqrt(np.mean(np.square(magnitude, dtype=np.float64), within, keepdims=True))
+            mask = mask.any(within, keepdims=True)
+        # A NaN ranks high, so that pruning hides no divergence from the guards.
+        scores = np.where(mask, np.fmin(magnitude, np.finfo(magnitude.dtype).max), _PRUNED)
+        scores = np.ascontiguousarray(scores).reshape(scores.shape)
+        if self.group:
+            groups = scores.reshape(-1, self.group, scores.shape[-1])
+            best = np.argsort(-groups, axis=1, kind="stable")[:, : self.keep]
+            np.put_along_axis(groups, best, _PROTECTED, axis=1)
+        else:
+            scores.flat[scores.argmax()] = _PROTECTED
+        return scores
+
+
+def ramp(sparsity: float, step: int, begin_step: int, end_step: int) -> float:
+    """Zhu and Gupta's cubic schedule, from 0 at `begin_step` to `sparsity` at `end_step`."""
+    if step >= end_step:
+        return sparsity
+    return (
+        sparsity * (1 - (1 - (step - begin_step) / (end_step - begin_step)) ** 3)
+        if step > begin_step
+        else 0.0
+    )
+
+
+def highest(scores: Sequence[np.ndarray], sparsity: float) -> list[np.ndarray]:
+    """Marks the round(n (1 - sparsity)) highest of all n scores, and no fewer than are protected.
+
+    Of equal scores, the first are kept.
+    """
+    flat = np.concatenate([part.ravel() for part in scores])
+    count = max(round(flat.size * (1 - sparsity)), int(np.count_nonzero(flat == _PROTECTED)))
+    threshold = np.partition(flat, flat.size - count)[flat.size - count]
+    kept = flat > threshold
+    kept[np.flatnonzero(flat == threshold)[: count - np.count_nonzero(kept)]] = True
+    pieces = np.split(kept, np.cumsum([part.size for part in scores])[:-1])
+    return [piece.reshape(part.shape) for piece, part in zip(pieces, scores, strict=True)]
+
+
+class Mask:
+    """A boolean variable beside a plain weight, on the same devices, which is True where the weight is kept."""
+
+    def __init__(self, weight: tf.Variable, channel_axes: Sequence[int] = (-1,)) -> None:
+        self.weight, self.channel_axes = weight, channel_axes
+        name = f"{weight.name.partition(':')[0]}/mask"
+        with scope_of(weight), strategy_of(weight).extended.colocate_vars_with(weight):
+            self.variable = tf.Variable(tf.ones(weight.shape, tf.bool), trainable=False, name=name)
+
+    def scores(self, pattern: Pattern) -> np.ndarray:
+        return pattern.scores(_on_host(self.weight), _on_host(self.variable), self.channel_axes)
+
+    def count_pruned(self) -> int:
+        return int(np.count_nonzero(~_on_host(self.variable)))
+
+    def set(self, kept: np.ndarray, followers: Iterable[tf.Variable]) -> int:
+        """Zeroes the rest in the weight and its `followers`, and returns how many that is. For the host."""
+        kept = np.broadcast_to(kept, tuple(self.weight.shape))
+        _assign(self.variable, kept)
+        if pruned := kept.size - int(np.count_nonzero(kept)):
+            for variable in (self.weight, *followers):
+                value = _on_host(variable)
+                _assign(variable, np.where(kept, value, np.zeros((), value.dtype)))
+        return pruned
+
+    def apply(self) -> None:
+        """Zeroes the pruned weights, in the graph. For cross-replica context."""
+        strategy_of(self.weight).extended.update(self.weight, _hold_at_zero, (self.variable,), group=False)
+
+
+def prune(
+    masks: Sequence[Mask],
+    pattern: Pattern,
+    sparsity: float,
+    followers: Callable[[tf.Variable], Iterable[tf.Variable]],
+) -> int:
+    """Brings `masks` to `sparsity` under one threshold, and returns how many weights they prune.
+
+    What is pruned ranks lowest, so it stays pruned unless the sparsity falls, and a repeat changes nothing.
+    """
+    kept = highest([mask.scores(pattern) for mask in masks], sparsity)
+    return sum(mask.set(part, followers(mask.weight)) for mask, part in zip(masks, kept, strict=True))
+
+
+def _on_host(variable: tf.Variable) -> np.ndarray:
+    return np.asarray(copies(variable)[0].numpy())
+
+
+def _assign(variable: tf.Variable, value: np.ndarray) -> None:
+    for part in copies(variable):
+        part.assign(value, read_value=False)
+
+
+def _hold_at_zero(weight: tf.Variable, mask: tf.Variable) -> None:
+    weight.assign(tf.where(mask, weight, tf.zeros((), weight.dtype)), read_value=False)
