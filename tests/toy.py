@@ -58,9 +58,10 @@ def trainer(keras, model_dir=None, *, cls=sk.Trainer, seed=0, stateful=True, **a
     return cls(model_dir=model_dir, **{**settings, **made, **arguments})
 
 
-def saved_state(model_dir):
-    """Every tensor of the newest checkpoint, and the actions' state beside it, as TensorFlow alone reads them."""
+def saved_state(model_dir, step=None):
+    """Every tensor of a checkpoint (the newest), and the actions' state beside it, as TensorFlow alone reads them."""
     prefix = pathlib.Path(tf.train.latest_checkpoint(str(model_dir)))
+    prefix = prefix if step is None else prefix.with_name(f"ckpt-{step}")
     state = {}
     for path in (prefix, prefix.parent / "_stationkeep" / "extras" / f"state.{prefix.name}"):
         reader = tf.train.load_checkpoint(str(path))

@@ -59,16 +59,3 @@ def is_endless(dataset: tf.data.Dataset) -> bool:
     # These stages hide the length of their input, but cannot end it.
     passes_on = stage_name(dataset) not in ("Take", "TakeWhile") and len(dataset._inputs()) == 1
     return passes_on and is_endless(dataset._inputs()[0])
-
-
-def copy_of(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """The same pipeline with random stages of its own; the dataset itself if it cannot be copied."""
-    try:
-        graph = dataset._as_serialized_graph(
-            external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
-        )
-        return tf.data.experimental.from_variant(
-            tf.raw_ops.DatasetFromGraph(graph_def=graph), dataset.element_spec
-        )
-    except tf.errors.OpError:
-        return dataset

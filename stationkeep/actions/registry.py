@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -109,7 +110,7 @@ class Registry:
             action.run = run
             if id(action) not in self._initial:
                 if "state" not in vars(action):  # One in the class's body would be shared by all instances.
-                    action.state = tf.nest.map_structure(lambda leaf: leaf, action.state)
+                    action.state = copy.deepcopy(action.state)
                 action.build(run)
                 self._initial[id(action)] = self._encode(name, action)
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from stationkeep._compat import checkpoints as compat
 from stationkeep._compat.layers import is_variable, keras_of
+from stationkeep._compat.mesh_values import to_host
 from stationkeep._compat.optimizers import plain
 from stationkeep.checkpoints import bundles
 from stationkeep.optimization.adapters import adapt, is_optimizer
@@ -50,7 +51,7 @@ def short_name(name: str) -> str:
 
 def read(variable: tf.Variable) -> tf.Tensor:
     """A variable's value on the host. Later updates leave it intact: the variable copies on write."""
-    value = variable.read_value()
+    value = to_host(variable.read_value())
     with tf.device(bundles.HOST):
         return tf.identity(value)
 
@@ -93,12 +94,21 @@ class LiveGraph:
     def _tie_slots_to_their_variables(self) -> None:
         """Slots that restore by position get an edge to their variable, so that a new order shows."""
         nodes = {id(value.variable): node for node, value in self.values.items()}
+        variables = [value.variable for value in self.values.values() if value.variable is not None]
         for node, optimizer in self.optimizers.items():
-            for position, (_, variable) in enumerate(adapt(optimizer).slot_owners()):
+            for position, (_, variable) in enumerate(adapt(optimizer).slot_owners(variables)):
                 if id(variable) in nodes:
                     self.proto.nodes[node].children.add(
                         node_id=nodes[id(variable)], local_name=f"{SLOT_OWNER}{position}"
                     )
+
+    def values_under(self, node: int) -> list[Value]:
+        reached, queue = {node}, [node]
+        for current in queue:
+            children = {child.node_id for child in self.proto.nodes[current].children} - reached
+            reached |= children
+            queue += children
+        return [value for node, value in self.values.items() if node in reached]
 
     @property
     def only_variables(self) -> bool:

@@ -1,7 +1,7 @@
 """Pairs live variables with saved ones as a restore would, to find what it would get wrong in silence."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from stationkeep._compat import checkpoints as compat
 from stationkeep.checkpoints import bundles
@@ -81,10 +81,11 @@ class Match:
         unused = self._unused(weights_only)
         fresh = not (complete or unused) and all(value.node in self.live.optimizer_nodes for value in missing)
         reordered = [value for node, value in self._reordered.items() if node not in ignored]
-        problems = {
+        problems: dict[str, Sequence[object]] = {
             "Another shape or type": [text for pair in paired if (text := self._difference(*pair))],
             "Not in the checkpoint": [] if fresh else missing,
             "Only in the checkpoint": unused if complete or missing else [],
+            "Under another attribute than when saved": self._renamed_attributes(ignored),
             "In another order than when saved": reordered or self._renamed_in_place(paired),
         }
         found = [f"\n  {title}: {_listed(items)}" for title, items in problems.items() if items]
@@ -119,6 +120,19 @@ class Match:
             reached |= found
         unused = sorted((reached & self.saved.keys()) - set(self.pairs.values()))
         return [self.saved[node] for node in unused if self.saved[node].path != "save_counter"]
+
+    def _renamed_attributes(self, ignored: set[int]) -> list[str]:
+        """Keras would still pair these by position, which is a guess."""
+        renamed = []
+        for node in self.pairs.keys() - ignored - self.live.optimizer_nodes:
+            live = {c.local_name: c.node_id for c in self.live.proto.nodes[node].children}
+            saved = {c.local_name: c.node_id for c in self.proto.nodes[self.pairs[node]].children}
+            gone = {child: name for name, child in saved.items() if name not in live and name.isidentifier()}
+            for name, child in live.items():
+                if name not in saved and name.isidentifier() and self.pairs.get(child) in gone:
+                    held = [value for value in self.live.values_under(child) if value.node not in ignored]
+                    renamed += [f"{value}, whose {name!r} was {gone[self.pairs[child]]!r}" for value in held]
+        return renamed
 
     def _renamed_in_place(self, paired: list[tuple[Value, Value]]) -> list[Value]:
         """Layers pair by their position in a model. If the same names now sit elsewhere, they have moved."""

@@ -1,14 +1,15 @@
 """A dataset as a trainer's replicas receive it."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from stationkeep._compat import data as compat
 from stationkeep.distribute.replicas import Replicas, Shards, rows_in
 
-Data = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
+Data: TypeAlias = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
 
 
 class Feed:
@@ -38,9 +39,20 @@ class Feed:
             f"`{self.name}` is empty: it gave no batch. With `drop_remainder=True`, it needs at least a full one."
         )
 
+    @functools.cached_property
+    def iterator(self) -> tf.data.Iterator:
+        """The one that training reads."""
+        return iter(self.dataset)
+
     def first_batch(self) -> Any:
-        # A shuffled dataset counts its iterators, and gives each another order. A copy keeps a count of its own.
-        for batch in compat.copy_of(self.dataset):
+        """A look ahead. A second iterator would change the order that a seeded shuffle gives the first."""
+        try:
+            position = compat.save_position(self.iterator, exact=False)
+        except tf.errors.OpError:
+            position = None
+        for batch in self.dataset if position is None else self.iterator:
+            if position is not None:
+                compat.load_position(self.iterator, position)
             return batch
         raise self.empty_error()
 

@@ -69,9 +69,13 @@ class TrainLoop:
             results = {name: value for name, value in results.items() if name.startswith("learning_rate")}
         return {**means, **results, "skipped_steps": skipped}, step, has_data, stopped, in_a_row
 
+    def _start_loop(self) -> None:
+        self._tally.start_loop()
+        self._reset_metrics()
+
     def _loop(self, orders: tf.Tensor) -> tf.Tensor:
         steps, is_new = tf.unstack(orders)
-        when(is_new > 0, lambda: (self._tally.start_loop(), self._reset_metrics()))
+        when(is_new > 0, self._start_loop)
 
         def may_go_on(
             done: tf.Tensor, has_data: tf.Tensor, stopped: tf.Tensor, in_a_row: tf.Tensor
@@ -123,6 +127,7 @@ class EvalLoop:
     def _loop(self, iterator: tf.data.Iterator, orders: tf.Tensor) -> tf.Tensor:
         steps, interruptible = tf.unstack(orders)
         before, nothing = self._undo.read(), tf.zeros([2], tf.float64)
+        self._use_saved_statistics()
         self._reset_metrics()
 
         def may_go_on(done: tf.Tensor, has_data: tf.Tensor, stopped: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
@@ -137,6 +142,15 @@ class EvalLoop:
         packed = self._parcel.pack({_STOPPED: stopped, _TALLY: sums, **self._results()})
         self._undo.restore(before)
         return packed
+
+    def _use_saved_statistics(self) -> None:
+        """Each replica has BatchNorm statistics of its own. What is scored has to be what an export holds."""
+        replicas = self._feed.replicas
+        for variable in self._undo.variables if replicas.count > 1 else ():
+            if variable.dtype.is_floating and variable.aggregation != tf.VariableAggregation.SUM:
+                value = variable.read_value()
+                for copy in replicas.components(variable):
+                    copy.assign(value)
 
     def _score(self, shards: Shards) -> tf.Tensor:
         """The batch's rows, and its loss times that."""

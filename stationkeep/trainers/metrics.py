@@ -83,14 +83,14 @@ class Metrics:
     @contextlib.contextmanager
     def noting_updates(self) -> Iterator[set[int]]:
         """Yields the ids of the metrics that get updated, by `update` or by a user's own step."""
-        self._updated = updated = set()
+        updated = self._updated = set[int]()
         with contextlib.ExitStack() as stack:
             for metric in self.named.values():
                 stack.enter_context(_spying_on(metric, updated))
             yield updated
 
     def results(self, reported: set[int]) -> dict[str, tf.Tensor]:
-        results = {}
+        results: dict[str, Any] = {}
         for name, metric in self.named.items():
             if id(metric) in reported:
                 result = metric.result()

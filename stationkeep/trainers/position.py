@@ -23,7 +23,7 @@ class Position:
 
     def __init__(self, feed: Feed, worker: int, warn: Callable[[str], None], *, is_saved: bool) -> None:
         self._feed, self._key, self._warn = feed, f"{worker}/iterator", warn
-        self.iterator = iter(feed.dataset)
+        self.iterator = feed.iterator
         self.drawn = 0
         # Tried in turn: `exact`, then not, since a random map spoils only the exactness. Empty saves nothing.
         self._modes = [True, False] if is_saved else []

@@ -36,7 +36,8 @@ class Program:
         self._train_step, self._train_metrics = self._discover(
             recipe.train_step, recipe.dry_train_step, "train"
         )
-        self._eval_step, self._eval_metrics = recipe.eval_step, set(map(id, recipe.comparing_metrics()))
+        self._eval_step: Callable[[Any], Any] = recipe.eval_step
+        self._eval_metrics = set(map(id, recipe.comparing_metrics()))
         if recipe.eval_feed and recipe.overrides_loss:
             self._eval_step, self._eval_metrics = self._discover(recipe.eval_step, recipe.eval_step, "eval")
         self._check_what_was_found()

@@ -59,7 +59,7 @@ class LooseVariables:
         self._copies = {
             f"{replica} of {replicas.count}/{name}": copy
             for name, variable in (loose | in_checkpoint).items()
-            if replicas.differs_by_replica(variable)
+            if replicas.count > 1  # Keras 3 declares its statistics mirrored, and yet they differ.
             for replica, copy in zip(replicas.ids, replicas.components(variable), strict=True)
         }
 
