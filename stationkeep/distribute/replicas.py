@@ -37,7 +37,19 @@ class Replicas:
         return self.strategy.experimental_local_results(variable)
 
     def differs_by_replica(self, variable: tf.Variable) -> bool:
-        return self.count > 1 and variable.synchronization == tf.VariableSynchronization.ON_READ
+        # Keras 3 declares its statistics mirrored, and yet each replica assigns its own.
+        is_statistic = variable.aggregation == tf.VariableAggregation.NONE and variable.dtype.is_floating
+        return self.count > 1 and (
+            _is_combined_on_read(variable) or (is_statistic and not variable.trainable)
+        )
+
+    def saved_value(self, variable: tf.Variable) -> tf.Tensor:
+        """What the chief reads from a floating-point variable, and so writes to a checkpoint."""
+        value = variable.read_value()
+        if self.workers == 1 or _is_combined_on_read(variable):
+            return value
+        firsts = [value if replica == 0 else tf.zeros_like(value) for replica in self.ids]
+        return self.strategy.reduce("SUM", self._spread(firsts), axis=None)
 
     def split(self, batch: Any) -> Shards:
         """Deals out a global batch's rows, as evenly as they go."""
@@ -103,6 +115,10 @@ def when(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[], 
 def rows_in(batch: Any) -> tf.Tensor:
     leaf = next(leaf for leaf in tf.nest.flatten(batch) if _has_rows(leaf))
     return tf.cast(leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0], tf.int32)
+
+
+def _is_combined_on_read(variable: tf.Variable) -> bool:
+    return variable.synchronization == tf.VariableSynchronization.ON_READ
 
 
 def _has_rows(leaf: Any) -> bool:

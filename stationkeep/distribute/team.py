@@ -116,6 +116,8 @@ class _Workers(Team):
             self._exchange({"failure": reason})
         except WorkerFailed:
             abort()
+            if isinstance(error, tf.errors.AbortedError | tf.errors.UnavailableError):
+                raise  # A step that was cut off has only the symptom to show.
         finally:
             timer.cancel()
 

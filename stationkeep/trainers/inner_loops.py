@@ -148,7 +148,7 @@ class EvalLoop:
         replicas = self._feed.replicas
         for variable in self._undo.variables if replicas.count > 1 else ():
             if variable.dtype.is_floating and variable.aggregation != tf.VariableAggregation.SUM:
-                value = variable.read_value()
+                value = replicas.saved_value(variable)
                 for copy in replicas.components(variable):
                     copy.assign(value)
 

@@ -237,13 +237,21 @@ class OuterLoop(abc.ABC):
         self._is_open, self.is_training, self.requests = True, training, Requests()
         try:
             with self.team.together(), self.writing() if training else contextlib.nullcontext():
-                self.team.meet()  # The chief may have been refused the lock.
+                self._require_same_actions()  # It also tells the others if the chief was refused the lock.
                 self.step = int(self.global_step.numpy())
                 self.prepare()
                 self.step = int(self.global_step.numpy())
                 yield
         finally:
             self._is_open = self.is_training = False
+
+    def _require_same_actions(self) -> None:
+        added = self.team.share([f"{r.name} on {'+'.join(r.phases)}" for r in self.registry.registrations])
+        if other := next((index for index, own in enumerate(added) if own != added[0]), None):
+            raise ValueError(
+                f"Every worker must add the same actions, but the chief has {added[0]} and worker {other} has "
+                f"{added[other]}. To act on the chief alone, test `run.is_chief` inside an `Action`."
+            )
 
     def _advance(self, plan: Plan) -> str | None:
         """One inner loop and its boundary. Returns the outcome if the run ends there."""
@@ -314,6 +322,7 @@ class OuterLoop(abc.ABC):
 
     def _act(self, phase: str, output: Output, *, guards: bool, even_if_not_due: bool = False) -> None:
         for added in self.registry.group(phase, guards=guards):
+            self.team.meet()  # Even reading a variable may be a collective.
             if even_if_not_due or added.cadence.is_due(self.step, output, self.team.from_chief):
                 self.phase = phase
                 added.action(output)
