@@ -67,6 +67,9 @@ class Action:
     def begin(self, run: "Run") -> None:
         """Runs once per `fit` or other outer loop, after the restore."""
 
+    def before_loop(self, run: "Run") -> None:
+        """Runs before each inner loop, whatever `when` says, with the live weights in the model."""
+
     def after_rollback(self, run: "Run") -> None:
         """Runs when a rollback has restored an earlier step."""
 

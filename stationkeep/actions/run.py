@@ -37,6 +37,7 @@ class Loop(Protocol):
     model_dir: str | None
     is_chief: bool
     is_training: bool
+    evaluates: bool
     skipped_in_a_row: int
 
     def checkpoint_steps(self) -> list[int]: ...
@@ -88,6 +89,11 @@ class Run:
     def is_training(self) -> bool:
         """False in a call that only evaluates, which holds no lock on the directory and writes no log."""
         return self._loop.is_training
+
+    @property
+    def evaluates(self) -> bool:
+        """False in a call that trains and never evaluates."""
+        return self._loop.evaluates or not self.is_training
 
     @property
     def skipped_in_a_row(self) -> int:

@@ -62,6 +62,7 @@ class OuterLoop(abc.ABC):
 
     # Whether a loop that a signal cut short can be taken up again.
     resumes_mid_loop = False
+    evaluates = False
     model: Any = None
     optimizer: Any = None
     model_dir: str | None = None
@@ -158,6 +159,7 @@ class OuterLoop(abc.ABC):
     def train(self, plan: Plan) -> str:
         """Trains to the plan's target, and returns the outcome."""
         outcome = None
+        self.evaluates = plan.eval_steps is not None
         self.eval_steps = -1 if plan.eval_steps is None else plan.eval_steps
         with self._signals.held(self.interrupt), self._opened(training=True):
             sinks = self.sinks() if self.is_chief else []
@@ -274,6 +276,9 @@ class OuterLoop(abc.ABC):
 
     def _train(self, plan: Plan) -> bool:
         """Runs an inner loop, the guards and the train actions. Returns whether the data ran out."""
+        for action in self.registry.with_hook("before_loop"):
+            self.team.meet()
+            action.before_loop(self.run)
         marks, start, began = self.marks, self.step, time.perf_counter()
         # A loop that a signal cut short may have been at its very end.
         after = start - (marks.loop_start is not None)
