@@ -1,3 +1,7 @@
+from . import conditional_action as conditional_action
+from . import export_saved_model as export_saved_model
+from . import new_best_metric as new_best_metric
+from . import save_checkpoint_if_preempted as save_checkpoint_if_preempted
 from .base import Action as Action
 from .conditional_action import ConditionalAction as ConditionalAction
 from .early_stopping import EarlyStopping as EarlyStopping

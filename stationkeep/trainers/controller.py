@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from stationkeep import _checks
+from stationkeep._compat.layers import is_variable
+from stationkeep._compat.optimizers import plain
 from stationkeep.actions.registry import ActionFn
 from stationkeep.checkpoints import bundles, files
 from stationkeep.distribute.team import team_of
 from stationkeep.reporting.summary_manager import SummaryManager, SummaryManagerInterface
+from stationkeep.trainers.arrivals import arrivals
 from stationkeep.trainers.managed import Adoption
 from stationkeep.trainers.outer_loop import Plan
 from stationkeep.trainers.runner import AbstractEvaluator, AbstractTrainer, Output
@@ -36,7 +39,7 @@ class Controller:
         enable_async_checkpointing: Has no effect: checkpoints are always written in the background.
         summary_interval: Records the `tf.summary` calls inside the training step at multiples of this step.
         summary_dir: Where training summaries go. None writes none.
-        eval_summary_dir: Where evaluation summaries go. None writes none.
+        eval_summary_dir: Where evaluation summaries go. By default, `summary_dir`.
         summary_manager: Takes the place of `summary_dir`.
         eval_summary_manager: Takes the place of `eval_summary_dir`.
     """
@@ -61,7 +64,7 @@ class Controller:
     ) -> None:
         if trainer is None and evaluator is None:
             raise ValueError("A `Controller` needs a `trainer`, an `evaluator` or both. Both are None.")
-        if not isinstance(global_step, tf.Variable):
+        if not is_variable(global_step):
             raise ValueError(f"`global_step` must be a `tf.Variable`. Received: {global_step!r}")
         if trainer is not None and not callable(steps_per_loop):
             steps_per_loop = _checks.integer("steps_per_loop", steps_per_loop, minimum=1)
@@ -72,11 +75,13 @@ class Controller:
                 )
         if trainer is not None and summary_interval is not None:
             _checks.integer("summary_interval", summary_interval, minimum=1)
+        global_step = plain(global_step)
         self.global_step, self.trainer, self.evaluator = global_step, trainer, evaluator
         self.strategy = strategy or tf.distribute.get_strategy()
         self.train_actions, self.eval_actions = list(train_actions or ()), list(eval_actions or ())
         self.checkpoint_manager, self.summary_interval = checkpoint_manager, summary_interval
         self._steps_per_loop = steps_per_loop
+        eval_summary_dir = eval_summary_dir or summary_dir
         if not team_of(self.strategy).is_chief:
             summary_dir = eval_summary_dir = None
         self.summary_manager = summary_manager or SummaryManager(summary_dir, tf.summary.scalar, global_step)
@@ -142,18 +147,21 @@ class Controller:
         action requests a stop.
         """
         self._require("evaluator", "evaluate_continuously")
-        directory, output = self._adoption("evaluate_continuously").keeper.directory.path, None
+        directory, output = self._adoption("evaluate_continuously").keeper.directory, None
         with self._outer_loop.reading():
-            for prefix in tf.train.checkpoints_iterator(directory, timeout=timeout, timeout_fn=timeout_fn):
-                try:
-                    self.restore_checkpoint(prefix)
-                except bundles.Damaged as error:
-                    self._outer_loop.warn(f"Passing over a checkpoint: {error}")
-                    continue
+            for _ in arrivals(directory, self._restores, timeout, timeout_fn):
                 output = self.evaluate(steps)
                 if self._outer_loop.requests.stop is not None:
                     break
         return output
+
+    def _restores(self, prefix: str) -> bool:
+        try:
+            self.restore_checkpoint(prefix)
+        except (bundles.Damaged, tf.errors.NotFoundError) as error:  # The writer may delete it meanwhile.
+            self._outer_loop.warn(f"Passing over a checkpoint: {error}")
+            return False
+        return True
 
     def restore_checkpoint(self, checkpoint_path: files.PathLike | None = None) -> str | None:
         """Restores a checkpoint, by default the newest that verifies, and returns its path.
@@ -171,6 +179,7 @@ class Controller:
                         adoption.keeper.restore(restored := files.normalize(checkpoint_path))
                 except bundles.Damaged as error:
                     raise bundles.Damaged(f"{restored} cannot be restored: {error}.") from error
+                adoption.note_restore(restored)
         if not loop.is_training:
             loop.step = int(self.global_step.numpy())
         return restored
@@ -189,8 +198,9 @@ class Controller:
 
     def _adoption(self, method: str) -> Adoption:
         self._require("checkpoint_manager", method)
-        assert self._outer_loop.adoption is not None
-        return self._outer_loop.adoption
+        adoption = self._outer_loop.adopted()
+        assert adoption is not None
+        return adoption
 
 
 def _count(name: str, value: object, minimum: int) -> int:

@@ -15,34 +15,46 @@ class Adoption:
 
     Args:
         in_run: Whether an outer loop is training now.
+        note_restore: Is told the prefix of each checkpoint that was restored.
     """
 
     def __init__(
-        self, manager: tf.train.CheckpointManager, keeper: Keeper, in_run: Callable[[], bool]
+        self,
+        manager: tf.train.CheckpointManager,
+        keeper: Keeper,
+        in_run: Callable[[], bool],
+        note_restore: Callable[[str], None],
     ) -> None:
-        self.keeper, self._manager, self._in_run = keeper, manager, in_run
+        self.keeper, self.manager, self._in_run, self.note_restore = keeper, manager, in_run, note_restore
         self._fields = ManagerFields(manager)
         if not isinstance(manager, _Adopted):
             base = type(manager)
             # A subclass's own methods stay in front, and reach these through `super()`.
             bases = (_Adopted,) if base is tf.train.CheckpointManager else (base, _Adopted)
             manager.__class__ = type(base.__name__, bases, {})
-        manager.stationkeep_adoption = self
+        self.claim()
+
+    def claim(self) -> None:
+        """Controllers may share a manager. It answers for the one that was used last."""
+        self.manager.stationkeep_adoption = self
 
     def _counted_step(self) -> int | None:
         counter = self._fields.step_counter
-        return None if self._manager.checkpoint_interval is None or counter is None else int(counter.numpy())
+        return None if self.manager.checkpoint_interval is None or counter is None else int(counter.numpy())
 
     def interval_has_passed(self) -> bool:
         step, last = self._counted_step(), self._fields.last_saved_step
-        return step is not None and (last is None or step >= last + self._manager.checkpoint_interval)
+        if step is None or last is None:
+            return step is not None
+        # A step that was set back must not go unsaved until it has caught up.
+        return not last <= step < last + self.manager.checkpoint_interval
 
     def restart_interval(self) -> None:
         self._fields.last_saved_step = self._counted_step()
 
     def start_save(self, number: Any) -> tuple[str, list[str]]:
         """Returns the checkpoint's name, and whatever is not finite and so prevents it."""
-        count = self._manager.checkpoint.save_counter.assign_add(1)
+        count = self.manager.checkpoint.save_counter.assign_add(1)
         name = f"{self._fields.name}-{int(count if number is None else number)}"
         spoiled = self.keeper.save(name)
         if not spoiled:
@@ -68,6 +80,7 @@ class Adoption:
             prefix = self.keeper.resume(in_run=self._in_run())
         if prefix is not None:
             self.restart_interval()
+            self.note_restore(prefix)
         elif self._fields.init_fn is not None:
             self._fields.init_fn()
         return prefix

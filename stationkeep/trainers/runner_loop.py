@@ -1,5 +1,6 @@
 """The outer loop over a user's own runners, with Orbit's timing of loops, summaries and checkpoints."""
 
+import contextlib
 import logging
 import os
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ import tensorflow as tf
 
 from stationkeep import _checks
 from stationkeep._compat.checkpoints import ManagerFields
-from stationkeep.actions.base import Output
+from stationkeep.actions.base import Action, Output
 from stationkeep.actions.registry import Registration
 from stationkeep.actions.run import Rollback
 from stationkeep.checkpoints import files
@@ -18,6 +19,7 @@ from stationkeep.reporting import events, wording
 from stationkeep.reporting.reporter import Event, Sink
 from stationkeep.trainers.common import get_value
 from stationkeep.trainers.keeper import Keeper
+from stationkeep.trainers.late_layers import LateLayers
 from stationkeep.trainers.learning_rates import LearningRates
 from stationkeep.trainers.managed import Adoption
 from stationkeep.trainers.outer_loop import InnerLoop, OuterLoop
@@ -47,16 +49,32 @@ class RunnerLoop(OuterLoop):
         self.adoption: Adoption | None = None
         self.last_evaluation: Output | None = None
         self._registered: dict[tuple[str, int, int], Registration] = {}
+        self._late_layers: LateLayers | None = None
         manager = controller.checkpoint_manager
         holders = (controller.trainer, controller.evaluator, manager and manager.checkpoint)
         self.model, self.optimizer = (
             next((found for holder in holders if (found := getattr(holder, name, None)) is not None), None)
             for name in ("model", "optimizer")
         )
+        self.adopted()
         with self.strategy.scope():
-            if manager is not None:
-                self._adopt(manager)
             self._register_actions()
+
+    def adopted(self) -> Adoption | None:
+        """Takes charge of the controller's present manager."""
+        manager = self._controller.checkpoint_manager
+        if manager is None:
+            self.adoption = self.keeper = self.model_dir = self._late_layers = None
+        elif self.adoption is None or self.adoption.manager is not manager:
+            with self.strategy.scope():
+                self._adopt(manager)
+        else:
+            self.adoption.claim()
+        return self.adoption
+
+    def writing(self) -> contextlib.AbstractContextManager[Any]:
+        self.adopted()
+        return super().writing()
 
     def _adopt(self, manager: tf.train.CheckpointManager) -> None:
         fields = ManagerFields(manager)
@@ -74,11 +92,27 @@ class RunnerLoop(OuterLoop):
             rates = LearningRates(list(store.graph().optimizers.values()), self.warn, cure)
             self.keeper.parts |= {"actions": self.registry, "learning_rates": rates}
         store.note_what_is_finite()
-        self.adoption = Adoption(manager, self.keeper, lambda: self.is_training)
+        self._late_layers = LateLayers(store, self.strategy, self.global_step, self.warn)
+        self.adoption = Adoption(manager, self.keeper, lambda: self.is_training, self._note_restore)
+
+    def _note_restore(self, prefix: str) -> None:
+        assert self.keeper is not None and self._late_layers is not None
+        graph = self.keeper.store.graph()
+        self._late_layers.note_restore(prefix, graph)
+        holds_step = any(value.variable is self.global_step for value in graph.values.values())
+        if self._controller.trainer is not None and not holds_step:
+            self.warn(
+                f"{prefix} was restored, but the manager's checkpoint does not hold `global_step`, so training "
+                f"counts on from step {int(self.global_step.numpy())} and reuses checkpoints' names. Assign the "
+                "step now, and add `global_step=` to the `tf.train.Checkpoint` of a new run."
+            )
 
     def _register_actions(self) -> None:
         lists = {"train": self._controller.train_actions, "eval": self._controller.eval_actions}
         listed = {(on, i, id(action)): action for on in lists for i, action in enumerate(lists[on])}
+        for (_, index, _), action in list(listed.items()):  # One that needs both outputs may be listed once.
+            needed = action.on if isinstance(action, Action) and isinstance(action.on, tuple) else ()
+            listed |= {(on, index, id(action)): action for on in needed if action not in lists[on]}
         if listed.keys() != self._registered.keys():
             self.registry.replace([])
             self._registered = {key: self.registry.add(action, on=key[0]) for key, action in listed.items()}
@@ -90,6 +124,7 @@ class RunnerLoop(OuterLoop):
         self.registry.build(self.run)
 
     def prepare(self) -> None:
+        self.adopted()
         with self.strategy.scope():
             self._register_actions()
         if self.is_training and self.keeper and self.team.from_chief(self.keeper.directory.was_overtaken):
@@ -97,7 +132,11 @@ class RunnerLoop(OuterLoop):
                 f"Another run has written to {self.model_dir} since this one restored; resuming from that."
             )
             with self.strategy.scope():
-                self.keeper.resume()
+                if self.adoption and (prefix := self.keeper.resume()):
+                    self.adoption.restart_interval()
+                    self._note_restore(prefix)
+        if self.is_training and self._late_layers:
+            self._late_layers.load("train", self._call_trainer)
 
     def sinks(self) -> list[Sink]:
         if self.model_dir is None:
@@ -108,13 +147,25 @@ class RunnerLoop(OuterLoop):
     def loop_end(self, step: int) -> int:
         return step + _checks.integer("steps_per_loop", get_value(self._controller.steps_per_loop), minimum=1)
 
-    def inner_loop(self, steps: int) -> InnerLoop:
+    def _call_trainer(self, steps: int) -> Output | None:
         controller = self._controller
         interval = controller.summary_interval
         is_recorded = (lambda: tf.equal(self.global_step % interval, 0)) if interval else False
         assert controller.trainer is not None
         with controller.summary_manager.summary_writer().as_default(), tf.summary.record_if(is_recorded):
-            output = controller.trainer.train(tf.constant(steps, tf.int32))
+            return controller.trainer.train(tf.constant(steps, tf.int32))
+
+    def _call_evaluator(self, steps: int) -> Output | None:
+        controller = self._controller
+        if controller.evaluator is None:
+            raise ValueError("`evaluator` is required to evaluate, and this `Controller` has none.")
+        with controller.eval_summary_manager.summary_writer().as_default():
+            return controller.evaluator.evaluate(tf.constant(steps, tf.int32))
+
+    def inner_loop(self, steps: int) -> InnerLoop:
+        output = self._call_trainer(steps)
+        self.adopted()
+        self.marks.evaluated_at = None  # A step that was set back by hand comes round again.
         step = int(self.global_step.numpy())
         if step <= self.step:
             raise RuntimeError(
@@ -127,11 +178,9 @@ class RunnerLoop(OuterLoop):
         return InnerLoop({} if output is None else output, step)
 
     def evaluation_loop(self, steps: int) -> Output:
-        controller = self._controller
-        if controller.evaluator is None:
-            raise ValueError("`evaluator` is required to evaluate, and this `Controller` has none.")
-        with controller.eval_summary_manager.summary_writer().as_default():
-            output = controller.evaluator.evaluate(tf.constant(steps, tf.int32))
+        if self._late_layers:
+            self._late_layers.load("eval", self._call_evaluator)
+        output = self._call_evaluator(steps)
         self._check_late_variables()
         return {} if output is None else output
 

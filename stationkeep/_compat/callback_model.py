@@ -1,0 +1,35 @@
+"""What Keras callbacks expect of a model that was compiled and is inside `fit`."""
+
+from typing import Any
+
+import numpy as np
+
+from stationkeep._compat.checkpoints import undistributed_variable
+
+
+class CallbackModel:
+    """Stands for a model, which stays uncompiled: an optimizer set on it would be saved and exported with it."""
+
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        # tf_keras's `TensorBoard` takes the step of its batch summaries from the counter.
+        counter = undistributed_variable(np.int64(0))
+        vars(self).update(_wrapped=model, _train_counter=counter, optimizer=optimizer, stop_training=False)
+
+    def count_steps(self, step: int) -> None:
+        self._train_counter.assign(step)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._wrapped)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._wrapped, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self._wrapped, name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapped(*args, **kwargs)

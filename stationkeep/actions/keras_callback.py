@@ -1,0 +1,172 @@
+"""Runs a Keras callback as an action."""
+
+import re
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat.callback_model import CallbackModel
+from stationkeep._compat.layers import is_variable, keras_of
+from stationkeep._compat.optimizers import plain
+from stationkeep.actions.base import Action, Output
+from stationkeep.actions.callback_memory import CallbackMemory
+from stationkeep.actions.run import Run
+from stationkeep.checkpoints.graph import read
+from stationkeep.optimization.adapters import adapt, is_optimizer
+from stationkeep.reporting import values
+
+_KERAS_NAMES = {"training_loss": "loss", "validation_loss": "loss"}
+# Keras 3 asks the compiled metrics which way is better, and this model has none.
+_MODES = {
+    "max": re.compile(r"(^|_)(acc|accuracy|auc|precision|recall|f1_score|iou)$"),
+    "min": re.compile(r"(^|_)(loss|error|mae|mse|rmse|crossentropy)$"),
+}
+
+
+class KerasCallback(Action):
+    """Runs a tf_keras or Keras 3 callback. An epoch ends with each evaluation, or each loop if there are none.
+
+    ```python
+    trainer.add_action(actions.KerasCallback(keras.callbacks.ReduceLROnPlateau(patience=2)))
+    ```
+
+    The logs have Keras's names, such as `loss` and `val_loss`. The train batch hooks fire once per inner loop,
+    and the test batch hooks never. Attributes that hold JSON values, variables or a list of weights are saved
+    and rolled back with the run. With an averaging optimizer, `on_epoch_end` sees the averages that were scored.
+    """
+
+    on = ("train", "eval")
+
+    def __init__(self, callback: Any) -> None:
+        if not keras_of(callback, "Callback"):
+            raise TypeError(f"`callback` must be an instance of a Keras `Callback`. Received: {callback!r}")
+        self.callback = callback
+        self.__name__ = f"KerasCallback({type(callback).__name__})"
+        self.state = {
+            "epoch": 0,
+            # The steps taken in this epoch; None between two epochs.
+            "steps": None,
+            "loop_start": None,
+            "sums": {},
+            "attributes": {},
+            "weights": {},
+            "variables": {name: value for name, value in vars(callback).items() if is_variable(value)},
+        }
+        self._memory = CallbackMemory(callback)
+        self._logs: Output = {}
+        self._has_begun = False
+
+    def build(self, run: Run) -> None:
+        ours, theirs = keras_of(self.callback, "Callback"), keras_of(run.model, "Layer")
+        if theirs not in (None, ours):
+            raise ValueError(
+                f"The model is from {theirs} and the callback from {ours}. Take both from one Keras."
+            )
+        self._model = CallbackModel(run.model, run.optimizer)
+        if ours == "keras" and getattr(self.callback, "mode", None) == "auto":
+            monitor = getattr(self.callback, "monitor", "")
+            self.callback.mode = next((mode for mode in _MODES if _MODES[mode].search(monitor)), "auto")
+
+    def begin(self, run: Run) -> None:
+        callback, state = self.callback, self.state
+        callback.set_params({"epochs": None, "steps": None, "verbose": 0})
+        callback.set_model(self._model)
+        if not run.is_training:
+            return
+        if state["epoch"] or state["steps"] is not None:
+            self._begin_again(run)
+        else:
+            callback.on_train_begin({})
+        self._has_begun = True
+        self._memory.recall(state)
+
+    def _begin_again(self, run: Run) -> None:
+        """Repeats the hooks that open files and start timers. What they set was already set the first time."""
+        callback, state = self.callback, self.state
+        if keras_of(callback, "CSVLogger"):
+            callback.append = True  # It would erase the earlier epochs.
+        rates = [adapt(o).learning_rate_variable for o in tf.nest.flatten(run.optimizer) if is_optimizer(o)]
+        kept = [(v, read(plain(v))) for v in state["variables"].values()]
+        kept += [(rate, read(rate)) for rate in rates if rate is not None]
+        callback.on_train_begin({})
+        if state["steps"] is not None:
+            callback.on_epoch_begin(state["epoch"], {})
+        if state["loop_start"] is not None:
+            callback.on_train_batch_begin(state["steps"], {})
+        for variable, value in kept:
+            variable.assign(value)
+
+    def after_rollback(self, run: Run) -> None:
+        self._memory.recall(self.state)
+
+    def before_loop(self, run: Run) -> None:
+        state = self.state
+        self._open_epoch()
+        if state["loop_start"] is None:
+            state["loop_start"] = run.step
+            self.callback.on_train_batch_begin(state["steps"], {})
+        self._settle()
+
+    def __call__(self, output: Output) -> None:
+        run = self.run
+        logs = {_KERAS_NAMES.get(name, name): value for name, value in values.scalars(values.plain(output))}
+        self._model.count_steps(run.step)
+        if run.phase == "eval":
+            self.callback.on_test_begin({})
+            self.callback.on_test_end(dict(logs))
+        if not run.is_training:
+            return
+        self._open_epoch()
+        if run.phase == "eval":
+            self._close_epoch(
+                output, {f"val_{name.removeprefix('val_')}": logs[name] for name in logs}, "val_"
+            )
+        else:
+            self._close_loop(logs)
+            if not run.evaluates:
+                self._close_epoch(output, {}, "")
+        self._settle()
+
+    def end(self, outcome: str) -> None:
+        if self._has_begun:
+            self._has_begun = False
+            self.callback.on_train_end(self._logs)
+
+    def _open_epoch(self) -> None:
+        if self.state["steps"] is None:
+            self.state["steps"] = 0
+            self.callback.on_epoch_begin(self.state["epoch"], {})
+
+    def _close_loop(self, logs: Output) -> None:
+        state = self.state
+        steps = 0 if state["loop_start"] is None else self.run.step - state["loop_start"]
+        state["steps"], state["loop_start"] = state["steps"] + steps, None
+        applied = steps - logs.pop("skipped_steps", 0)
+        for name, value in logs.items():
+            if name.startswith("learning_rate"):  # Keras logs the last one.
+                state["sums"][name] = [value, 1]
+            elif applied > 0:
+                total, count = state["sums"].get(name, (0.0, 0))
+                state["sums"][name] = [total + value * applied, count + applied]
+        self.callback.on_train_batch_end(state["steps"] - 1, self._means())
+
+    def _means(self) -> Output:
+        return {name: total / count for name, (total, count) in self.state["sums"].items()}
+
+    def _close_epoch(self, output: Output, scores: Output, prefix: str) -> None:
+        given = self._means() | scores
+        self._logs = logs = dict(given)
+        self.callback.on_epoch_end(self.state["epoch"], logs)
+        # A callback may compute a metric for the next one to monitor.
+        output |= {
+            name.removeprefix(prefix): logs[name]
+            for name in logs
+            if name not in given and name.startswith(prefix)
+        }
+        self.state.update(epoch=self.state["epoch"] + 1, steps=None, loop_start=None, sums={})
+
+    def _settle(self) -> None:
+        self._memory.record(self.state)
+        if self._model.stop_training:
+            self._model.stop_training = False
+            self.run.request_stop(f"{type(self.callback).__name__} set `stop_training`")
