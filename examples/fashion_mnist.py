@@ -87,9 +87,13 @@ def _scaled(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]
 
 
 def train_batches(split: Split, seed: int) -> tf.data.Dataset:
-    """Endless. A checkpoint holds the shuffle buffer, so this shuffles indices and not images."""
+    """Endless. Each epoch permutes the indices: a checkpoint would have to hold all of a shuffle buffer."""
     images, labels = map(tf.constant, split)
-    indices = tf.data.Dataset.range(len(labels)).shuffle(len(labels), seed=seed).repeat().batch(BATCH)
+
+    def order(epoch: tf.Tensor) -> tf.Tensor:
+        return tf.random.experimental.stateless_shuffle(tf.range(len(split.labels)), seed=[seed, epoch])
+
+    indices = tf.data.Dataset.counter().map(order).unbatch().batch(BATCH)
     return indices.map(lambda rows: _scaled(tf.gather(images, rows), tf.gather(labels, rows)))
 
 

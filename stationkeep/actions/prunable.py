@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import inspect
 import pathlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ _NAMES_SHOWN = 20
 class Prunable:
     # Its attribute path, which is the same in every process. Automatic names are not.
     path: str
-    # As Keras names it, such as "hidden/kernel".
+    # As Keras names it, such as "hidden/kernel"; its path if nobody named it.
     name: str
     # The model's own object, which may wrap a plain variable.
     variable: Any
@@ -37,7 +38,7 @@ class Prunable:
         )
 
     def answers_to(self, name: str) -> bool:
-        if any(pathlib.PurePosixPath(own).match(name) for own in (self.name, self.path)):
+        if pathlib.PurePosixPath(self.name).match(name):
             return True
         return self.is_kernel and any(fnmatch.fnmatchcase(layer, name) for layer in self.layer_names)
 
@@ -107,10 +108,10 @@ def _weights_of(model: Any) -> list[Prunable]:
         key, weight = id(plain(variable)), plain(variable)
         if (key in trainable or key in owners) and weight.dtype.is_floating and weight.shape.num_elements():
             name = getattr(variable, "path", variable.name).partition(":")[0]
+            path = path.removeprefix("model/")
+            name = path if re.search(r"(^|/)[Vv]ariable(_\d+)?$", name) else name
             axes = _channel_axes(owners.get(key), name)
-            item = Prunable(
-                path.removeprefix("model/"), name, variable, key in trainable, layer_names.get(key, ()), axes
-            )
+            item = Prunable(path, name, variable, key in trainable, layer_names.get(key, ()), axes)
             found.setdefault(key, item)
     return list(found.values())
 

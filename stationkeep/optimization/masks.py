@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,11 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep._compat.optimizers import strategy_of
-from stationkeep.optimization.variables import copies, scope_of
+from stationkeep.optimization.variables import compiled, copies, scope_of
 
 _CHANNELS = "channels"
 # Scores outside every magnitude: of what is pruned already, and of what has to stay.
 _PRUNED, _PROTECTED = -1.0, np.inf
+# From this size on, XLA's pass in place halves the cost of masking. Below it, calling XLA costs more.
+_FUSED_SIZE = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +121,11 @@ class Mask:
 
     def apply(self) -> None:
         """Zeroes the pruned weights, in the graph. For cross-replica context."""
-        strategy_of(self.weight).extended.update(self.weight, _hold_at_zero, (self.variable,), group=False)
+        # XLA is not in every platform's build, and DTensor has to see each operation to split it.
+        can_fuse = sys.platform == "linux" and getattr(self.weight, "layout", None) is None
+        is_large = self.weight.shape.num_elements() >= _FUSED_SIZE
+        hold = _fused_hold_at_zero if can_fuse and is_large else _hold_at_zero
+        strategy_of(self.weight).extended.update(self.weight, hold, (self.variable,), group=False)
 
 
 def prune(
@@ -146,3 +153,6 @@ def _assign(variable: tf.Variable, value: np.ndarray) -> None:
 
 def _hold_at_zero(weight: tf.Variable, mask: tf.Variable) -> None:
     weight.assign(tf.where(mask, weight, tf.zeros((), weight.dtype)), read_value=False)
+
+
+_fused_hold_at_zero = compiled(_hold_at_zero, jit_compile=True)
