@@ -41,7 +41,8 @@ class Bundle:
         if not files.exists(f"{prefix}.index"):
             raise Damaged("its index file is missing")
         try:
-            reader = tf.train.load_checkpoint(prefix)
+            # Not `tf.train.load_checkpoint`, which takes a prefix on ram:// for a directory.
+            reader = tf.compat.v1.train.NewCheckpointReader(prefix)
             self.shapes: dict[str, list[int]] = reader.get_variable_to_shape_map()
             self.dtypes: dict[str, tf.DType] = reader.get_variable_to_dtype_map()
         except tf.errors.PermissionDeniedError:
