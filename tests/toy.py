@@ -75,7 +75,8 @@ def assert_same_state(first, second, *, ignore=()):
     """Bit for bit. Each is a run's directory or its `saved_state`. `ignore` leaves out actions by name."""
     first, second = (dict(run) if isinstance(run, dict) else saved_state(run) for run in (first, second))
     states = [
-        {k: v for k, v in (run.pop("actions") or {}).items() if k not in ignore} for run in (first, second)
+        {k: v for k, v in (run.pop("actions") or {}).items() if v and k not in ignore}
+        for run in (first, second)
     ]
     assert states[0] == states[1]
     assert first.keys() == second.keys()

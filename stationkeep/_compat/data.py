@@ -23,6 +23,10 @@ def load_position(iterator: tf.data.Iterator, position: tf.Tensor) -> None:
     tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=state)
 
 
+def restart(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
+    tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=iterator._iterator_resource)
+
+
 def stages(dataset: tf.data.Dataset) -> Iterator[Any]:
     """Every transformation and source of a pipeline, the last one first."""
     yield dataset

@@ -44,6 +44,15 @@ def values_of(graph: compat.TrackableObjectGraph) -> dict[int, Value]:
     }
 
 
+def reached_from(graph: compat.TrackableObjectGraph, start: int, avoiding: Collection[int]) -> set[int]:
+    reached, queue = {start}, [start]
+    for node in queue:
+        children = {c.node_id for c in graph.nodes[node].children if c.node_id not in avoiding} - reached
+        reached |= children
+        queue += children
+    return reached
+
+
 def short_name(name: str) -> str:
     """A variable's name as `layer/variable`."""
     return "/".join(name.partition(":")[0].split("/")[-2:])
@@ -79,11 +88,7 @@ class LiveGraph:
 
     def _owned_by(self, owners: Collection[int]) -> set[int]:
         """The nodes that the root reaches only through `owners`, and the owners' slots."""
-        reached, queue = {0}, [0]
-        for node in queue:
-            children = {child.node_id for child in self.proto.nodes[node].children} - reached - set(owners)
-            reached |= children
-            queue += children
+        reached = reached_from(self.proto, 0, avoiding=owners)
         slots = {s.slot_variable_node_id: n for n, p in enumerate(self.proto.nodes) for s in p.slot_variables}
         return {
             node
@@ -101,14 +106,6 @@ class LiveGraph:
                     self.proto.nodes[node].children.add(
                         node_id=nodes[id(variable)], local_name=f"{SLOT_OWNER}{position}"
                     )
-
-    def values_under(self, node: int) -> list[Value]:
-        reached, queue = {node}, [node]
-        for current in queue:
-            children = {child.node_id for child in self.proto.nodes[current].children} - reached
-            reached |= children
-            queue += children
-        return [value for node, value in self.values.items() if node in reached]
 
     @property
     def only_variables(self) -> bool:

@@ -1,11 +1,11 @@
 """Pairs live variables with saved ones as a restore would, to find what it would get wrong in silence."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from stationkeep._compat import checkpoints as compat
 from stationkeep.checkpoints import bundles
-from stationkeep.checkpoints.graph import SLOT_OWNER, LiveGraph, Value, values_of
+from stationkeep.checkpoints.graph import SLOT_OWNER, LiveGraph, Value, reached_from, values_of
 
 # Where Keras keeps a compiled model's optimizer and metrics, which are not part of its weights.
 _COMPILED_EDGES = ("optimizer", "keras_api")
@@ -29,19 +29,28 @@ class Match:
         self._pair_slots()
 
     def _pair_children(self) -> None:
-        queue, taken = [0], {0}
+        """The model pairs by its own paths. An optimizer's list of variables would pair it by position."""
+        optimizers = self.live.optimizers
+        self._pair_from([0], avoiding=optimizers, off_limits=set())
+        paired = [node for node in optimizers if node in self.pairs]
+        in_model = reached_from(self.proto, 0, avoiding={self.pairs[node] for node in paired})
+        self._pair_from(paired, avoiding=(), off_limits=in_model)
+
+    def _pair_from(self, queue: list[int], avoiding: Collection[int], off_limits: set[int]) -> None:
+        taken = set(self.pairs.values())
         for node in queue:
             saved_children = {c.local_name: c.node_id for c in self.proto.nodes[self.pairs[node]].children}
-            for child in self.live.proto.nodes[node].children:
+            for child in () if node in avoiding else self.live.proto.nodes[node].children:
                 partner = saved_children.get(child.local_name)
                 if partner is None or self.pairs.get(child.node_id) == partner:
                     continue
-                if child.node_id not in self.pairs and partner not in taken:
+                if child.node_id in self.pairs or partner in taken:
+                    if child.node_id in self.live.values:
+                        self._reordered[child.node_id] = self.live.values[child.node_id]
+                elif partner not in off_limits and not child.local_name.startswith(SLOT_OWNER):
                     self.pairs[child.node_id] = partner
                     taken.add(partner)
                     queue.append(child.node_id)
-                elif child.node_id in self.live.values:
-                    self._reordered[child.node_id] = self.live.values[child.node_id]
 
     def _pair_slots(self) -> None:
         for node, partner in list(self.pairs.items()):
@@ -76,6 +85,7 @@ class Match:
         values = [
             v for node, v in self.live.values.items() if node not in ignored and v.path != "save_counter"
         ]
+        values.sort(key=lambda value: value.node in self.live.optimizer_nodes)  # The cause comes first.
         paired = [(value, partner) for value in values if (partner := self.partner(value))]
         missing = [value for value in values if not self.partner(value)]
         unused = self._unused(weights_only)
@@ -85,7 +95,6 @@ class Match:
             "Another shape or type": [text for pair in paired if (text := self._difference(*pair))],
             "Not in the checkpoint": [] if fresh else missing,
             "Only in the checkpoint": unused if complete or missing else [],
-            "Under another attribute than when saved": self._renamed_attributes(ignored),
             "In another order than when saved": reordered or self._renamed_in_place(paired),
         }
         found = [f"\n  {title}: {_listed(items)}" for title, items in problems.items() if items]
@@ -120,19 +129,6 @@ class Match:
             reached |= found
         unused = sorted((reached & self.saved.keys()) - set(self.pairs.values()))
         return [self.saved[node] for node in unused if self.saved[node].path != "save_counter"]
-
-    def _renamed_attributes(self, ignored: set[int]) -> list[str]:
-        """Keras would still pair these by position, which is a guess."""
-        renamed = []
-        for node in self.pairs.keys() - ignored - self.live.optimizer_nodes:
-            live = {c.local_name: c.node_id for c in self.live.proto.nodes[node].children}
-            saved = {c.local_name: c.node_id for c in self.proto.nodes[self.pairs[node]].children}
-            gone = {child: name for name, child in saved.items() if name not in live and name.isidentifier()}
-            for name, child in live.items():
-                if name not in saved and name.isidentifier() and self.pairs.get(child) in gone:
-                    held = [value for value in self.live.values_under(child) if value.node not in ignored]
-                    renamed += [f"{value}, whose {name!r} was {gone[self.pairs[child]]!r}" for value in held]
-        return renamed
 
     def _renamed_in_place(self, paired: list[tuple[Value, Value]]) -> list[Value]:
         """Layers pair by their position in a model. If the same names now sit elsewhere, they have moved."""

@@ -116,6 +116,7 @@ class Position:
         try:
             compat.load_position(self.iterator, saved)
         except tf.errors.OpError:
+            compat.restart(self.iterator, self._feed.dataset)  # The failure has left it at an end.
             return False
         return True
 

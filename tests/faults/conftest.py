@@ -39,4 +39,6 @@ def runs(request, tmp_path_factory):
     protected(keras, root / "unbroken").fit(40, eval_interval=10)
     protected(keras, root / "halfway").fit(20, eval_interval=10)
     trainer = protected(keras, root / "resumed", seed=7)
-    return Runs(request.param, keras, toy.saved_state(root / "unbroken"), root / "halfway", root / "resumed", trainer)
+    return Runs(
+        request.param, keras, toy.saved_state(root / "unbroken"), root / "halfway", root / "resumed", trainer
+    )

@@ -73,7 +73,9 @@ def test_with_no_readable_checkpoint_nothing_starts_and_nothing_is_deleted(runs)
 
 @pytest.mark.filterwarnings("ignore:.*ledger.json is damaged")
 @pytest.mark.parametrize("name", ["checkpoint", "_stationkeep/ledger.json"])
-@pytest.mark.parametrize("damage", [pathlib.Path.unlink, lambda path: path.write_bytes(b"")], ids=["missing", "empty"])
+@pytest.mark.parametrize(
+    "damage", [pathlib.Path.unlink, lambda path: path.write_bytes(b"")], ids=["missing", "empty"]
+)
 def test_checkpoints_are_found_without_the_files_that_list_them(runs, name, damage):
     damage(runs.copy() / name)
     runs.finish()
@@ -173,7 +175,9 @@ def test_a_kill_at_any_point_of_a_rollback_never_revives_what_it_abandoned(tmp_p
         trainer.fit(35)
     trainer.fit(40)
     expected = toy.saved_state(directory)
-    committed = [copy for copy in copies if '"rollbacks": []' not in (copy / "_stationkeep/ledger.json").read_text()]
+    committed = [
+        copy for copy in copies if '"rollbacks": []' not in (copy / "_stationkeep/ledger.json").read_text()
+    ]
     assert any((copy / "ckpt-30.index").exists() for copy in committed)
     for copy in committed[:10]:
         shutil.rmtree(directory)
@@ -216,7 +220,7 @@ def test_renamed_and_reordered_layers_never_get_each_others_state(keras, tmp_pat
         return trainer.model
 
     fit("run", ["a", "bb"], 10)
-    with pytest.raises(ValueError, match="kernel.*whose 'cc' was 'bb'"):
+    with pytest.raises(ValueError, match="(?s)Not in the checkpoint.*kernel.*Only in the checkpoint.*kernel"):
         fit("run", ["a", "cc"], 20)
     with pytest.raises(ValueError, match="In another order than when saved.*kernel"):
         fit("run", ["bb", "a"], 20)
@@ -240,9 +244,11 @@ def test_a_gfile_path_resumes_exactly_with_one_warning(runs, tmp_path):
     directory = f"ram://{tmp_path.name}/run"
     for steps in (20, 40):
         with pytest.warns(UserWarning, match="two guarantees lapse") as caught:
-            result = protected(runs.keras, directory, seed=steps - 20, max_to_keep=2).fit(steps, eval_interval=10)
+            result = protected(runs.keras, directory, seed=steps - 20, max_to_keep=2).fit(
+                steps, eval_interval=10
+            )
         assert len([warning for warning in caught if warning.category is UserWarning]) == 1
-    reader = tf.train.load_checkpoint(tf.train.latest_checkpoint(directory))
+    reader = tf.compat.v1.train.NewCheckpointReader(tf.train.latest_checkpoint(directory))
     for key in reader.get_variable_to_shape_map().keys() - {"_CHECKPOINTABLE_OBJECT_GRAPH"}:
         np.testing.assert_array_equal(reader.get_tensor(key), runs.unbroken[key])
     assert len(result.history) == 8

@@ -13,7 +13,10 @@ from tests.faults.children import protected
 def weights_of(model_dir):
     """The model, slots and averages, without the step and the loop's own counts."""
     state = toy.saved_state(model_dir)
-    return {"actions": None, **{k: v for k, v in state.items() if k.startswith(("model", "optimizer", "loose/seeds"))}}
+    return {
+        "actions": None,
+        **{k: v for k, v in state.items() if k.startswith(("model", "optimizer", "loose/seeds"))},
+    }
 
 
 def without(batches):
@@ -25,7 +28,9 @@ def test_a_nan_batch_every_40_steps_leaves_no_trace(keras, tmp_path):
         return i % 40 == 0
 
     settings = {"steps_per_loop": 200, "checkpoint_interval": None}
-    spoiled = toy.trainer(keras, tmp_path / "a", train_data=toy.train_data(is_bad), actions=[actions.Recovery()], **settings)
+    spoiled = toy.trainer(
+        keras, tmp_path / "a", train_data=toy.train_data(is_bad), actions=[actions.Recovery()], **settings
+    )
     [row] = spoiled.fit(200).history
     [clean] = toy.trainer(keras, tmp_path / "b", train_data=without(is_bad), **settings).fit(195).history
     toy.assert_same_state(weights_of(tmp_path / "a"), weights_of(tmp_path / "b"))
@@ -37,7 +42,14 @@ def test_a_nan_batch_every_40_steps_leaves_no_trace(keras, tmp_path):
 def test_if_every_step_is_bad_the_error_is_prompt(keras, recovery, tmp_path):
     outputs, added = [], [actions.Recovery()] if recovery else []
     data = toy.train_data(lambda i: i >= 0)
-    trainer = toy.trainer(keras, tmp_path, train_data=data, actions=[*added, outputs.append], steps_per_loop=40, checkpoint_interval=1000)
+    trainer = toy.trainer(
+        keras,
+        tmp_path,
+        train_data=data,
+        actions=[*added, outputs.append],
+        steps_per_loop=40,
+        checkpoint_interval=1000,
+    )
     with pytest.raises(RuntimeError, match="50 steps in a row were skipped"):
         trainer.fit(10**6)
     assert int(trainer.global_step) == 50
@@ -56,7 +68,11 @@ def test_non_finite_state_is_never_saved_and_rolls_back_even_to_the_start(runs, 
     for step, spoil in [(5, toy.poison), (20, poison_a_slot), (40, toy.poison)]:
         trainer.add_action(toy.Once(step, spoil))
     assert trainer.fit(40, eval_interval=10).outcome == "completed"
-    assert [(event["step"], event["to_step"]) for event in toy.events(tmp_path, "rollback")] == [(10, 0), (20, 10), (40, 30)]
+    assert [(event["step"], event["to_step"]) for event in toy.events(tmp_path, "rollback")] == [
+        (10, 0),
+        (20, 10),
+        (40, 30),
+    ]
     toy.assert_same_state(tmp_path, runs.unbroken, ignore=["Recovery"])
 
 
@@ -104,7 +120,9 @@ def test_the_trials_count_across_restarts_and_good_checkpoints_remain(keras, tmp
     def attempt():
         crash = CrashAfterRollback()
         crash.end = outcomes.append
-        trainer = toy.trainer(keras, tmp_path, actions=[actions.Recovery(max_trials=1), crash], eval_data=None)
+        trainer = toy.trainer(
+            keras, tmp_path, actions=[actions.Recovery(max_trials=1), crash], eval_data=None
+        )
         trainer.add_action(toy.Once(25, toy.poison))
         trainer.fit(40)
 
@@ -123,7 +141,10 @@ def test_the_trials_refill_after_a_healthy_stretch_and_a_spike_is_a_fault(tmp_pa
         kernel = run.model.trainable_weights[-2]
         kernel.assign(kernel * -100)
 
-    added = [actions.Recovery(max_trials=1, spike_threshold=8), *(toy.Once(step, inflate) for step in (35, 105, 135))]
+    added = [
+        actions.Recovery(max_trials=1, spike_threshold=8),
+        *(toy.Once(step, inflate) for step in (35, 105, 135)),
+    ]
     with pytest.raises(RuntimeError, match="diverged at step 140: the loss .* is a spike"):
         toy.trainer(keras, tmp_path, actions=added, eval_data=None).fit(200)
     assert [event["step"] for event in toy.events(tmp_path, "rollback")] == [40, 110]

@@ -26,7 +26,9 @@ def quick(model_dir, keras=KERAS3, rate=0.1, **arguments):
 
 
 def from_generator():
-    return tf.data.Dataset.from_generator(lambda: iter(toy.train_data()), output_signature=toy.train_data().element_spec)
+    return tf.data.Dataset.from_generator(
+        lambda: iter(toy.train_data()), output_signature=toy.train_data().element_spec
+    )
 
 
 def unseeded():
@@ -62,10 +64,18 @@ def test_an_exact_run_has_nothing_to_warn_of(keras, tmp_path):
         assert warned(lambda: toy.trainer(keras, tmp_path).fit(steps)) == []  # noqa: B023
 
 
-def test_a_changed_pipeline_costs_only_the_position(tmp_path):
-    first = quick(tmp_path)
+def optimized_differently():
+    """It has the same stages, so only TensorFlow's restore finds the change."""
+    options = tf.data.Options()
+    options.experimental_optimization.map_parallelization = False
+    return toy.train_data(lambda i: i < 0).with_options(options)
+
+
+@pytest.mark.parametrize("changed", [lambda: toy.eval_data().repeat(), optimized_differently])
+def test_a_changed_pipeline_costs_only_the_position(changed, tmp_path):
+    first = quick(tmp_path, train_data=toy.train_data(lambda i: i < 0).with_options(tf.data.Options()))
     first.fit(10)
-    second = quick(tmp_path, seed=4, train_data=toy.eval_data().repeat())
+    second = quick(tmp_path, seed=4, train_data=changed())
     [message] = warned(lambda: second.fit(10))
     assert "does not carry over" in message
     np.testing.assert_array_equal(second.model.get_weights()[0], first.model.get_weights()[0])
@@ -74,24 +84,32 @@ def test_a_changed_pipeline_costs_only_the_position(tmp_path):
 
 def test_a_large_shuffle_buffer_is_measured_and_can_be_left_out(tmp_path):
     def data():
-        wide = tf.data.Dataset.from_tensor_slices(toy.arrays()).map(lambda x, y: (tf.tile(x, [15_000]), y))
+        wide = tf.data.Dataset.from_tensor_slices(toy.arrays()).map(
+            lambda x, y: (tf.random.stateless_normal([90_000], [y, y]), y)
+        )
         return wide.repeat().shuffle(100, seed=1).map(lambda x, y: (x[:6], y)).batch(8)
 
     [message] = warned(lambda: quick(tmp_path / "a", train_data=data()).fit(20))
     assert "takes 36 MB" in message and "save_data_position=False" in message
     for steps in (10, 20):
-        assert warned(lambda: quick(tmp_path / "b", train_data=data(), save_data_position=False).fit(steps)) == []  # noqa: B023
+        assert (
+            warned(lambda: quick(tmp_path / "b", train_data=data(), save_data_position=False).fit(steps))
+            == []
+        )  # noqa: B023
     assert sum(path.stat().st_size for path in (tmp_path / "b").rglob("*")) < 1e6
 
 
 def test_a_resume_does_not_read_the_batches_before_it(tmp_path):
-    first = quick(tmp_path, train_data=toy.train_data().enumerate().map(lambda i, batch: batch))
-    first.fit(10)
+    def failing_before(first):
+        def read(index, batch):
+            return tf.gather([batch[0]], tf.cast(index < first, tf.int32)), batch[1]
 
-    def only_new(i, batch):
-        return tf.debugging.check_numerics(batch[0] / tf.cast(i >= 10, tf.float32), "an old batch"), batch[1]
+        return toy.train_data().enumerate().map(read)
 
-    assert quick(tmp_path, train_data=toy.train_data().enumerate().map(only_new)).fit(20).step == 20
+    quick(tmp_path, train_data=failing_before(0)).fit(10)
+    assert quick(tmp_path, train_data=failing_before(10)).fit(20).step == 20
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        next(iter(failing_before(10)))
 
 
 def test_a_learning_rate_changed_in_code_is_named_with_its_cure(keras, tmp_path):

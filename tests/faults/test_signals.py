@@ -49,7 +49,10 @@ def test_a_second_writer_is_refused_but_not_a_reader_and_a_dead_run_blocks_nobod
         with pytest.raises(RuntimeError, match="Another run is writing"):
             runs.finish()
         reader = protected(runs.keras, runs.directory, seed=5, train_data=None)
-        assert reader.evaluate()["validation_loss"] == toy.events(runs.directory, "eval")[-1]["metrics"]["validation_loss"]
+        assert (
+            reader.evaluate()["validation_loss"]
+            == toy.events(runs.directory, "eval")[-1]["metrics"]["validation_loss"]
+        )
         assert sk.load_weights(reader.model, runs.directory) == 20
     finally:
         holder.kill()

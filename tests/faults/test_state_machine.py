@@ -8,7 +8,14 @@ import pytest
 import tensorflow as tf
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from stationkeep import actions
 from tests import toy
@@ -34,7 +41,9 @@ def test_every_course_is_the_unbroken_one(keras, tmp_path):
     directory = tmp_path / "run"
 
     def process(path, seed, **arguments):
-        trainer = toy.trainer(keras, path, seed=seed, steps_per_loop=LOOP, actions=[orders := Orders()], **arguments)
+        trainer = toy.trainer(
+            keras, path, seed=seed, steps_per_loop=LOOP, actions=[orders := Orders()], **arguments
+        )
         return trainer, orders
 
     reference, _ = process(tmp_path / "reference", 0, checkpoint_interval=LOOP, max_to_keep=None)
@@ -107,7 +116,9 @@ def test_every_course_is_the_unbroken_one(keras, tmp_path):
         @invariant()
         def retention_holds_and_tensorflow_finds_the_newest(self):
             assert 1 <= len(self.sound()) <= KEPT
-            assert tf.train.get_checkpoint_state(str(directory)).model_checkpoint_path.endswith(f"-{self.step}")
+            assert tf.train.get_checkpoint_state(str(directory)).model_checkpoint_path.endswith(
+                f"-{self.step}"
+            )
 
     quick = settings(max_examples=5, stateful_step_count=10, deadline=None, derandomize=True, database=None)
     run_state_machine_as_test(Course, settings=quick)

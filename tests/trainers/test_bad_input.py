@@ -17,13 +17,22 @@ def noop(output):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (lambda: {"optimizer": TF_KERAS.optimizers.Adam()}, "model is from Keras 3 and the optimizer is from tf_keras"),
+        (
+            lambda: {"optimizer": TF_KERAS.optimizers.Adam()},
+            "model is from Keras 3 and the optimizer is from tf_keras",
+        ),
         (lambda: {"optimizer": "adam"}, "optimizer object.*'adam'"),
-        (lambda: {"optimizer": {"a": KERAS3.optimizers.SGD(), "b": KERAS3.optimizers.SGD()}}, "override `train_step`"),
+        (
+            lambda: {"optimizer": {"a": KERAS3.optimizers.SGD(), "b": KERAS3.optimizers.SGD()}},
+            "override `train_step`",
+        ),
         (lambda: {"model": "mlp"}, "`model` must be.*'mlp'"),
         (lambda: {"loss": KERAS3.losses.MeanSquaredError}, "`loss` must be"),
         (lambda: {"metrics": ["accuracy"]}, "metric objects.*'accuracy'"),
-        (lambda: {"metrics": [KERAS3.metrics.Accuracy(), KERAS3.metrics.Accuracy()]}, "two entries called 'accuracy'"),
+        (
+            lambda: {"metrics": [KERAS3.metrics.Accuracy(), KERAS3.metrics.Accuracy()]},
+            "two entries called 'accuracy'",
+        ),
         (lambda: {"train_data": toy.arrays()}, "`train_data` must be a batched"),
         (lambda: {"train_data": toy.train_data().unbatch()}, "`train_data` is not batched"),
         (lambda: {"train_data": toy.train_data().take(0)}, "`train_data` is empty"),
@@ -34,7 +43,13 @@ def noop(output):
         (lambda: {"actions": [actions.Recovery]}, r"Call it, as in `Recovery\(...\)`"),
         (lambda: {"actions": [KERAS3.callbacks.Callback()]}, "actions.KerasCallback"),
         (lambda: {"actions": [toy.Once(1, noop, on="eval")], "eval_data": None}, "`Once`.*no `eval_data`"),
-        (lambda: {"model": toy.model(KERAS3), "strategy": tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])}, "scope"),
+        (
+            lambda: {
+                "model": toy.model(KERAS3),
+                "strategy": tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]),
+            },
+            "scope",
+        ),
     ],
 )
 def test_the_constructor_refuses(arguments, message, tmp_path):
@@ -49,11 +64,19 @@ def test_the_constructor_refuses(arguments, message, tmp_path):
         (dict, {"steps": -3}, "`steps`.*-3"),
         (dict, {"steps": 5, "eval_steps": 0}, "`eval_steps`.*0"),
         (lambda: {"eval_data": toy.train_data()}, {"steps": 5}, "repeats endlessly"),
-        (lambda: {"eval_data": toy.train_data().filter(lambda x, y: True)}, {"steps": 5}, "repeats endlessly"),
+        (
+            lambda: {"eval_data": toy.train_data().filter(lambda x, y: True)},
+            {"steps": 5},
+            "repeats endlessly",
+        ),
         (lambda: {"eval_data": None}, {"steps": 5, "eval_interval": 2}, "no `eval_data`"),
         (lambda: {"train_data": None}, {"steps": 5}, "no `train_data`"),
         (lambda: {"loss": None}, {"steps": 5}, "no `loss`"),
-        (lambda: {"loss": {"other": "mse"}}, {"steps": 5}, r"losses for \['other'\], but the model's outputs"),
+        (
+            lambda: {"loss": {"other": "mse"}},
+            {"steps": 5},
+            r"losses for \['other'\], but the model's outputs",
+        ),
         (lambda: {"metrics": [KERAS3.metrics.Mean(name="lonely")]}, {"steps": 5}, "'lonely' takes values"),
     ],
 )

@@ -66,7 +66,9 @@ def test_boundaries_fall_on_absolute_multiples_and_triggers(tmp_path):
     trainer.add_action(lambda output: now.append(now.pop() + 1))
     trainer.add_action(lambda output: output.update(tagged=1), when=actions.At(20))
     for name, when in triggers.items():
-        trainer.add_action(lambda _, name=name: seen.setdefault(name, []).append(int(trainer.global_step)), when=when)
+        trainer.add_action(
+            lambda _, name=name: seen.setdefault(name, []).append(int(trainer.global_step)), when=when
+        )
     trainer.fit(7)
     history = trainer.fit(35, eval_interval=25).history
     assert seen == {

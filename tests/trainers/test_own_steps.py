@@ -33,7 +33,12 @@ class Gan(sk.Trainer):
         }
         generator = network(keras, toy.FEATURES, seed + 2)
         super().__init__(
-            generator, optimizer=optimizers, metrics=[self.gap], train_data=data, model_dir=model_dir, progress=False
+            generator,
+            optimizer=optimizers,
+            metrics=[self.gap],
+            train_data=data,
+            model_dir=model_dir,
+            progress=False,
         )
 
     def train_step(self, batch):
@@ -42,7 +47,9 @@ class Gan(sk.Trainer):
         with tf.GradientTape() as tape:
             loss = critic_loss(self.model, self.critic, real, noise)
         variables = self.critic.trainable_variables
-        self.apply_gradients(self.optimizer["critic"], zip(tape.gradient(loss, variables), variables, strict=True), loss)
+        self.apply_gradients(
+            self.optimizer["critic"], zip(tape.gradient(loss, variables), variables, strict=True), loss
+        )
         self.gap.update_state(loss)
         with tf.GradientTape() as tape:
             loss = generator_loss(self.model, self.critic, noise) * scale[0]
@@ -67,10 +74,19 @@ def test_a_gan_matches_a_loop_by_hand_through_a_skip_and_a_resume(keras, tmp_pat
         for net, optimizer in zip((critic, generator), optimizers, strict=True):
             with tf.GradientTape() as tape:
                 is_critic = net is critic
-                loss = critic_loss(generator, critic, batch, noise) if is_critic else generator_loss(generator, critic, noise)
-            optimizer.apply_gradients(zip(tape.gradient(loss, net.trainable_variables), net.trainable_variables, strict=True))
+                loss = (
+                    critic_loss(generator, critic, batch, noise)
+                    if is_critic
+                    else generator_loss(generator, critic, noise)
+                )
+            optimizer.apply_gradients(
+                zip(tape.gradient(loss, net.trainable_variables), net.trainable_variables, strict=True)
+            )
             losses.append(float(loss))
-    ours, theirs = gan.model.get_weights() + gan.critic.get_weights(), generator.get_weights() + critic.get_weights()
+    ours, theirs = (
+        gan.model.get_weights() + gan.critic.get_weights(),
+        generator.get_weights() + critic.get_weights(),
+    )
     for mine, reference in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(mine, reference, atol=1e-6)
     assert (first["skipped_steps"], first["noise"]) == (1, 1)
@@ -92,7 +108,9 @@ def test_an_own_loss_may_branch_on_tensors_and_still_gets_its_metrics(keras):
     x, y = toy.arrays(20, seed=1)
     logits = trainer.model(x)
     loss = np.mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits))
-    assert result.metrics == pytest.approx({"validation_loss": 2 * loss, "accuracy": np.mean(np.argmax(logits, 1) == y)})
+    assert result.metrics == pytest.approx(
+        {"validation_loss": 2 * loss, "accuracy": np.mean(np.argmax(logits, 1) == y)}
+    )
     assert "accuracy" in result.history[0]
 
 
@@ -130,5 +148,7 @@ def test_a_step_that_is_a_tf_function_trains_like_the_default(keras):
         def train_step(self, batch):
             super().train_step(batch)
 
-    trainers = [toy.trainer(keras, cls=cls, stateful=False, eval_data=None) for cls in (Decorated, sk.Trainer)]
+    trainers = [
+        toy.trainer(keras, cls=cls, stateful=False, eval_data=None) for cls in (Decorated, sk.Trainer)
+    ]
     assert trainers[0].fit(3).history == trainers[1].fit(3).history

@@ -53,7 +53,11 @@ def test_weights_averages_and_means_match_numpy(family, tmp_path):
     assert outputs[1] == pytest.approx({**expected, "skipped_steps": 0}, rel=1e-5)
     assert {type(value) for value in outputs[1].values()} == {float, int}
     expected = {"validation_loss": np.mean(scored**2), "mae": np.mean(abs(scored))}
-    assert (result.outcome, result.step, result.metrics) == ("completed", 6, pytest.approx(expected, rel=1e-5))
+    assert (result.outcome, result.step, result.metrics) == (
+        "completed",
+        6,
+        pytest.approx(expected, rel=1e-5),
+    )
     assert trainer.evaluate() == result.metrics
     assert pandas.DataFrame(result.history)["step"].tolist() == [3, 6]
 
@@ -91,7 +95,9 @@ def towers(keras):
 def test_a_subclassed_model_with_everything_matches_a_loop_by_hand(keras, tmp_path):
     x, y = toy.arrays(24)
     weight = np.linspace(0, 2, 24, dtype="float32")
-    data = tf.data.Dataset.from_tensor_slices(({"x": x, "id": y}, {"kind": y, "size": x[:, :1]}, weight)).batch(8)
+    data = tf.data.Dataset.from_tensor_slices(
+        ({"x": x, "id": y}, {"kind": y, "size": x[:, :1]}, weight)
+    ).batch(8)
     losses = {"kind": keras.losses.SparseCategoricalCrossentropy(from_logits=True), "size": "mse"}
     model = towers(keras)
     result = sk.Trainer(
@@ -117,7 +123,9 @@ def test_a_subclassed_model_with_everything_matches_a_loop_by_hand(keras, tmp_pa
             variable.assign_sub(0.1 * tf.convert_to_tensor(gradient))
     (loaded := towers(keras))(inputs)
     sk.load_weights(loaded, tmp_path)
-    for ours, saved, theirs in zip(model.get_weights(), loaded.get_weights(), by_hand.get_weights(), strict=True):
+    for ours, saved, theirs in zip(
+        model.get_weights(), loaded.get_weights(), by_hand.get_weights(), strict=True
+    ):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
         np.testing.assert_array_equal(ours, saved)
     errors = abs(by_hand({"x": tf.constant(x), "id": tf.constant(y)})["size"] - x[:, :1])[:, 0]
@@ -151,7 +159,9 @@ def test_a_functional_model_gets_a_loss_and_a_metric_for_each_output(keras):
 def test_eager_and_xla_runs_match_the_graph(keras, mode):
     def train(**arguments):
         data = toy.train_data(lambda i: i == 0)
-        trainer = toy.trainer(keras, stateful=mode == "run_eagerly", train_data=data, eval_data=None, **arguments)
+        trainer = toy.trainer(
+            keras, stateful=mode == "run_eagerly", train_data=data, eval_data=None, **arguments
+        )
         assert trainer.fit(4).history[0]["skipped_steps"] == 1
         return trainer.model.get_weights()
 
