@@ -1,9 +1,12 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-interop lint
+KILLS ?= 50
+
+.PHONY: demo test test-interop lint chaos
 
 demo: .venv/.examples
 	.venv/bin/python examples/quickstart.py
+	@echo "(That command is in .venv/bin; \`source .venv/bin/activate\` puts it on your path.)"
 
 test: .venv/.test
 	.venv/bin/python -m pytest -n 2 --dist loadfile
@@ -11,6 +14,9 @@ test: .venv/.test
 # Model Garden pins an older TensorFlow, so it gets an environment of its own.
 test-interop: .venv-interop/.orbit
 	.venv-interop/bin/python -m pytest tests/interop
+
+chaos: .venv/.examples
+	.venv/bin/python benchmarks/chaos.py --kills $(KILLS)
 
 lint: .venv/.test
 	.venv/bin/ruff check
