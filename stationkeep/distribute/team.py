@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 # The stable class is not a base of the experimental one, whose `isinstance` accepts both.
 _MULTI_WORKER = tf.distribute.experimental.MultiWorkerMirroredStrategy
+_CUT_OFF = (tf.errors.AbortedError, tf.errors.DeadlineExceededError, tf.errors.UnavailableError)
 # An abort's message travels in a gRPC header, which has room for about 8 kB.
 _LONGEST_REASON = 2000
 
@@ -116,7 +117,7 @@ class _Workers(Team):
             self._exchange({"failure": reason})
         except WorkerFailed:
             abort()
-            if isinstance(error, tf.errors.AbortedError | tf.errors.UnavailableError):
+            if isinstance(error, _CUT_OFF):
                 raise  # A step that was cut off has only the symptom to show.
         finally:
             timer.cancel()

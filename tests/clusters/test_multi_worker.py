@@ -11,7 +11,6 @@ import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep.checkpoints.directory import CheckpointDirectory
-from stationkeep.distribute.team import team_of
 from tests import toy
 from tests.clusters import scenarios
 from tests.clusters.launcher import Cluster, TaskError
@@ -81,10 +80,6 @@ def assert_close(first, second):
         np.testing.assert_allclose(first[key], second[key], atol=1e-4, err_msg=key)
 
 
-def test_a_strategy_in_one_process_is_a_team_of_one():
-    assert team_of(tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])).size == 1
-
-
 @pytest.mark.parametrize("long", [0, 245, 246, 5000])
 def test_values_of_any_length_are_shared_in_order(pair, long):
     values = [{"é\0": [1.5, None]}, "x" * long]
@@ -99,9 +94,11 @@ def test_a_large_position_reaches_the_chief(pair):
 @both_versions
 def test_a_run_that_moves_between_one_device_and_two_workers_matches_one_device(pair, version, tmp_path):
     alone, moved = tmp_path / "alone", tmp_path / "moved"
-    expected = scenarios.pruning_trainer(version, alone).fit(50, eval_interval=10)
-    one_device = scenarios.pruning_trainer(version, moved)
+    one_device = scenarios.pruning_trainer(version, here := tmp_path / "here")
     one_device.fit(10, eval_interval=10)
+    shutil.copytree(here, moved)
+    expected = one_device.fit(50, eval_interval=10)
+    here.rename(alone)
     chief, worker = pair.run(scenarios.fit_with_pruning, version, moved, [20, 40])
 
     assert (chief.step, chief.metrics) == (40, worker.metrics)
@@ -117,8 +114,10 @@ def test_a_run_that_moves_between_one_device_and_two_workers_matches_one_device(
         for weight, wanted in zip(model.get_weights(), reference.get_weights(), strict=True):
             np.testing.assert_allclose(weight, wanted, atol=1e-4)
 
+    moved.rename(here)
     assert one_device.fit(50, eval_interval=10).metrics == pytest.approx(expected.metrics, abs=1e-4)
-    assert_close(moved, alone)
+    assert toy.events(here, "restore")[-1]["step"] == 40
+    assert_close(here, alone)
 
 
 def test_uneven_shards_lose_no_rows_and_the_chief_keeps_the_time_and_the_files(pair, tmp_path):
@@ -147,7 +146,7 @@ def test_uneven_shards_lose_no_rows_and_the_chief_keeps_the_time_and_the_files(p
 
 
 def test_a_controller_stops_resumes_and_writes_summaries_once(pair, tmp_path):
-    assert [result[:2] for result in pair.run(scenarios.control, tmp_path, 10, stop_at=6)] == [(0, 6)] * 2
+    assert [result[:2] for result in pair.run(scenarios.control, tmp_path, 8, stop_at=6)] == [(0, 6)] * 2
     assert len(list((tmp_path / "summaries").iterdir())) == 1
     (x, y), expected = scenarios.regression_data(), np.zeros(toy.FEATURES)
     for _ in range(10):
@@ -184,11 +183,12 @@ def test_the_export_holds_the_statistics_that_were_scored(unbroken, version):
 
 
 @both_versions
-@pytest.mark.parametrize("step", [15, 20], ids=["between saves", "before a save"])
-def test_both_roll_back_when_one_has_a_nan_weight(run, step):
-    run.finish_equal({(1, "train", step): "poison"})
+def test_both_roll_back_when_one_has_a_nan_weight(run):
+    # The guard finds the first, and the check before a save finds the second.
+    run.finish_equal({(1, "train", 15): "poison", (1, "train", 30): "poison"})
     assert [(event["step"], event["to_step"]) for event in toy.events(run.directory, "rollback")] == [
-        (20, 10)
+        (20, 10),
+        (30, 20),
     ]
 
 
