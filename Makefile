@@ -2,7 +2,7 @@ PYTHON ?= python3
 
 KILLS ?= 50
 
-.PHONY: demo test test-interop lint chaos
+.PHONY: demo test test-interop lint chaos bench docs
 
 demo: .venv/.examples
 	.venv/bin/python examples/quickstart.py
@@ -17,6 +17,12 @@ test-interop: .venv-interop/.orbit
 
 chaos: .venv/.examples
 	.venv/bin/python benchmarks/chaos.py --kills $(KILLS)
+
+bench: .venv-interop/.orbit
+	.venv-interop/bin/python benchmarks/speed.py
+
+docs: .venv/.examples
+	.venv/bin/python docs/make_api.py
 
 lint: .venv/.test
 	.venv/bin/ruff check
