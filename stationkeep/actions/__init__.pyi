@@ -6,6 +6,7 @@ from .base import Action as Action
 from .conditional_action import ConditionalAction as ConditionalAction
 from .early_stopping import EarlyStopping as EarlyStopping
 from .ema_checkpointing import EMACheckpointing as EMACheckpointing
+from .evaluate_averages import EvaluateAverages as EvaluateAverages
 from .export_best import ExportBest as ExportBest
 from .export_saved_model import ExportFileManager as ExportFileManager
 from .export_saved_model import ExportSavedModel as ExportSavedModel
@@ -13,11 +14,14 @@ from .keras_callback import KerasCallback as KerasCallback
 from .magnitude_pruning import MagnitudePruning as MagnitudePruning
 from .new_best_metric import JSONPersistedValue as JSONPersistedValue
 from .new_best_metric import NewBestMetric as NewBestMetric
+from .posthoc_snapshots import PostHocSnapshots as PostHocSnapshots
 from .pruning_action import PruningAction as PruningAction
 from .recovery import Recovery as Recovery
 from .recovery_condition import RecoveryAction as RecoveryAction
 from .recovery_condition import RecoveryCondition as RecoveryCondition
 from .run import Run as Run
 from .save_checkpoint_if_preempted import SaveCheckpointIfPreempted as SaveCheckpointIfPreempted
+from .skip_spikes import SkipSpikes as SkipSpikes
 from .triggers import At as At
 from .triggers import Every as Every
+from .zclip import ZClip as ZClip

@@ -15,11 +15,12 @@ from stationkeep.actions.run import Rollback
 from stationkeep.checkpoints import files
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.store import CheckpointStore
+from stationkeep.optimization.adapters import is_optimizer
 from stationkeep.reporting import events, wording
 from stationkeep.reporting.reporter import Event, Sink
 from stationkeep.trainers.common import get_value
 from stationkeep.trainers.keeper import Keeper
-from stationkeep.trainers.late_layers import LateLayers
+from stationkeep.trainers.late_variables import LateVariables
 from stationkeep.trainers.learning_rates import LearningRates
 from stationkeep.trainers.managed import Adoption
 from stationkeep.trainers.outer_loop import InnerLoop, OuterLoop
@@ -49,13 +50,15 @@ class RunnerLoop(OuterLoop):
         self.adoption: Adoption | None = None
         self.last_evaluation: Output | None = None
         self._registered: dict[tuple[str, int, int], Registration] = {}
-        self._late_layers: LateLayers | None = None
+        self._late: LateVariables | None = None
         manager = controller.checkpoint_manager
         holders = (controller.trainer, controller.evaluator, manager and manager.checkpoint)
         self.model, self.optimizer = (
             next((found for holder in holders if (found := getattr(holder, name, None)) is not None), None)
             for name in ("model", "optimizer")
         )
+        if not all(map(is_optimizer, tf.nest.flatten(self.optimizer))):
+            self.optimizer = None  # Actions can adjust only Keras's.
         self.adopted()
         with self.strategy.scope():
             self._register_actions()
@@ -64,7 +67,7 @@ class RunnerLoop(OuterLoop):
         """Takes charge of the controller's present manager."""
         manager = self._controller.checkpoint_manager
         if manager is None:
-            self.adoption = self.keeper = self.model_dir = self._late_layers = None
+            self.adoption = self.keeper = self.model_dir = self._late = None
         elif self.adoption is None or self.adoption.manager is not manager:
             with self.strategy.scope():
                 self._adopt(manager)
@@ -92,13 +95,13 @@ class RunnerLoop(OuterLoop):
             rates = LearningRates(list(store.graph().optimizers.values()), self.warn, cure)
             self.keeper.parts |= {"actions": self.registry, "learning_rates": rates}
         store.note_what_is_finite()
-        self._late_layers = LateLayers(store, self.strategy, self.global_step, self.warn)
+        self._late = LateVariables(store, self.strategy, self.global_step, self.warn)
         self.adoption = Adoption(manager, self.keeper, lambda: self.is_training, self._note_restore)
 
     def _note_restore(self, prefix: str) -> None:
-        assert self.keeper is not None and self._late_layers is not None
+        assert self.keeper is not None and self._late is not None
         graph = self.keeper.store.graph()
-        self._late_layers.note_restore(prefix, graph)
+        self._late.note_restore(prefix, graph)
         holds_step = any(value.variable is self.global_step for value in graph.values.values())
         if self._controller.trainer is not None and not holds_step:
             self.warn(
@@ -135,8 +138,8 @@ class RunnerLoop(OuterLoop):
                 if self.adoption and (prefix := self.keeper.resume()):
                     self.adoption.restart_interval()
                     self._note_restore(prefix)
-        if self.is_training and self._late_layers:
-            self._late_layers.load("train", self._call_trainer)
+        if self.is_training and self._late:
+            self._late.load("train", self._call_trainer)
 
     def sinks(self) -> list[Sink]:
         if self.model_dir is None:
@@ -178,8 +181,8 @@ class RunnerLoop(OuterLoop):
         return InnerLoop({} if output is None else output, step)
 
     def evaluation_loop(self, steps: int) -> Output:
-        if self._late_layers:
-            self._late_layers.load("eval", self._call_evaluator)
+        if self._late:
+            self._late.load("eval", self._call_evaluator)
         output = self._call_evaluator(steps)
         self._check_late_variables()
         return {} if output is None else output

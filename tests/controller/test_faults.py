@@ -51,14 +51,23 @@ def test_with_no_readable_checkpoint_nothing_starts_and_nothing_is_deleted(halfw
 
 
 @pytest.mark.parametrize("written_by_us", [True, False])
-@pytest.mark.parametrize(
-    "damage", [pathlib.Path.unlink, lambda p: p.write_bytes(b"")], ids=["missing", "empty"]
-)
-def test_checkpoints_are_found_without_the_state_file(halfway, unbroken, damage, written_by_us):
-    damage(halfway / "checkpoint")
+def test_checkpoints_are_found_without_the_state_file(halfway, unbroken, written_by_us):
+    (halfway / "checkpoint").unlink()
     if not written_by_us:
         tf.io.gfile.rmtree(halfway / "_stationkeep")
     assert Job(halfway).trained(40).boundaries == [30, 35, 40]
+    jobs.assert_equal_runs(halfway, unbroken)
+
+
+def test_an_empty_state_file_is_survived_but_not_by_the_managers_own_constructor(halfway, unbroken):
+    def empty(job):
+        (halfway / "checkpoint").write_bytes(b"")
+        return []
+
+    job = Job(halfway, actions=empty)  # After the manager is made, and before the controller.
+    with pytest.raises(ValueError, match="Invalid checkpoint state"):
+        tf.train.CheckpointManager(job.checkpoint, halfway, 5)
+    assert job.trained(40).boundaries == [30, 35, 40]
     jobs.assert_equal_runs(halfway, unbroken)
 
 
@@ -108,7 +117,7 @@ def test_another_model_is_refused_by_name_and_nothing_is_deleted(halfway, model)
 
 
 @pytest.mark.parametrize(
-    "spoil", [Job.poison, lambda job: job.optimizer.velocity.assign_add(tf.fill([3, 2], 1e39))]
+    "spoil", [Job.poison, lambda job: job.optimizer.velocity.assign_add(tf.fill([3, 2], float("inf")))]
 )
 def test_a_non_finite_state_is_never_saved(tmp_path, unbroken, spoil):
     with pytest.raises(RuntimeError, match="Step 25 was not saved"):

@@ -1,5 +1,6 @@
 """Runners whose Keras model and slots may exist only after the first loop."""
 
+import shutil
 import warnings
 
 import numpy as np
@@ -85,7 +86,7 @@ def test_a_restore_that_overrides_a_new_learning_rate_says_how_to_apply_it(keras
 def test_the_optimizers_iterations_serve_as_the_step_under_mirrored_strategy(keras, tmp_path):
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
-    def train(directory, steps):
+    def controller(directory):
         with strategy.scope():
             model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, kernel_initializer="ones")])
             optimizer = keras.optimizers.Adam(0.1)
@@ -107,16 +108,17 @@ def test_the_optimizers_iterations_serve_as_the_step_under_mirrored_strategy(ker
         manager = tf.train.CheckpointManager(
             checkpoint, directory, 2, step_counter=optimizer.iterations, checkpoint_interval=4
         )
-        sk.Controller(
+        return sk.Controller(
             trainer=Runner(data, sk.StandardTrainerOptions(use_tf_while_loop=False)),
             global_step=optimizer.iterations,
             strategy=strategy,
             steps_per_loop=2,
             checkpoint_manager=manager,
-        ).train(steps)
+        )
 
-    train(tmp_path / "whole", 6)
-    train(tmp_path / "run", 2)
-    train(tmp_path / "run", 6)
+    (whole := controller(tmp_path / "whole")).train(2)
+    shutil.copytree(tmp_path / "whole", tmp_path / "run")
+    whole.train(6)
+    controller(tmp_path / "run").train(6)
     assert names(tmp_path / "run") == ["ckpt-2", "ckpt-6"]
     jobs.assert_equal_runs(tmp_path / "run", tmp_path / "whole")

@@ -1,4 +1,4 @@
-"""Restores Keras 3 layers that a runner builds only in its first loop."""
+"""Restores the Keras 3 layers and slots that a runner builds only in its first loop."""
 
 from collections.abc import Callable
 
@@ -9,10 +9,10 @@ from stationkeep.checkpoints.graph import LiveGraph, read
 from stationkeep.checkpoints.store import CheckpointStore
 
 
-class LateLayers:
-    """TensorFlow restores a variable as it is created, which makes a Keras 3 layer build twice and lose it.
+class LateVariables:
+    """TensorFlow restores a variable as it is created, and Keras 3 loses it then without a word.
 
-    So one step is taken to build such layers, and undone, and the checkpoint is then read again.
+    A layer builds twice, and a mirrored slot starts from zero. So one step is taken to build them, and undone, and the checkpoint is then read again.
     """
 
     def __init__(
@@ -25,17 +25,21 @@ class LateLayers:
         self._store, self._strategy, self._global_step, self._warn = store, strategy, global_step, warn
         self._prefix = ""
         self._untried: set[str] = set()
+        self._restored: list[tf.Variable] = []
 
     def note_restore(self, prefix: str, graph: LiveGraph) -> None:
-        waiting = [item for item in graph.objects if cancel_deferred_restore(item)]
-        self._prefix, self._untried = prefix, {"train", "eval"} if waiting else set()
+        self._prefix, self._untried = prefix, set()
+        self._restored = [value.variable for value in graph.values.values() if value.variable is not None]
+        for base, phases in (("Layer", {"train", "eval"}), ("BaseOptimizer", {"train"})):
+            for item in graph.objects:
+                if cancel_deferred_restore(item, base):
+                    self._untried |= phases
 
     def load(self, phase: str, loop: Callable[[int], object]) -> None:
-        """Builds and restores whatever `loop` needs. Variables that exist already keep their values."""
+        """Builds and restores whatever `loop` needs. What the first restore reached keeps its present value."""
         if phase not in self._untried:
             return
-        existing = [value.variable for value in self._store.graph().values.values()] + [self._global_step]
-        before = [(variable, read(variable)) for variable in existing if variable is not None]
+        before = [(variable, read(variable)) for variable in (*self._restored, self._global_step)]
         loop(1)
         with self._strategy.scope():
             self._store.restore(self._store.verify(self._prefix), self._warn)
