@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +12,8 @@ from stationkeep.checkpoints import bundles, files
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.graph import LiveGraph, Snapshot
 from stationkeep.checkpoints.ledger import Entry
+from stationkeep.checkpoints.lineage import Lineage as Lineage
+from stationkeep.checkpoints.lineage import best_last as best_last
 
 # From the exports that exist, in the order written, to those shown. The last one shown is "the" export.
 Selection = Callable[[list[Entry]], list[Entry]]
@@ -21,23 +23,6 @@ _LOCK_SECONDS = 600
 
 class NotExported(Exception):
     """The export could not be written. Earlier ones are intact."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Lineage:
-    """What decides an export's fate: the steps that a run has rolled back to, and those it still could."""
-
-    rollbacks: Sequence[int] = ()
-    # The steps of its checkpoints, and its current one, which the next checkpoint may be of.
-    horizons: Sequence[int] = ()
-
-    def surviving(self, entries: list[Entry]) -> list[Entry]:
-        """Leaves out each export that a later rollback went back beyond."""
-        return [
-            entry
-            for entry in entries
-            if all(entry.step <= target for target in self.rollbacks[entry.info.get("rollbacks", 0) :])
-        ]
 
 
 def finite_snapshot(graph: LiveGraph, snapshot: Snapshot) -> Snapshot:
@@ -53,8 +38,9 @@ class Exports:
     """One directory of exports. A superseded one is shelved for as long as a rollback could revive it."""
 
     def __init__(self, path: files.PathLike, select: Selection, name: str = "ckpt") -> None:
-        self.directory = CheckpointDirectory(path, name)
-        self._select = select
+        self._path, self._select = path, select
+        with self._failing_as_not_exported():
+            self.directory = CheckpointDirectory(path, name)
 
     def current(self, lineage: Lineage) -> list[Entry]:
         """All that no rollback has abandoned, shelved ones too."""
@@ -126,20 +112,4 @@ class Exports:
         try:
             yield
         except (OSError, tf.errors.OpError, bundles.Damaged) as error:
-            raise NotExported(f"Could not write to {self.directory.path}: {error}") from error
-
-
-def best_last(entries: list[Entry]) -> list[Entry]:
-    """Exports from the worst to the best. Of equal scores, the earliest is the best.
-
-    Scores compare only within a `series`, and a later series supersedes an earlier one. Exports without a
-    score come first, by their step.
-    """
-
-    def rank(entry: Entry) -> tuple[int, float, int]:
-        if "value" not in entry.info:
-            return -1, 0, entry.step
-        sign = 1 if entry.info["mode"] == "max" else -1
-        return entry.info["series"], sign * entry.info["value"], -entry.step
-
-    return sorted(entries, key=rank)
+            raise NotExported(f"Could not write to {self._path}: {error}") from error
