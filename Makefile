@@ -34,11 +34,11 @@ lint: .venv/.test
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 .venv/.examples: setup.cfg | .venv/bin/python
-	.venv/bin/python -m pip install -q -e '.[examples]'
+	.venv/bin/python -m pip install -q -e '.[examples,report]'
 	touch $@
 
 .venv/.test: setup.cfg | .venv/bin/python
-	.venv/bin/python -m pip install -q -e '.[examples,tfmot,test,lint]'
+	.venv/bin/python -m pip install -q -e '.[examples,report,tfmot,test,lint]'
 	touch $@
 
 .venv-interop/.orbit: setup.cfg | .venv-interop/bin/python

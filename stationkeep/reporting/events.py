@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,17 @@ from stationkeep.reporting.reporter import Event, Sink, flush_seconds_for
 FILE_NAME = "events.jsonl"
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+# It begins with a rare letter, not the quote, which makes the search faster.
+_NOT_ROUTINE = re.compile(r'kind"(?!:"train"|:"save"|: "train"|: "save")')
 _encode_strictly = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":")).encode
+
+
+def strict_json(value: Any) -> str:
+    """One line of JSON, with NaN and the infinities as strings."""
+    try:
+        return _encode_strictly(value)
+    except ValueError:
+        return _encode_strictly(json.loads(json.dumps(value), parse_constant=str))
 
 
 class EventLog(Sink):
@@ -28,11 +39,7 @@ class EventLog(Sink):
         self._file: io.FileIO | None = None
 
     def write(self, event: Event) -> None:
-        try:
-            line = _encode_strictly(event)
-        except ValueError:
-            line = _encode_strictly(json.loads(json.dumps(event), parse_constant=str))
-        self._unwritten += f"{line}\n".encode()
+        self._unwritten += f"{strict_json(event)}\n".encode()
 
     def flush(self) -> None:
         while self._unwritten:
@@ -69,23 +76,44 @@ class EventLog(Sink):
                 self._unwritten[:0] = b"\n"
 
 
-def read_events(path: files.PathLike) -> Iterator[Event]:
+def read_events(path: files.PathLike, *, skim: bool = False) -> Iterator[Event]:
     """Yields a log's events as they were written, passing over lines that are blank, torn or not events.
 
     Non-finite numbers are still strings: see `with_floats`. A missing file raises `FileNotFoundError`.
+
+    Args:
+        skim: Leaves most `train` and `save` lines unparsed and out, but never the last `train` line.
     """
     path = files.normalize(path)
     with (
         open(path, "rb") if files.is_local(path) else io.BytesIO(files.read(path)) as binary,
         io.TextIOWrapper(binary, encoding="utf-8-sig", errors="replace") as text,
     ):
-        while lines := text.readlines(1 << 16):
-            for event in _parse([line for line in lines if not line.isspace()]):
+        while block := text.read(1 << 18) + text.readline():
+            lines = _skimmed(block) if skim else block.split("\n")
+            for event in _parse([line for line in lines if line and not line.isspace()]):
                 if type(event) is dict and type(event.get("step")) is int and type(event.get("kind")) is str:
                     yield event
             # On a live run the rest of this line may be on its way, and it is not a line of its own.
-            if not lines[-1].endswith("\n"):
+            if not block.endswith("\n"):
                 return
+
+
+def _skimmed(block: str) -> list[str]:
+    """The lines that are not routine, and the last whole `train` line."""
+    starts = {block.rfind("\n", 0, found.start()) + 1 for found in _NOT_ROUTINE.finditer(block)}
+
+    def line_at(start: int) -> str:
+        end = block.find("\n", start)
+        return block[start:] if end < 0 else block[start:end]
+
+    end = len(block)
+    while (found := block.rfind('"train"', 0, end)) >= 0:
+        end = block.rfind("\n", 0, found) + 1
+        if any(type(event) is dict and event.get("kind") == "train" for event in _parse([line_at(end)])):
+            starts.add(end)
+            break
+    return [line_at(start) for start in sorted(starts)]
 
 
 def _parse(lines: list[str]) -> list[Any]:
@@ -110,4 +138,5 @@ def with_floats(value: Any) -> Any:
 def rewinds_to(event: Event) -> int | None:
     """The step after which this event abandons everything logged before it, if it does."""
     kind = event["kind"]
-    return event["step"] if kind == "start" else event.get("to_step") if kind == "rollback" else None
+    step = event["step"] if kind == "start" else event.get("to_step") if kind == "rollback" else None
+    return step if type(step) is int else None

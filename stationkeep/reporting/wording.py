@@ -1,5 +1,6 @@
 """Events in words: single lines of plain text, whatever users put in them."""
 
+import time
 from typing import Any
 
 from stationkeep.reporting import values
@@ -18,6 +19,15 @@ def metrics(named: Any) -> str:
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def moment(seconds: float) -> str:
+    """A time since the epoch, in the reader's time zone."""
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
 
 
 def describe(event: Event) -> str | None:

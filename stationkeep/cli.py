@@ -1,0 +1,91 @@
+"""The `stationkeep` command. Each subcommand imports only what it needs, so that `inspect` starts at once."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from stationkeep.checkpoints import files
+from stationkeep.reporting import inspection, values
+from stationkeep.reporting.overview import Overview
+from stationkeep.reporting.run_directory import RunDirectory
+
+_DAMAGED, _ERROR = 1, 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return int(arguments.command(arguments))
+    except (OSError, ValueError) as error:
+        return _refuse(str(error))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="stationkeep", description="See how a training run went.")
+    commands = parser.add_subparsers(required=True, metavar="{inspect,report}")
+    run_help = "a Trainer's model_dir, or a Controller's checkpoint directory"
+
+    about = "print a run's state, best result, checkpoints and incidents"
+    inspect = commands.add_parser("inspect", help=about, description=about)
+    inspect.add_argument("run", metavar="RUN", help=run_help)
+    inspect.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
+    inspect.add_argument(
+        "--verify", action="store_true", help="read every checkpoint and export, and exit with 1 on damage"
+    )
+    inspect.set_defaults(command=_inspect)
+
+    about = "write an offline HTML page of one run, or of several overlaid"
+    report = commands.add_parser("report", help=about, description=about)
+    report.add_argument("runs", metavar="RUN", nargs="+", help=run_help)
+    report.add_argument("-o", "--output", metavar="FILE", default="report.html", help="default: %(default)s")
+    report.set_defaults(command=_report)
+    return parser
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    run = RunDirectory(arguments.run)
+    overview = Overview(run)
+    damage, intact = dict(run.faults), None
+    if arguments.verify:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # It would log each fault a second time.
+        import tensorflow as tf
+
+        from stationkeep.reporting.verification import verify
+
+        try:
+            verified = verify([run.path, *overview.exports])
+        except tf.errors.OpError as error:  # Such as a lack of permission, which is not damage.
+            return _refuse(error.message)
+        damage, intact = damage | verified.damage, verified.intact
+    print(
+        inspection.as_json(overview, damage)
+        if arguments.json
+        else inspection.as_text(overview, damage, intact)
+    )
+    return _DAMAGED if arguments.verify and damage else 0
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    runs = [RunDirectory(path) for path in arguments.runs]
+    output = files.normalize(arguments.output)
+    # A slip such as `-o RUN/events.jsonl` must not cost the run.
+    if not output.lower().endswith((".html", ".htm")) or os.path.isdir(output):
+        return _refuse(f"The output must be a file whose name ends in .html. Received: {arguments.output}")
+    try:
+        from stationkeep.reporting import page
+    except ModuleNotFoundError as error:
+        return _refuse(f'The report needs {error.name}. Install the extra: pip install "stationkeep[report]"')
+    content = page.render(runs).encode()
+    files.make_directory(os.path.dirname(output))
+    files.write(output, content)
+    print(f"Wrote {values.printable(arguments.output)}")
+    return 0
+
+
+def _refuse(message: str) -> int:
+    print(f"stationkeep: {values.printable(message)}", file=sys.stderr)
+    return _ERROR

@@ -1,0 +1,104 @@
+"""A run's directory as an onlooker sees it. Nothing here writes, and a local run needs no TensorFlow."""
+
+import heapq
+import os
+from collections.abc import Iterable, Iterator
+
+from stationkeep.checkpoints import files
+from stationkeep.checkpoints.ledger import Entry, Ledger, UnreadableLedger, ledger_path
+from stationkeep.reporting import events
+from stationkeep.reporting.reporter import Event
+
+_LATEST_TIME = 1e11
+
+
+class RunDirectory:
+    def __init__(self, path: files.PathLike) -> None:
+        self.path = files.normalize(path)
+        self._private = os.path.join(self.path, files.PRIVATE)
+        # A Controller's log, and a Trainer's. A run that moved from one to the other has both.
+        logs = [os.path.join(directory, events.FILE_NAME) for directory in (self._private, self.path)]
+        self._logs = list(filter(files.exists, logs))
+        # Why each ledger that was asked for could not be read, by its path.
+        self.faults: dict[str, str] = {}
+        if not files.exists(self.path):
+            raise FileNotFoundError(f"{self.path} does not exist.")
+        self.ledger(self.path)  # A newer format is refused before its log is misread.
+        if not files.exists(self._private) and next(self.events(), None) is None:
+            lack = "holds no events in UTF-8" if self._logs else "is missing"
+            raise ValueError(
+                f"{self.path} is not a run: its {events.FILE_NAME} {lack}. Give the `model_dir` of a Trainer, "
+                "or the checkpoint directory of a Controller."
+            )
+
+    def events(self, *, skim: bool = False) -> Iterator[Event]:
+        logs = [events.read_events(log, skim=skim) for log in self._logs]
+        return logs[0] if len(logs) == 1 else heapq.merge(*logs, key=lambda event: time_of(event) or 0)
+
+    def has_writer(self) -> bool | None:
+        """Whether a run holds the lock. None where there is no such lock to look at."""
+        if not files.is_local(self.path) or os.name != "posix":
+            return None
+        import fcntl
+
+        # Not `filelock`, which would create the file. The look is shared, so onlookers do not see each other.
+        try:
+            with open(os.path.join(self._private, "lock"), "rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            return False
+        except OSError:
+            return None
+        return False
+
+    def ledger(self, directory: str) -> Ledger:
+        try:
+            return Ledger.read(directory)
+        except UnreadableLedger as error:
+            self.faults[ledger_path(directory)] = f"it cannot be read ({error.__cause__})"
+        except NotADirectoryError:
+            pass
+        return Ledger()
+
+    def export_ledgers(self, logged: Iterable[str]) -> dict[str, Ledger]:
+        """This run's export directories. `logged` are those its log names, perhaps from before it was moved."""
+        inside = {os.path.join(self.path, name) for name in files.names_in(self.path)}
+        outside = set()
+        for directory in logged:
+            parts = [part for part in directory.split("/") if part]
+            inside.update(os.path.join(self.path, *parts[start:]) for start in range(len(parts)))
+            # A log must not send a look at a local run to a server.
+            if files.is_local(directory) or not files.is_local(self.path):
+                outside.add(directory)
+        found = {}
+        for directory in sorted(inside | outside):
+            if not files.exists(ledger_path(directory)):
+                continue
+            ledger = self.ledger(directory)
+            if directory in inside:
+                is_ours = ledger_path(directory) in self.faults or any(e.info for e in ledger.entries)
+            else:
+                is_ours = any(self._is_at(entry.info.get("run")) for entry in ledger.entries)
+                self.faults.pop(ledger_path(directory), None)  # Nothing says that it is this run's.
+            if is_ours:
+                found[directory] = ledger
+        return found
+
+    def _is_at(self, path: str | None) -> bool:
+        if path is None or not os.path.isabs(path):
+            return path == self.path
+        return os.path.realpath(path) == os.path.realpath(self.path)
+
+
+def prefix_of(directory: str, entry: Entry) -> str | None:
+    """Where a checkpoint's files are; None if they are gone, or not yet in place."""
+    homes = (directory, os.path.join(directory, files.PRIVATE, "shelf"))
+    prefixes = (os.path.join(home, entry.name) for home in homes)
+    return next((prefix for prefix in prefixes if files.exists(f"{prefix}.index")), None)
+
+
+def time_of(event: Event) -> float | None:
+    time = event.get("time")
+    return time if isinstance(time, int | float) and 0 <= time < _LATEST_TIME else None
