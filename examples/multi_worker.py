@@ -60,9 +60,14 @@ def launch(workers: int) -> int:
         config = {"cluster": {"worker": hosts}, "task": {"type": "worker", "index": index}}
         environment = {**os.environ, "TF_CONFIG": json.dumps(config), "no_proxy": "127.0.0.1"}
         processes.append(subprocess.Popen([sys.executable, *sys.argv], env=environment))
+
+    def pass_on(number: int, _: object) -> None:
+        for process in processes:
+            process.send_signal(number)
+
     # Ctrl-C reaches the workers by itself. On either signal they save, and then end.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: [process.terminate() for process in processes])
+    signal.signal(signal.SIGTERM, pass_on)
     return max(process.wait() != 0 for process in processes)
 
 

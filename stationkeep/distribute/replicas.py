@@ -1,6 +1,7 @@
 """One batch across a strategy's replicas, weighted so that the result is that of one device."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -77,7 +78,7 @@ class Replicas:
         result = self.strategy.run(step, (self._spread(shards.batches), self._spread(shares)))
         for index, rows in enumerate(shards.rows):
             pairs = [(copies[index], values[index]) for copies, values in zip(own, before, strict=True)]
-            when(rows == 0, lambda pairs=pairs: [copy.assign(value) for copy, value in pairs])
+            when(rows == 0, functools.partial(_assign, pairs))
         return result
 
     def summed(self, values: Sequence[Any]) -> list[Any]:
@@ -115,6 +116,11 @@ def when(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[], 
 def rows_in(batch: Any) -> tf.Tensor:
     leaf = next(leaf for leaf in tf.nest.flatten(batch) if _has_rows(leaf))
     return tf.cast(leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0], tf.int32)
+
+
+def _assign(pairs: list[tuple[tf.Variable, tf.Tensor]]) -> None:
+    for variable, value in pairs:
+        variable.assign(value)
 
 
 def _is_combined_on_read(variable: tf.Variable) -> bool:

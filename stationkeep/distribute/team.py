@@ -94,7 +94,7 @@ class _Workers(Team):
 
     def share_tensors(self, tensors: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         own = {} if self.is_chief else {k: tf.io.serialize_tensor(v).numpy() for k, v in tensors.items()}
-        contents = self.share([[key, tensors[key].dtype.name, len(data)] for key, data in own.items()])
+        contents = self.share([(key, tensors[key].dtype.name, len(data)) for key, data in own.items()])
         with _reporting_lost_contact():
             for data in own.values():
                 self._channel.send_to_chief(data)
