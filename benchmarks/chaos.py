@@ -71,7 +71,9 @@ def final_state(directory):
     newest = pathlib.Path(tf.train.latest_checkpoint(directory))
     exports = [tf.train.latest_checkpoint(directory / name) for name in ("best", "ema_checkpoints")]
     state = {}
-    for index, prefix in enumerate([newest, directory / f"_stationkeep/extras/state.{newest.name}", *exports]):
+    for index, prefix in enumerate(
+        [newest, directory / f"_stationkeep/extras/state.{newest.name}", *exports]
+    ):
         reader = tf.train.load_checkpoint(str(prefix))
         state |= {(index, key): reader.get_tensor(key) for key in reader.get_variable_to_shape_map()}
     state[1, "json"] = json.dumps(json.loads(state[1, "json"])["values"]["actions"], sort_keys=True)
@@ -105,17 +107,25 @@ def main():
         broken, unbroken = pathlib.Path(root, "broken"), pathlib.Path(root, "unbroken")
         for kill in range(arguments.kills):
             run(broken, 10**9, kill_after=moments.uniform(0, 1.5))
-            print(f"kill {kill + 1}: newest is {pathlib.Path(tf.train.latest_checkpoint(broken) or 'none').name}")
+            print(
+                f"kill {kill + 1}: newest is {pathlib.Path(tf.train.latest_checkpoint(broken) or 'none').name}"
+            )
         events = (broken / "events.jsonl").read_text().splitlines()
         steps = max(json.loads(line)["step"] for line in events if line.endswith("}")) // 40 * 40 + 200
         for directory in (broken, unbroken):
             run(directory, steps)
         ours, reference = final_state(broken), final_state(unbroken)
         different = [key for key in reference | ours if not np.array_equal(ours.get(key), reference.get(key))]
-        litter = [path for path in broken.rglob("*") if "tmp" in path.name or "temp" in path.name or path.name == "staging"]
+        litter = [
+            path
+            for path in broken.rglob("*")
+            if "tmp" in path.name or "temp" in path.name or path.name == "staging"
+        ]
     if different or litter:
         raise SystemExit(f"Different from the unbroken run: {different}\nLitter: {litter}")
-    print(f"After {arguments.kills} kills, all {len(reference)} tensors at step {steps} equal an unbroken run's.")
+    print(
+        f"After {arguments.kills} kills, all {len(reference)} tensors at step {steps} equal an unbroken run's."
+    )
 
 
 if __name__ == "__main__":

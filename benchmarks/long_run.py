@@ -41,12 +41,16 @@ def main():
             actions=[actions.Recovery(spike_threshold=1e6), actions.EMACheckpointing(), note_time],
             progress=False,
         )
-        trainer.add_action(lambda _: memory.append(resident_megabytes()), when=actions.Every(steps=2 * WINDOW))
+        trainer.add_action(
+            lambda _: memory.append(resident_megabytes()), when=actions.Every(steps=2 * WINDOW)
+        )
         trainer.fit(2 * LOOPS, eval_interval=200)
     windows = [np.diff(window) * 1e3 for window in times.reshape(-1, WINDOW)]
     print("| Loops | Median ms a loop | Mean ms a loop | Resident MB |\n|---|---|---|---|")
     for index, (window, megabytes) in enumerate(zip(windows, memory, strict=True)):
-        print(f"| {(index + 1) * WINDOW} | {statistics.median(window):.2f} | {window.mean():.2f} | {megabytes:.1f} |")
+        print(
+            f"| {(index + 1) * WINDOW} | {statistics.median(window):.2f} | {window.mean():.2f} | {megabytes:.1f} |"
+        )
     ratio = statistics.median(windows[-1]) / statistics.median(windows[0])
     print(f"Last against first 1,000 loops: {ratio:.2f}x the time, {memory[-1] / memory[0]:.3f}x the memory.")
 

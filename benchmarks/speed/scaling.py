@@ -1,0 +1,80 @@
+"""What ten times the size costs, and what the position in the data costs."""
+
+import pathlib
+import tempfile
+import warnings
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+from rounds import fitting, milliseconds, race, ratio, row, timed
+from weights import NOTHING, UpdatesOnly, stall
+
+import stationkeep as sk
+
+
+class Weights(tf.Module):
+    def __init__(self, count, size):
+        self.weights = [tf.Variable(tf.random.normal([size])) for _ in range(count)]
+
+
+class Count(sk.Action):
+    state = {"calls": 0}
+
+    def __call__(self, output):
+        self.state["calls"] += 1
+
+
+def trainer_of(count=10, size=1000, actions=10, data=NOTHING, **arguments):
+    return UpdatesOnly(
+        Weights(count, size),
+        optimizer=sk.optimization.ExponentialMovingAverage(tf_keras.optimizers.legacy.Adam()),
+        train_data=data,
+        actions=[sk.actions.Recovery(), *(Count() for _ in range(actions))],
+        steps_per_loop=1,
+        progress=False,
+        **arguments,
+    )
+
+
+def other_rows(root, rounds):
+    def whole_fit(**sizes):
+        trainer = trainer_of(model_dir=tempfile.mkdtemp(dir=root), **sizes)
+        return timed(fitting(trainer, 20))
+
+    for what, name, size in [
+        ("parameters", "size", 100_000),
+        ("variables", "count", 30),
+        ("actions", "actions", 100),
+    ]:
+        seconds = race(
+            {"one": whole_fit(**{name: size}), "ten": whole_fit(**{name: 10 * size})}, min(rounds, 5)
+        )
+        row(
+            f"Ten times the {what}: a restore, 20 loops and a save",
+            milliseconds(seconds, "ten"),
+            ratio(seconds, "ten", "one"),
+        )
+
+    # As many images as Fashion-MNIST's training set. TensorFlow compresses what it saves, and noise defeats that.
+    images = tf.constant(np.random.default_rng(0).random((55_000, 784), dtype="float32"))
+    shuffles = {
+        "indices": tf.data.Dataset.range(55_000)
+        .shuffle(55_000, seed=0)
+        .repeat()
+        .batch(128)
+        .map(lambda i: tf.gather(images, i)),
+        "images": tf.data.Dataset.from_tensor_slices(images).shuffle(55_000, seed=0).repeat().batch(128),
+    }
+    for what, data in shuffles.items():
+        directory = pathlib.Path(tempfile.mkdtemp(dir=root))
+        with warnings.catch_warnings(action="ignore"):
+            seconds = race(
+                {what: stall(trainer_of(data=data.map(lambda x: x[:, 0]), model_dir=directory))}, 3
+            )
+        size = max(path.stat().st_size for path in directory.glob("_stationkeep/extras/input.*"))
+        row(
+            f"Stall and size of the data position, shuffling 55,000 {what}",
+            milliseconds(seconds, what),
+            f"{size / 1e6:.3g} MB",
+        )

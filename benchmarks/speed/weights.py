@@ -1,0 +1,133 @@
+"""Costs that grow with the weights: the average's update, the swap, and a checkpoint."""
+
+import pathlib
+import tempfile
+import threading
+import time
+
+import tensorflow as tf
+import tf_keras
+from official.modeling import optimization as garden
+from rounds import Stopwatch, against_both, race, row, timed
+
+import stationkeep as sk
+from stationkeep.optimization.adapters import adapt
+
+NETWORKS = {"ResNet-50": tf_keras.applications.ResNet50, "MobileNetV2": tf_keras.applications.MobileNetV2}
+NOTHING = tf.data.Dataset.from_tensors([0.0]).repeat()
+
+
+class UpdatesOnly(sk.Trainer):
+    """Its step is an update with no forward pass, so that the copy which a save defers to it stands out."""
+
+    def train_step(self, batch):
+        pairs = [(tf.fill(v.shape, batch[0] + 1e-3), v) for v in self.model.trainable_variables]
+        self.apply_gradients(self.optimizer, pairs, batch[0])
+
+
+def saving_trainer(model):
+    optimizer = sk.optimization.ExponentialMovingAverage(tf_keras.optimizers.legacy.Adam())
+    return UpdatesOnly(model, optimizer=optimizer, train_data=NOTHING, steps_per_loop=1, progress=False)
+
+
+def stall(trainer):
+    """A contender: how much longer a save and the next update take than an update alone."""
+
+    class SaveAtThird(Stopwatch):
+        def __call__(self, output):
+            super().__call__(output)
+            if len(self.times) == 4:
+                self.run.request_checkpoint()
+
+    trainer.add_action(watch := SaveAtThird())
+
+    def contender():
+        trainer.fit(int(trainer.global_step) + 4)
+        *_, second, third, fourth = watch.times
+        return (fourth - third) - (third - second)
+
+    return contender
+
+
+def main_rows(root, rounds):
+    for name, network in NETWORKS.items():
+        _rows(name, network, root, rounds)
+
+
+def _rows(name, network, root, rounds):
+    strategy = tf.distribute.OneDeviceStrategy("/cpu:0")  # Model Garden's swap needs one.
+    with strategy.scope():
+        model = network(weights=None)
+        theirs = garden.ExponentialMovingAverage(tf_keras.optimizers.legacy.Adam())
+        theirs.shadow_copy(model)
+        zeros = [(tf.zeros_like(v), v) for v in model.trainable_variables]
+    strategy.run(tf.function(lambda: theirs.apply_gradients(zeros)))
+    trainer = saving_trainer(network(weights=None))
+    our_stall = stall(trainer)
+    our_stall()
+    weights = model.trainable_variables
+    sums = [tf.Variable(tf.zeros_like(weight)) for weight in weights]
+
+    def add():
+        for total, weight in zip(sums, weights, strict=True):
+            total.assign_add(weight)
+
+    def in_scope(call):
+        with strategy.scope():
+            call()
+
+    def five(function):
+        compiled = tf.function(lambda: (function(), None)[1])
+        return timed(lambda: [compiled() for _ in range(5)])
+
+    updates = {
+        "limit": five(add),
+        "garden": five(lambda: strategy.run(lambda: theirs.update_average(theirs.iterations))),
+        "ours": five(adapt(trainer.optimizer).update_averages),
+    }
+    against_both(f"EMA update alone, {name}", race(updates, rounds), per=5)
+    swaps = {
+        "garden": timed(lambda: [in_scope(theirs.swap_weights) for _ in range(2)]),
+        "ours": timed(lambda: [trainer.optimizer.swap_weights() for _ in range(2)]),
+    }
+    against_both(f"Swap, {name}", race(swaps, rounds), per=2)
+    checkpoint = tf.train.Checkpoint(model=model, optimizer=theirs)
+    manager = tf.train.CheckpointManager(checkpoint, tempfile.mkdtemp(dir=root), max_to_keep=1)
+    against_both(
+        f"Checkpoint stall, {name}", race({"garden": timed(manager.save), "ours": our_stall}, min(rounds, 7))
+    )
+
+
+def resident_bytes():
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+
+def other_rows(root, rounds):
+    """Large tensors, since the allocator gives those back to the system as soon as they are freed."""
+    layers = [tf_keras.layers.Dense(3000, use_bias=False) for _ in range(3)]
+    trainer = saving_trainer(tf_keras.Sequential([tf_keras.Input((3000,)), *layers]))
+    state, samples, done = 4 * 4 * trainer.model.count_params(), [], threading.Event()
+
+    def sample():
+        while not done.wait(0.002):
+            samples.append((time.perf_counter(), resident_bytes()))
+
+    class SaveMidway(Stopwatch):
+        def __call__(self, output):
+            super().__call__(output)
+            if len(self.times) == 21:
+                self.run.request_checkpoint()
+
+    trainer.fit(1)
+    trainer.add_action(watch := SaveMidway())
+    (sampler := threading.Thread(target=sample)).start()
+    trainer.fit(41)
+    done.set()
+    sampler.join()
+    before = max(size for at, size in samples if watch.times[10] < at < watch.times[20])
+    extra = max(size for at, size in samples if at > watch.times[20]) - before
+    row(
+        "Peak memory added by a save, against the state's size",
+        f"{extra / 1e6:.0f} MB",
+        f"{extra / state:.2f}x",
+    )
