@@ -3,6 +3,8 @@ from . import distribute as distribute
 from . import optimization as optimization
 from . import utils as utils
 from .actions.base import Action as Action
+from .checkpoints.posthoc import load_posthoc_average as load_posthoc_average
+from .checkpoints.posthoc_sweep import sweep_posthoc_average as sweep_posthoc_average
 from .checkpoints.weights import load_weights as load_weights
 from .trainers import controller as controller
 from .trainers import runner as runner

@@ -6,6 +6,7 @@ import os
 import tensorflow as tf
 
 from stationkeep import _checks
+from stationkeep.actions import evaluate_averages
 from stationkeep.actions.base import Output
 from stationkeep.actions.exporting import ExportingAction, directory_argument, is_absolute
 from stationkeep.actions.run import Run
@@ -37,13 +38,22 @@ class ExportBest(ExportingAction):
         begin_step: Earlier evaluations do not count.
         directory: Where the export goes, inside `model_dir` unless the path is absolute. Load from another
             than "best" by giving that directory itself to `load_weights`.
+        among: "all", or a list of averages' names and "live": scores each, as `EvaluateAverages` does, and keeps
+            the best. The `export` event has its name as `average`.
     """
 
     _directory_argument = "directory"
 
     def __init__(
-        self, metric: str, mode: str, begin_step: int = 0, *, directory: files.PathLike = BEST
+        self,
+        metric: str,
+        mode: str,
+        begin_step: int = 0,
+        *,
+        directory: files.PathLike = BEST,
+        among: evaluate_averages.Names | None = None,
     ) -> None:
+        self.among = None if among is None else evaluate_averages.checked_names("among", among)
         self._criterion = Criterion(metric, mode)
         self.metric, self.mode = metric, mode
         self.begin_step = _checks.integer("begin_step", begin_step, minimum=0)
@@ -53,11 +63,18 @@ class ExportBest(ExportingAction):
         path = self._directory
         self._path = files.normalize(path if is_absolute(path) else os.path.join(self._model_dir(run), path))
         self._checkpoint = self._checkpoint_of(run)
+        self._contest = evaluate_averages.Contest(run, self._criterion, self.among)
 
     def _exports(self) -> Exports:
         return Exports(self._path, lambda entries: best_last(entries)[-1:])
 
     def __call__(self, output: Output) -> None:
+        if self._contest.entrants:
+            name, value = self._contest.winner(output)
+            if self.run.step >= self.begin_step:
+                with evaluate_averages.showing(self.run, name):
+                    self._offer(value, name)
+            return
         value = self._criterion.score(output)
         if self.run.step >= self.begin_step:
             self._offer(value, self._average_in_model())

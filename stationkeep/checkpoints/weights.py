@@ -16,6 +16,7 @@ from stationkeep.checkpoints.exports import Lineage, best_last
 from stationkeep.checkpoints.graph import LiveGraph, Value
 from stationkeep.checkpoints.ledger import Entry
 from stationkeep.checkpoints.matching import Match
+from stationkeep.optimization.ema_config import LIVE
 
 BEST = "best"
 _AVERAGE_SLOT = "average"
@@ -40,7 +41,7 @@ def load_weights(
     Returns:
         The step of the weights.
     """
-    _require_built(model)
+    require_built(model)
     directory = run = CheckpointDirectory(model_dir)
     if not files.exists(run.path):
         raise FileNotFoundError(f"There is no directory {run.path}.")
@@ -101,7 +102,7 @@ def load_prefix(model: Any, prefix: str, averaged: bool | str = False) -> None:
         checkpoint = tf.train.Checkpoint(model)
         match = Match(LiveGraph(checkpoint), bundle)
     match.check(complete=True, weights_only=True)
-    averages = _averages(match, averaged) if averaged else {}
+    averages = _averages(match, averaged) if averaged and averaged != LIVE else {}
     ignored = match.live.optimizer_nodes | match.live.metric_nodes
     sources = [
         (value.variable, averages.get(saved.node, saved).keys[0])
@@ -165,7 +166,7 @@ def _load_keras_file(model: Any, path: str) -> None:
         raise ValueError(f"`init_checkpoint` {path} cannot be loaded into the model: {error}") from error
 
 
-def _require_built(model: Any) -> None:
+def require_built(model: Any) -> None:
     if keras_of(model, "Layer") and not (model.built or _has_weights(model)):
         raise ValueError(
             "The model has no weights yet. Build it first, for example by calling it on a batch."

@@ -142,6 +142,10 @@ class Adapter:
     def has_loss_scale(self) -> bool:
         return self._loss_scale is not None
 
+    @property
+    def has_dynamic_scale(self) -> bool:
+        return self._dynamic_scale is not None
+
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         return loss * tf.cast(self._loss_scale, loss.dtype) if self.has_loss_scale else loss
 

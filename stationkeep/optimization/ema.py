@@ -90,6 +90,7 @@ class ExponentialMovingAverage(OptimizerWrapper):
         self._stash = Stash([])
         self._swapped: str | None = None  # By `swap_weights`.
         self._showing: str | None = None  # By `averaged_weights`.
+        self._show_live: list[Callable[[], None]] = []  # The outermost `averaged_weights` has their values.
         self._loaded: dict[str, np.ndarray] = {}  # From a Keras file, until there are averages to take it.
         self._wrap(optimizer, name)
 
@@ -188,11 +189,12 @@ class ExponentialMovingAverage(OptimizerWrapper):
         It nests. The averages themselves stay as they are, and changes to the weights inside are dropped.
 
         Args:
-            name: The average. By default the one that the model holds already, or else the first.
+            name: The average, or "live" for the live weights. By default what an outer context shows or what
+                is swapped in, or else the first average.
         """
         _require_eager("averaged_weights")
         outer, swapped = self._showing, self._swapped
-        name = self._choose(name, outer or swapped)
+        name = self._choose(name, outer or swapped, ema_config.LIVE)
         if name == outer:
             yield
             return
@@ -201,9 +203,13 @@ class ExponentialMovingAverage(OptimizerWrapper):
                 self.swap_weights()
                 undo.callback(self.swap_weights, swapped)
             undo.callback(setattr, self, "_showing", outer)
-            undo.enter_context(self._stash.restoring())
+            self._show_live.append(undo.enter_context(self._stash.restoring()))
+            undo.callback(self._show_live.pop)
             self._showing = name
-            self._averages[name].show()
+            if name == ema_config.LIVE:
+                self._show_live[0]()
+            else:
+                self._averages[name].show()
             yield
 
     def swap_weights(self, name: str | None = None) -> None:
@@ -234,13 +240,12 @@ class ExponentialMovingAverage(OptimizerWrapper):
         if not self._averages:
             raise ValueError("There are no averages yet. Call `shadow_copy(model)` on the optimizer first.")
 
-    def _choose(self, name: str | None, default: str | None) -> str:
+    def _choose(self, name: str | None, default: str | None, *others: str) -> str:
         self._require_averages()
-        return (
-            default or self.average_names[0]
-            if name is None
-            else _checks.one_of("name", name, self.average_names)
-        )
+        names = (*self.average_names, *others)
+        if name is None:
+            return default if default is not None and default in names else names[0]
+        return _checks.one_of("name", name, names)
 
     def _own_slot_names(self) -> list[str]:
         return list(self._names_by_slot)
@@ -305,7 +310,7 @@ def averages_in(ema: ExponentialMovingAverage) -> list[Averages]:
 
 
 def shown_average(ema: ExponentialMovingAverage) -> str | None:
-    """The name of the average that the model holds now; None if it holds its live weights."""
+    """The name that was last given to show or swap in weights; None if the model simply holds its live ones."""
     return ema._showing or ema._swapped
 
 

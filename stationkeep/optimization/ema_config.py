@@ -9,7 +9,7 @@ from stationkeep import _checks
 from stationkeep.optimization.decay import DecayProfile
 
 AverageDecay = float | DecayProfile | Mapping[str, float | DecayProfile]
-UNNAMED = "average"
+UNNAMED, LIVE = "average", "live"
 _CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 
 
@@ -21,7 +21,7 @@ def profiles(average_decay: AverageDecay, dynamic: bool) -> dict[str, DecayProfi
         raise ValueError("`average_decay` must name at least one average. Received: {}")
     for name in average_decay:
         # Names go into checkpoint keys, directories and metric names, beside those of the live weights.
-        if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name, re.ASCII)) or name == "live":
+        if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name, re.ASCII)) or name == LIVE:
             raise ValueError(
                 "An average's name is made of letters, digits, '_', '.' and '-', and is not 'live'. "
                 f"Received: {name!r}"

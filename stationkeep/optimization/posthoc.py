@@ -6,7 +6,8 @@ A power average of exponent gamma, taken at update t, weights the weights of tim
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -26,6 +27,18 @@ def gamma_of(sigma_rel: float) -> float:
     inverse = _checks.number("sigma_rel", sigma_rel, 0, UNIFORM_SIGMA_REL, "(]") ** -2
     # (gamma + 2)^2 (gamma + 3) = (gamma + 1) / sigma_rel^2, expanded.
     return max(0.0, float(np.roots([1, 7, 16 - inverse, 12 - inverse]).real.max()))
+
+
+def checked_sigma_rels(sigma_rels: Any) -> tuple[float, ...]:
+    is_list = isinstance(sigma_rels, Iterable) and not isinstance(sigma_rels, str)
+    widths = [
+        _checks.number("sigma_rels", s, 0, UNIFORM_SIGMA_REL, "(]") for s in (sigma_rels if is_list else ())
+    ]
+    if not widths or len(set(widths)) < len(widths):
+        raise ValueError(
+            f"`sigma_rels` must be a list of one or more different numbers. Received: {sigma_rels!r}"
+        )
+    return tuple(widths)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,9 +45,10 @@ class Stash:
         self._write = compiled(write)
 
     @contextlib.contextmanager
-    def restoring(self) -> Iterator[None]:
+    def restoring(self) -> Iterator[Callable[[], None]]:
+        """Yields a function that also puts them back, ahead of the end."""
         values = self._read()
         try:
-            yield
+            yield lambda: self._write(values)
         finally:
             self._write(values)

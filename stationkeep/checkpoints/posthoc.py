@@ -1,0 +1,152 @@
+"""Builds an average of any length from the snapshots of a run.
+
+A snapshot is an ordinary checkpoint of the live model, with a tensor more for each average of each weight.
+Its entry records `t`, the `gammas` of its averages, and as `series` the step at which they began.
+"""
+
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep.checkpoints import bundles, files
+from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.exports import Lineage
+from stationkeep.checkpoints.graph import LiveGraph, read
+from stationkeep.checkpoints.ledger import Entry
+from stationkeep.checkpoints.matching import Match
+from stationkeep.checkpoints.weights import load_prefix, require_built
+from stationkeep.optimization import posthoc
+
+DIRECTORY = "posthoc"
+# With the default averages at 20 times, the fit is within this from sigma_rel 0.025 to 0.24.
+POOR_FIT = 0.05
+
+
+def average_key(index: int, weight_key: bundles.Key) -> str:
+    return f"_posthoc/{index}/{weight_key}"
+
+
+def load_posthoc_average(
+    model: Any, model_dir: files.PathLike, sigma_rel: float, step: int | None = None
+) -> int:
+    """Loads the power average that a run would have kept with `PowerDecay(sigma_rel)`.
+
+    It combines the snapshots of `actions.PostHocSnapshots`, and warns if they fit that profile poorly. What is
+    not trained comes from the nearest snapshot, and a weight that is zero there, as pruned ones are, stays
+    zero. It takes no lock, so the run may be live.
+
+    ```python
+    sk.load_posthoc_average(model, "runs/mlp", sigma_rel=0.08)
+    ```
+
+    Args:
+        model: A built model, with the layers of the one that was trained.
+        model_dir: The run's directory.
+        sigma_rel: The width of the average, as a share of the run up to `step`.
+        step: Where the average ends. By default at the newest snapshot, which it cannot be after.
+
+    Returns:
+        The step.
+    """
+    return Snapshots(model, model_dir).load(sigma_rel, step)[0]
+
+
+class Snapshots:
+    """A run's snapshots, less those that a rollback abandoned and those found damaged."""
+
+    def __init__(self, model: Any, model_dir: files.PathLike) -> None:
+        require_built(model)
+        self.model_dir = files.normalize(model_dir)
+        if not files.exists(self.model_dir):
+            raise FileNotFoundError(f"There is no directory {self.model_dir}.")
+        self._model, self.graph = model, LiveGraph(tf.train.Checkpoint(model=model))
+        self._list()
+
+    def _list(self) -> None:
+        self._directory = CheckpointDirectory(os.path.join(self.model_dir, DIRECTORY))
+        # The run's own ledger decides which count: it may have been killed in a rollback.
+        lineage = Lineage(CheckpointDirectory(self.model_dir).ledger.rollbacks)
+        entries = [entry for entry in lineage.surviving(self._directory.entries) if "gammas" in entry.info]
+        self._entries = sorted(entries, key=lambda entry: entry.step)
+
+    def load(self, sigma_rel: float, step: int | None) -> tuple[int, float]:
+        """Returns the step and the error of the fit. The model changes only once everything has been read."""
+        posthoc.gamma_of(sigma_rel)
+        step = None if step is None else _checks.integer("step", step, minimum=1)
+        while True:
+            entries = self._needed(step)
+            end = step or entries[-1].step
+            steps = [entries[0].info["series"], *(entry.step for entry in entries)]
+            t = float(np.interp(end, steps, [0, *(entry.info["t"] for entry in entries)]))
+            fit = posthoc.fit(
+                [(e.info["t"], gamma) for e in entries for gamma in e.info["gammas"]], sigma_rel, t
+            )
+            sums: dict[int, np.ndarray] = {}
+            try:
+                for entry, coefficients in zip(
+                    entries, np.split(fit.coefficients, len(entries)), strict=True
+                ):
+                    self._add(entry, coefficients, sums)
+                entry = min(reversed(entries), key=lambda entry: abs(entry.step - end))
+                load_prefix(self._model, self._directory.prefix(entry))
+                break
+            except bundles.Damaged as error:
+                self._pass_over(entry, error)
+        for node, total in sums.items():
+            variable = self.graph.values[node].variable
+            assert variable is not None
+            variable.assign(
+                np.where(read(variable).numpy() == 0, 0, total).astype(variable.dtype.as_numpy_dtype)
+            )
+        if fit.error > POOR_FIT:
+            warnings.warn(
+                f"The {len(entries)} snapshots up to step {entries[-1].step} fit sigma_rel={sigma_rel:g} at step "
+                f"{end} poorly: the profile is off by {fit.error:.0%}. Take snapshots more often, or with "
+                "`sigma_rels` nearer to it.",
+                stacklevel=3,
+            )
+        return end, fit.error
+
+    def _needed(self, step: int | None) -> list[Entry]:
+        """Those up to the first at or after `step`. Later ones could add nothing to the fit."""
+        if not self._entries:
+            raise FileNotFoundError(
+                f"{self.model_dir} has no readable post-hoc snapshots. `actions.PostHocSnapshots` writes them."
+            )
+        newest = self._entries[-1]
+        last = newest if step is None else next((e for e in self._entries if e.step >= step), None)
+        if last is None:
+            raise ValueError(
+                f"`step` cannot be after the newest snapshot, which is of step {newest.step}. Received: {step}"
+            )
+        series = last.info["series"]
+        if step is not None and step <= series:
+            raise ValueError(f"`step` must be after {series}, where the averages began. Received: {step}")
+        return [e for e in self._entries if e.info["series"] == series and e.step <= last.step]
+
+    def _add(self, entry: Entry, coefficients: np.ndarray, sums: dict[int, np.ndarray]) -> None:
+        """Reads a weight at a time. Coefficients of both signs cancel, so the sums are of double width."""
+        bundle = bundles.Bundle(self._directory.prefix(entry))
+        match = Match(self.graph, bundle)
+        match.check(complete=True, weights_only=True)
+        for node, value in self.graph.values.items():
+            saved = match.partner(value)
+            if saved is None or average_key(0, saved.keys[0]) not in bundle.shapes:
+                continue
+            keys = [average_key(index, saved.keys[0]) for index in range(len(coefficients))]
+            for coefficient, tensor in zip(coefficients, bundle.read(keys), strict=True):
+                average = tensor.numpy().astype(np.complex128 if tensor.dtype.is_complex else np.float64)
+                sums[node] = sums.get(node, 0) + coefficient * average
+
+    def _pass_over(self, entry: Entry, error: bundles.Damaged) -> None:
+        if self._directory.changed_on_disk():  # A live run may have deleted it under this reader.
+            self._list()
+            return
+        warnings.warn(
+            f"Passing over the damaged snapshot {self._directory.prefix(entry)}: {error}.", stacklevel=4
+        )
+        self._entries.remove(entry)
