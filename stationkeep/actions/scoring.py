@@ -24,7 +24,8 @@ class Criterion:
             if output.get("skipped_steps") and "training_loss" not in output:
                 return math.nan  # Every step of the loop was skipped, so it has no means.
             raise ValueError(f"The output has no metric {self.metric!r}. It has: {list(output)}")
-        value = np.asarray(output[self.metric])
+        value = output[self.metric]
+        value = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
         if value.size != 1 or value.dtype.kind in "OSUc":
             raise ValueError(
                 f"The metric {self.metric!r} must be one number. Received: {output[self.metric]!r}"

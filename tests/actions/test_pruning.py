@@ -1,11 +1,14 @@
 """`MagnitudePruning` in a trainer."""
 
+import types
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions, distribute
+from stationkeep.checkpoints.graph import read
 from stationkeep.optimization import ExponentialMovingAverage
 from tests import toy
 
@@ -35,8 +38,10 @@ def numpy_run(kernel, x, y, sparsities, steps):
 
 STRATEGIES = {
     "one device": tf.distribute.get_strategy,
-    "mirrored": lambda: tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]),
-    "spmd": lambda: distribute.SPMDStrategy({"batch": 2, "model": 2}, {"kernel": [None, "model"]}),
+    # The default reduction's keys clash with those of any other MirroredStrategy in the process.
+    "mirrored": lambda: tf.distribute.MirroredStrategy(
+        ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
+    ),
 }
 
 
@@ -147,3 +152,27 @@ def test_a_large_kernel_in_mixed_precision_keeps_its_pattern_on_every_replica(ke
     for kernel in strategy.experimental_local_results(kernels):
         np.testing.assert_array_equal(kernel.numpy() != 0, expected)
         assert np.mean(kernel.numpy()[expected] != start[expected]) > 0.9
+
+
+def test_masks_are_split_like_their_weights_on_a_mesh(keras):
+    start = np.random.default_rng(0).uniform(1, 2, (6, 4)).astype("float32")
+    strategy = distribute.SPMDStrategy({"batch": 2, "model": 2}, {"kernel": [None, "model"]})
+    action = actions.MagnitudePruning(0.75, begin_step=0, end_step=0)
+    with strategy.scope():
+        model = keras.Sequential([keras.Input([6]), keras.layers.Dense(4, use_bias=False)])
+        model.set_weights([start])
+        optimizer = ExponentialMovingAverage(keras.optimizers.SGD())
+        optimizer.shadow_copy(model)
+        run = types.SimpleNamespace(model=model, optimizer=optimizer, step=0, is_training=True)
+        action.build(run)
+    action.begin(run)
+    kept = start >= np.sort(start, None)[-6]
+    (mask,) = action.state["masks"].values()
+    assert mask.layout.sharding_specs == ["unsharded", "model"]
+    np.testing.assert_array_equal(read(mask), kept)
+    with optimizer.averaged_weights():
+        np.testing.assert_array_equal(model.get_weights()[0], start * kept)
+    model.set_weights([start + 1])
+    with strategy.scope():
+        tf.function(lambda: action.after_update(tf.constant(1)))()
+    np.testing.assert_array_equal(model.get_weights()[0], (start + 1) * kept)
