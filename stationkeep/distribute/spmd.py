@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stationkeep._compat import mesh_strategy, mesh_values
+from stationkeep._compat import group_keys, mesh_strategy, mesh_values
 from stationkeep._compat.layers import is_variable
 from stationkeep.distribute import layouts as layout_rules
 from stationkeep.distribute import mesh_input
@@ -36,6 +36,8 @@ class SPMDStrategy(mesh_strategy.MeshStrategy):
         mesh = layout_rules.as_mesh(mesh)
         self._rules = layout_rules.LayoutRules(mesh, {} if layouts is None else layouts)
         mesh_values.disable_faulty_optimization()
+        if len(devices := mesh.local_devices()) > 1:
+            group_keys.pass_over_mirrored_key(*devices[:2])
         distribute_dataset = functools.partial(mesh_input.MeshDataset, mesh=mesh)
         super().__init__(mesh_strategy.MeshExtended(self, mesh, self._rules.choose, distribute_dataset))
 

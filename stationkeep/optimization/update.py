@@ -66,8 +66,13 @@ def all_finite(values: Sequence[Gradient]) -> tf.Tensor:
 
 
 def _summed_values(gradient: Gradient) -> tf.Tensor:
+    return each_row_once(gradient).values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def each_row_once(gradient: Gradient) -> Gradient:
     """A sparse gradient lists a row once for each time that it was looked up."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     rows, positions = tf.unique(gradient.indices)
-    return tf.math.unsorted_segment_sum(gradient.values, positions, tf.shape(rows)[0])
+    summed = tf.math.unsorted_segment_sum(gradient.values, positions, tf.shape(rows)[0])
+    return tf.IndexedSlices(summed, rows, gradient.dense_shape)

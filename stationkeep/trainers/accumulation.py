@@ -1,5 +1,7 @@
 """A step over several batches, with one update at its end."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -7,8 +9,10 @@ import tensorflow as tf
 from stationkeep._compat.optimizers import plain
 from stationkeep.distribute.replicas import Shards, rows_in, when
 from stationkeep.optimization.update import Gradient, scaled
+from stationkeep.trainers.drivers import Driver
 from stationkeep.trainers.feed import Feed
 from stationkeep.trainers.guarded_step import Call, GuardedStep, reported_scalars
+from stationkeep.trainers.inner_loops import Step
 
 
 class Accumulation:
@@ -31,14 +35,20 @@ class Accumulation:
         # For each call its loss and gradients; last, what the step reports.
         self._sums = [*map(sums_for, guarded.calls), [_sum([], tf.float32) for _ in range(reported)]]
 
-    def __call__(
-        self, feed: Feed, iterator: tf.data.Iterator, stop: tf.Tensor
+    def step(self, feed: Feed, iterator: tf.data.Iterator, driver: Driver) -> Step:
+        add, apply = driver.on_batch(self._add, feed), driver.call(self._apply)
+        return functools.partial(
+            self._step, lambda stop: feed.deal(iterator, stop, add, tf.constant(0)), apply
+        )
+
+    def _step(
+        self, add_next: Callable[[tf.Tensor], Any], apply: Callable[..., None], stop: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns whether the data lasted, and the agreed `stop`. A last step takes the batches that are left."""
         before = self._guarded.undo.read()
 
         def add_one(count: tf.Tensor, rows: tf.Tensor, _: tf.Tensor, stop: tf.Tensor) -> list[tf.Tensor]:
-            added, has_data, stop = feed.deal(iterator, stop, self._add, tf.constant(0))
+            added, has_data, stop = add_next(stop)
             return [count + tf.cast(has_data, tf.int32), rows + added, has_data, stop]
 
         count, rows, has_data, stop = tf.while_loop(
@@ -47,7 +57,7 @@ class Accumulation:
             [tf.constant(0), tf.constant(0), tf.constant(True), stop],
             parallel_iterations=1,
         )
-        when(count > 0, lambda: self._apply(before, rows))
+        when(count > 0, lambda: apply(before, rows))
         return has_data, stop
 
     def _add(self, shards: Shards) -> tf.Tensor:

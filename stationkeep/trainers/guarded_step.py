@@ -10,7 +10,7 @@ import tensorflow as tf
 from stationkeep._compat.optimizers import plain
 from stationkeep.distribute.replicas import Replicas, Shards, when
 from stationkeep.optimization.adapters import Adapter
-from stationkeep.optimization.update import Gradient, Update, all_finite, scaled
+from stationkeep.optimization.update import Gradient, Update, all_finite, each_row_once, scaled
 from stationkeep.trainers.side_effects import Undo
 from stationkeep.trainers.tally import Tally
 
@@ -38,6 +38,9 @@ class ReplicaScope(threading.local):
     # What `apply_gradients` hands its call, gradients and loss to; None outside a step.
     receive: Callable[[Call, list[Gradient], tf.Tensor], None] | None = None
     graph: tf.Graph | None = None
+
+    def __init__(self, *, dense_gradients: bool) -> None:
+        self._dense_gradients = dense_gradients
 
     def run(self, step: Callable[[Any], Any], batch: Any, share: Any, receive: Any = None) -> Any:
         outer = self.share, self.receive, self.graph
@@ -69,6 +72,11 @@ class ReplicaScope(threading.local):
                 "No variable has a gradient: the model is frozen, or the loss does not depend on it."
             )
         gradients, variables = map(list, zip(*pairs, strict=True))
+        if self._dense_gradients:
+            gradients = list(map(tf.convert_to_tensor, gradients))
+        elif adapters[name].keras.__name__ == "keras":
+            # It would square a repeated row's parts one by one, and so differ from the dense update.
+            gradients = list(map(each_row_once, gradients))
         if adapters[name].expects_scaled_gradients:
             gradients = adapters[name].unscale_gradients(gradients)
         self.receive(
@@ -121,7 +129,7 @@ class GuardedStep:
     ) -> None:
         self.step, self.calls, self.state, self.scope, self.replicas = step, calls, state, scope, replicas
         self.hooks = Hooks()
-        self._global_step, self._tally = global_step, tally
+        self._global_step, self.tally = global_step, tally
         self._adapters = list({call.name: call.adapter for call in calls}.values())
         # Each update is applied at once, so that the next one sees it. Only the last cannot be regretted.
         self.undo = Undo([*state, *(v for call in calls[:-1] for v in _changed_by(call))], replicas)
@@ -194,11 +202,11 @@ class GuardedStep:
                 hook(self._global_step.read_value())
             for adapter in self._adapters:
                 adapter.update_averages()
-            self._tally.add_applied(rows, tf.stack(scalars))
+            self.tally.add_applied(rows, tf.stack(scalars))
 
         def skip() -> None:
             self.undo.restore(before)
-            self._tally.add_skipped()
+            self.tally.add_skipped()
 
         when(verdict.applied, commit, skip)
         for adapter in self._adapters:

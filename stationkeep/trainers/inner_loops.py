@@ -1,4 +1,4 @@
-"""`Trainer`'s two compiled loops. Each is traced once, and is one call and one read from the host."""
+"""`Trainer`'s two loops. In a graph, each is traced once, and is one call and one read from the host."""
 
 import functools
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from stationkeep.actions.base import Output
 from stationkeep.actions.run import SKIP_LIMIT
 from stationkeep.distribute.replicas import Shards, when
 from stationkeep.optimization.update import scaled
+from stationkeep.trainers.drivers import Driver
 from stationkeep.trainers.feed import Feed
 from stationkeep.trainers.guarded_step import ReplicaScope
 from stationkeep.trainers.side_effects import Undo
@@ -44,17 +45,13 @@ class TrainLoop:
         tally: Tally,
         global_step: tf.Variable,
         stop: tf.Variable,
-        *,
-        eagerly: bool,
+        driver: Driver,
     ) -> None:
         self._step, self._reset_metrics, self._results = step, reset_metrics, results
         self._tally, self._global_step, self._stop = tally, global_step, stop
         self._parcel = Parcel()
-        self._run = self._loop
-        if not eagerly:
-            self._run = tf.function(self._loop, autograph=False).get_concrete_function(
-                tf.TensorSpec([2], tf.int64)
-            )
+        self._stepping = driver.stepping
+        self._run = driver.loop(self._loop, tf.TensorSpec([2], tf.int64))
 
     def __call__(self, steps: int, *, is_new: bool) -> tuple[Output, int, bool, bool, int]:
         """Returns the output, the step, whether the data lasted, whether a signal came, and the skips in a row."""
@@ -86,8 +83,12 @@ class TrainLoop:
             return [done + 1, *self._step(self._stop.read_value()), self._tally.skipped_in_a_row()]
 
         state = [tf.constant(True), tf.constant(False), self._tally.skipped_in_a_row()]
-        has_data, stopped, _ = _repeat(step, may_go_on, state)
-        own = {_STEP: self._global_step.read_value(), _TALLY: self._tally.variable.read_value()}
+        with self._stepping():
+            has_data, stopped, _ = _repeat(step, may_go_on, state)
+        own = {
+            _STEP: tf.convert_to_tensor(self._global_step),
+            _TALLY: tf.convert_to_tensor(self._tally.variable),
+        }
         return self._parcel.pack({**own, _HAS_DATA: has_data, _STOPPED: stopped, **self._results()})
 
 
@@ -103,16 +104,14 @@ class EvalLoop:
         scope: ReplicaScope,
         undo: Undo,
         stop: tf.Variable,
-        *,
-        eagerly: bool,
+        driver: Driver,
     ) -> None:
         self._step, self._reset_metrics, self._results = step, reset_metrics, results
         self._feed, self._scope, self._undo, self._stop = feed, scope, undo, stop
         self._parcel = Parcel()
-        self._run = self._loop
-        if not eagerly:
-            signature = tf.data.IteratorSpec(feed.dataset.element_spec), tf.TensorSpec([2], tf.int64)
-            self._run = tf.function(self._loop, autograph=False).get_concrete_function(*signature)
+        self._use = driver.on_batch(self._score, feed)
+        signature = tf.data.IteratorSpec(feed.dataset.element_spec), tf.TensorSpec([2], tf.int64)
+        self._run = driver.loop(self._loop, *signature)
 
     def __call__(self, steps: int, *, interruptible: bool) -> Output | None:
         """None if a signal cut it short."""
@@ -135,7 +134,7 @@ class EvalLoop:
 
         def step(done: tf.Tensor, _: tf.Tensor, __: tf.Tensor, sums: tf.Tensor) -> list[tf.Tensor]:
             stop = self._stop.read_value() & (interruptible > 0)
-            added, has_data, stopped = self._feed.deal(iterator, stop, self._score, nothing)
+            added, has_data, stopped = self._feed.deal(iterator, stop, self._use, nothing)
             return [done + 1, has_data, stopped, sums + added]
 
         _, stopped, sums = _repeat(step, may_go_on, [tf.constant(True), tf.constant(False), nothing])

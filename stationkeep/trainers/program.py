@@ -203,7 +203,7 @@ class Program:
             with recipe.replicas.strategy.scope():
                 self._train_loop = TrainLoop(
                     self._one_step(position), self._reset_metrics, self._train_results, self._tally,
-                    recipe.global_step, recipe.stop, eagerly=recipe.run_eagerly,
+                    recipe.global_step, recipe.stop, recipe.driver,
                 )  # fmt: skip
         return self._train_loop
 
@@ -212,7 +212,7 @@ class Program:
         feed = recipe.train_feed
         assert feed is not None
         if accumulation is not None:
-            return lambda stop: accumulation(feed, position.iterator, stop)
+            return accumulation.step(feed, position.iterator, recipe.driver)
 
         def take(batches: list[Any], rows: list[tf.Tensor], total: tf.Tensor) -> tf.Tensor:
             guarded(Shards(batches, rows, total))
@@ -220,7 +220,9 @@ class Program:
 
         if recipe.jit_compile and recipe.overrides_step:
             take = tf.function(take, jit_compile=True, autograph=False)
-        use = lambda shards: take(shards.batches, shards.rows, shards.total_rows)  # noqa: E731
+        use = recipe.driver.train_step(
+            lambda shards: take(shards.batches, shards.rows, shards.total_rows), feed, guarded
+        )
         return lambda stop: feed.deal(position.iterator, stop, use, tf.constant(0))[1:]
 
     def _reset_metrics(self) -> None:
@@ -238,6 +240,6 @@ class Program:
         with recipe.replicas.strategy.scope():
             self._eval_loop = self._eval_loop or EvalLoop(
                 self._eval_step, self._reset_metrics, lambda: recipe.metrics.results(self._eval_metrics),
-                feed, recipe.scope, self._state, recipe.stop, eagerly=recipe.run_eagerly,
+                feed, recipe.scope, self._state, recipe.stop, recipe.driver,
             )  # fmt: skip
             return self._eval_loop(steps, interruptible=interruptible)

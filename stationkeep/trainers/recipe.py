@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep._compat import checkpoints, data
+from stationkeep._compat import checkpoints, data, group_keys
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.optimizers import plain
 from stationkeep._compat.tracing import with_autograph
 from stationkeep.distribute.replicas import Replicas
+from stationkeep.distribute.spmd import SPMDStrategy
 from stationkeep.distribute.team import team_of
 from stationkeep.optimization.adapters import Adapter, adapt, is_optimizer
 from stationkeep.trainers import outputs
 from stationkeep.trainers.common import create_global_step
+from stationkeep.trainers.coordination import CoordinatedDriver
+from stationkeep.trainers.drivers import Driver, GraphDriver, MeshDriver
 from stationkeep.trainers.feed import Data, Feed
 from stationkeep.trainers.guarded_step import ReplicaScope
 from stationkeep.trainers.metrics import Metrics, compares
@@ -44,11 +47,17 @@ class Recipe:
         self.jit_compile, self.run_eagerly = jit_compile, run_eagerly
         self.adapters = _adapters(self.optimizer)
         self.keras = next(iter(self.adapters.values())).keras
-        self.replicas, self.scope = Replicas(trainer.strategy), ReplicaScope()
+        group_keys.give_own_keys(trainer.strategy)
+        self.replicas = Replicas(trainer.strategy)
+        # A mesh has no sparse updates. XLA, and a collective in a loop, need the same shapes at every step.
+        needs_fixed_shapes = self.replicas.count > 1 or (jit_compile and self.overrides_step)
+        is_on_mesh = isinstance(trainer.strategy, SPMDStrategy)
+        self.scope = ReplicaScope(dense_gradients=is_on_mesh or needs_fixed_shapes)
         self.stop = _host_flag()
         with trainer.strategy.scope():
             self.global_step = create_global_step()
             self.metrics = Metrics(metrics, self.model, self.keras)
+        self.driver = self._driver()
         self._check()
         with team_of(trainer.strategy).together():  # One worker's data may be missing.
             self.train_feed = None if train_data is None else Feed("train_data", train_data, self.replicas)
@@ -56,6 +65,13 @@ class Recipe:
         self._gradients = self._loss_and_gradients
         if jit_compile:
             self._gradients = tf.function(self._gradients, jit_compile=True, autograph=False)
+
+    def _driver(self) -> Driver:
+        if isinstance(self.replicas.strategy, tf.distribute.ParameterServerStrategy):
+            return CoordinatedDriver(self)
+        if isinstance(self.replicas.strategy, SPMDStrategy):
+            return MeshDriver(self.replicas, eagerly=self.run_eagerly)
+        return Driver(self.replicas) if self.run_eagerly else GraphDriver(self.replicas)
 
     def _check(self) -> None:
         models, strategy = tf.nest.flatten(self.model), self.replicas.strategy

@@ -25,7 +25,7 @@ class Tally:
         return tf.constant([*head, *[rest] * (self._size - len(head))], tf.float64)
 
     def start_loop(self) -> None:
-        self.variable.assign(self.variable.read_value() * self._vector(1, rest=0))
+        self.variable.assign(self.variable * self._vector(1, rest=0))
 
     def add_applied(self, rows: tf.Tensor, scalars: tf.Tensor) -> None:
         added = tf.concat([self._vector(0, 0, rest=1)[:_SUMS], tf.cast(scalars, tf.float64)], 0)
@@ -36,8 +36,19 @@ class Tally:
     def add_skipped(self) -> None:
         self.variable.assign_add(self._vector(1, 1, rest=0))
 
+    def zeros(self) -> tf.Tensor:
+        return self._vector(rest=0)
+
+    def has_applied(self, counts: tf.Tensor) -> tf.Tensor:
+        """For the tally of a single step."""
+        return counts[_SKIPPED] == 0
+
+    def merge(self, counts: tf.Tensor) -> None:
+        """Adds the tally of a single step that was taken elsewhere."""
+        self.variable.assign(self.variable * self._vector(counts[_SKIPPED].numpy(), rest=1) + counts)
+
     def skipped_in_a_row(self) -> tf.Tensor:
-        return self.variable.read_value()[_IN_A_ROW]
+        return tf.convert_to_tensor(self.variable)[_IN_A_ROW]
 
     def unpack(self, values: list[float]) -> tuple[dict[str, float], int, int]:
         """From the variable's value: the means, if any step applied; the skipped steps; and those in a row."""

@@ -1,0 +1,55 @@
+"""The inside of `ParameterServerStrategy`, and running a traced step on copies of some of its variables."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework.auto_control_deps_utils import get_read_only_resource_input_indices_graph
+from tensorflow.python.ops.handle_data_util import copy_handle_data
+
+
+def count_workers(strategy: tf.distribute.ParameterServerStrategy) -> int:
+    return strategy.extended._num_workers
+
+
+def partitions_variables(strategy: tf.distribute.ParameterServerStrategy) -> bool:
+    return strategy.extended._variable_partitioner is not None
+
+
+@contextlib.contextmanager
+def as_if_scheduled(strategy: tf.distribute.ParameterServerStrategy) -> Iterator[None]:
+    """Keeps `strategy.run` from warning that it is traced outside `ClusterCoordinator.schedule`."""
+    strategy.extended._being_scheduled = True
+    try:
+        yield
+    finally:
+        strategy.extended._being_scheduled = False
+
+
+def written_by(function: Any, variables: Sequence[tf.Variable]) -> list[tf.Variable]:
+    """Those of `variables` that a concrete function may change."""
+    graph = function.graph
+    read_only = {id(graph.inputs[index]) for index in get_read_only_resource_input_indices_graph(graph)}
+    written = {id(outer) for outer, inner in graph.captures if id(inner) not in read_only}
+    return [variable for variable in variables if id(variable.handle) in written]
+
+
+def call_on_copies(
+    function: Any, argument: Any, variables: Sequence[tf.Variable], values: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Traces a call in which `variables` are replaced by new ones, which last for that call only.
+
+    The concrete `function` is of no other use afterwards. Returns the last values of the new variables.
+    """
+    copies = {}
+    for variable, value in zip(variables, values, strict=True):
+        handle = copies[id(variable.handle)] = tf.raw_ops.VarHandleOp(
+            dtype=variable.dtype, shape=variable.shape, shared_name=context.anonymous_name()
+        )
+        copy_handle_data(variable.handle, handle)
+        tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    function.set_external_captures([copies.get(id(outer), outer) for outer in function.captured_inputs])
+    function(argument)
+    return [tf.raw_ops.ReadVariableOp(resource=copies[id(v.handle)], dtype=v.dtype) for v in variables]

@@ -1,0 +1,132 @@
+"""Training under `ParameterServerStrategy`: the chief hands out batches, and workers take steps at once."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from stationkeep._compat import parameter_servers as compat
+from stationkeep.distribute.replicas import Shards, when
+from stationkeep.trainers.drivers import Driver, UseBatch
+from stationkeep.trainers.feed import Feed
+from stationkeep.trainers.guarded_step import GuardedStep
+
+if TYPE_CHECKING:
+    from stationkeep.trainers.recipe import Recipe
+
+# How far the chief reads ahead of the oldest step that has not ended. A signal waits for these steps.
+_STEPS_PER_WORKER = 4
+
+
+class CoordinatedDriver(Driver):
+    """The chief keeps the data position and the counts, so a worker holds nothing that its death could lose.
+
+    The chief also evaluates, which scores each row exactly once.
+    """
+
+    def __init__(self, recipe: "Recipe") -> None:
+        super().__init__(recipe.replicas)
+        self._recipe, strategy = recipe, recipe.replicas.strategy
+        _refuse(
+            {
+                "`run_eagerly`": recipe.run_eagerly and "workers run only graphs",
+                "`jit_compile`": recipe.jit_compile and "XLA cannot reach variables in another process",
+                "`accumulation_steps`": recipe.accumulation_steps > 1 and "use a larger batch",
+                "a `variable_partitioner`": compat.partitions_variables(strategy)
+                and "averages and masks need whole variables",
+                "several GPUs on a worker": self.replicas.count > 1 and "start a worker for each",
+            }
+        )
+        self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+        self._window = _STEPS_PER_WORKER * compat.count_workers(strategy)
+        self._under_way: collections.deque[Any] = collections.deque()
+        self._step = self._applied = 0
+
+    def on_batch(self, use: UseBatch, feed: Feed) -> UseBatch:
+        run = self._traced(lambda batch: use(self.replicas.split(batch)), feed.dataset.element_spec)
+        return lambda shards: run(shards.batches[0])
+
+    def _traced(self, function: Any, *signature: Any) -> Any:
+        with compat.as_if_scheduled(self.replicas.strategy):
+            return tf.function(function, autograph=False).get_concrete_function(*signature)
+
+    def train_step(self, take: UseBatch, feed: Feed, guarded: GuardedStep) -> UseBatch:
+        self._guarded, self._adapter = guarded, guarded.calls[0].adapter
+        _refuse(
+            {
+                "several `apply_gradients` calls in a step": len(guarded.calls) > 1
+                and "undoing the first would undo other workers' updates too",
+                "a dynamic loss scale": self._adapter.has_dynamic_scale
+                and "another worker could change it between a step's scaling and unscaling",
+            }
+        )
+        on_worker = self._isolated(take, feed.dataset.element_spec)
+
+        def hand_out(shards: Shards) -> tf.Tensor:
+            if len(self._under_way) >= self._window:
+                self._count_oldest()
+            step = tf.constant(self._step + len(self._under_way), tf.int64)
+            self._under_way.append(self._coordinator.schedule(on_worker, (shards.batches[0], step)))
+            return shards.total_rows
+
+        return hand_out
+
+    def _isolated(self, take: UseBatch, batch_spec: Any) -> Any:
+        """The step, on private copies of what its forward pass changes. It returns its own tally.
+
+        On the shared ones, other workers would read a bad step's NaN before it was undone, and undoing
+        it would wipe out their good steps.
+        """
+        guarded, global_step, tally = self._guarded, self._recipe.global_step, self._guarded.tally
+        step = self._traced(lambda batch: take(self.replicas.split(batch)), batch_spec)
+        totals = set(map(id, self._recipe.metrics.variables().values()))
+        state = compat.written_by(step, guarded.state)
+
+        def on_worker(batch: Any, number: tf.Tensor) -> tf.Tensor:
+            before = [tf.zeros(v.shape, v.dtype) if id(v) in totals else v.read_value() for v in state]
+            _, counts, *after = compat.call_on_copies(
+                step, batch, [global_step, tally.variable, *state], [number, tally.zeros(), *before]
+            )
+            for variable, old, new in zip(state, before, after, strict=True):
+                if id(variable) in totals or variable.dtype.is_integer:  # Such as a seed's counter.
+                    variable.assign_add(new - old)
+                else:
+                    # Not the difference: several workers' could add up to a negative variance.
+                    _assign_if(tally.has_applied(counts), variable, new)
+            return counts
+
+        return self._traced(on_worker, batch_spec, tf.TensorSpec([], tf.int64))
+
+    def _count_oldest(self) -> None:
+        counts = self._under_way.popleft().get()
+        self._guarded.tally.merge(counts)
+        self._step += 1
+        self._applied += int(self._guarded.tally.has_applied(counts))
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        global_step, iterations = self._recipe.global_step, self._adapter.iterations
+        self._step, self._applied = int(global_step.numpy()), int(iterations.numpy())
+        try:
+            yield
+        finally:
+            try:
+                self._coordinator.join()  # It raises a step's own error, where `get` may say "cancelled".
+                while self._under_way:
+                    self._count_oldest()
+            finally:
+                self._under_way.clear()
+            global_step.assign(self._step)
+            iterations.assign(self._applied)  # Keras 3 loses increments, and a repeated step adds one.
+
+
+def _assign_if(condition: tf.Tensor, variable: tf.Variable, value: tf.Tensor) -> None:
+    when(condition, lambda: variable.assign(value))
+
+
+def _refuse(obstacles: dict[str, Any]) -> None:
+    for what, reason in obstacles.items():
+        if reason:
+            raise ValueError(f"`Trainer` cannot use {what} under ParameterServerStrategy: {reason}.")
