@@ -112,7 +112,12 @@ class _Legacy(Family):
             if key in owners and name in slots
         ]
 
+    def _rate_holder(self, optimizer: Any) -> Any:
+        """Model Garden's average is a legacy optimizer too, but the one inside it has the rate."""
+        return optimizer._lookup_dependency("ema_base_optimizer") or optimizer
+
     def rate_source(self, optimizer: Any) -> Any:
+        optimizer = self._rate_holder(optimizer)
         optimizer._create_hypers()
         return optimizer._hyper["learning_rate"]
 
@@ -120,6 +125,7 @@ class _Legacy(Family):
         return optimizer._decayed_lr(tf.float32)
 
     def scale_rate(self, optimizer: Any, factor: tf.Variable) -> None:
+        optimizer = self._rate_holder(optimizer)
         schedule_class = self.keras.optimizers.schedules.LearningRateSchedule
 
         def get_hyper(name: str, dtype: tf.DType | None = None) -> Any:
