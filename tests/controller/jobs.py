@@ -8,6 +8,9 @@ import tensorflow as tf
 
 import stationkeep as sk
 
+# AutoGraph would spend most of a test's time converting tf_keras.
+as_written = tf.autograph.experimental.do_not_convert
+
 
 def batch(step):
     x = tf.sin(tf.reshape(tf.range(12.0), [4, 3]) * tf.cast(step + 1, tf.float32))
@@ -39,6 +42,7 @@ def runner(orbit, model, optimizer, global_step, compiled):
             orbit.StandardTrainer.__init__(self, ticks, orbit.StandardTrainerOptions(compiled, compiled))
             orbit.StandardEvaluator.__init__(self, ticks.take(3), orbit.StandardEvaluatorOptions(compiled))
 
+        @as_written
         def train_step(self, iterator):
             next(iterator)
             x, y = batch(global_step)
@@ -53,6 +57,7 @@ def runner(orbit, model, optimizer, global_step, compiled):
         def train_loop_end(self):
             return {"training_loss": self.loss.read_value()}
 
+        @as_written
         def eval_step(self, iterator):
             x, y = batch(next(iterator))
             return tf.reduce_mean((model(x) - y) ** 2)

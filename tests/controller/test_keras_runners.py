@@ -91,6 +91,7 @@ def test_the_optimizers_iterations_serve_as_the_step_under_mirrored_strategy(ker
             model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, kernel_initializer="ones")])
             optimizer = keras.optimizers.Adam(0.1)
 
+        @jobs.as_written
         def step(x):
             with tf.GradientTape() as tape:
                 loss = tf.reduce_sum(model(x) ** 2)
@@ -98,6 +99,7 @@ def test_the_optimizers_iterations_serve_as_the_step_under_mirrored_strategy(ker
             optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
 
         class Runner(sk.StandardTrainer):
+            @jobs.as_written
             def train_step(self, iterator):
                 strategy.run(step, [next(iterator)])
 

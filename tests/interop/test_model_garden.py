@@ -154,7 +154,10 @@ def test_the_other_families_refuse_it_and_point_to_init_checkpoint(theirs, keras
     shutil.copytree(theirs[0], run := tmp_path / "run")
     with pytest.raises(ValueError, match="init_checkpoint"):
         trainer(keras, keras.optimizers.Adam(0.01), run).fit(40)
-    assert jobs.contents(theirs[0]).items() <= jobs.contents(run).items()
+    before, after = (
+        {k: v for k, v in jobs.contents(d).items() if k.startswith("ckpt")} for d in (theirs[0], run)
+    )
+    assert before == after
 
 
 def test_init_checkpoint_takes_their_weights(theirs, tmp_path):

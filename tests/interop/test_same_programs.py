@@ -46,10 +46,10 @@ def one_directory_for_summaries_and_growing_loops(make, library):
 
 
 @program
-def saves_by_hand_without_an_interval(make, library):
-    controller = make(manager={"checkpoint_interval": None, "checkpoint_name": "model"}).controller
-    results = [controller.restore_checkpoint(), controller.train(10), controller.save_checkpoint()]
-    return [*results, controller.train(20), os.path.basename(controller.restore_checkpoint())]
+def saves_and_restores_by_hand(make, library):
+    controller = make(manager={"checkpoint_interval": 100, "checkpoint_name": "model"}).controller
+    results = [controller.restore_checkpoint(), controller.train(10, False), controller.save_checkpoint()]
+    return [*results, controller.train(20, False), os.path.basename(controller.restore_checkpoint())]
 
 
 @program
@@ -68,7 +68,7 @@ def an_evaluator_with_only_a_summary_dir(make, library):
 def summary_managers_of_its_own(make, library):
     step = tf.Variable(77, dtype=tf.int64)
     managers = [library.utils.SummaryManager(name, tf.summary.scalar, step) for name in "abc"]
-    both = make(summary_manager=managers[0], eval_summary_manager=managers[1], summary_dir="unused")
+    both = make(summary_manager=managers[0], eval_summary_manager=managers[1], eval_summary_dir="unused")
     return [
         both.controller.train_and_evaluate(5),
         make(summary_manager=managers[2]).controller.train_and_evaluate(10),
@@ -133,6 +133,13 @@ def test_our_controller_does_what_orbits_does_with_either_librarys_runners_and_a
             expected,
             f"{name}\n{observed}\n{expected}",
         )
+
+
+@pytest.mark.parametrize(("library", "names"), [(orbit, []), (sk, ["ckpt-5"])])
+def test_only_our_save_checkpoint_works_without_an_interval(library, names, tmp_path):
+    job = Job(tmp_path, orbit=orbit, controller=library, manager={"checkpoint_interval": None}).trained(5)
+    job.controller.save_checkpoint()
+    assert jobs.names(tmp_path) == names
 
 
 def test_epoch_helper_counts_as_orbits_does():

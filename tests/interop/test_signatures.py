@@ -17,6 +17,8 @@ EXPORTS = {
     for name in vars(theirs)
     if not name.startswith("_")
 }
+# Helpers inside Orbit's modules that no package of it exports.
+INTERNAL = {"StepTimer", "safe_normpath"}
 GARDEN = {
     name: (theirs, ours, name)
     for theirs, ours, names in [
@@ -35,7 +37,11 @@ def parameters(function):
 def assert_same(theirs, ours):
     if inspect.ismodule(theirs):
         for name, item in vars(theirs).items():
-            if getattr(item, "__module__", None) == theirs.__name__ and not name.startswith("_"):
+            if (
+                getattr(item, "__module__", None) == theirs.__name__
+                and name[0] != "_"
+                and name not in INTERNAL
+            ):
                 assert_same(item, getattr(ours, name))
     elif inspect.isclass(theirs):
         assert theirs.__dict__.get("__abstractmethods__") == ours.__dict__.get("__abstractmethods__")

@@ -75,7 +75,9 @@ def test_our_versions_of_their_actions_work(tmp_path):
         return [actions.ConditionalAction(diverged, actions.RecoveryAction(job.manager)), *spoil(job)]
 
     best = actions.NewBestMetric("validation_loss", higher_is_better=False)
-    job = Job(tmp_path / "run", controller=orbit, actions=recovery, eval_actions=lambda job: [best])
+    job = Job(
+        tmp_path / "run", orbit=orbit, controller=orbit, actions=recovery, eval_actions=lambda job: [best]
+    )
     with pytest.warns(UserWarning, match="went back"):
         output = job.controller.train_and_evaluate(30)
     assert best.best_value == output["validation_loss"]
@@ -95,11 +97,14 @@ def test_our_versions_of_their_actions_work(tmp_path):
 )
 def test_an_action_that_needs_our_controller_says_so(make, tmp_path):
     with pytest.raises(RuntimeError, match=r"stationkeep\.(Trainer|Controller)"):
-        Job(tmp_path, controller=orbit, actions=lambda job: [make()]).trained(5)
+        Job(tmp_path, orbit=orbit, controller=orbit, actions=lambda job: [make()]).trained(5)
 
 
 def test_each_controller_resumes_the_others_directory(tmp_path):
     for steps, controller in ((10, orbit), (20, sk), (30, orbit), (40, sk)):
-        assert Job(tmp_path / "run", controller=controller).trained(steps).boundaries == [steps - 5, steps]
-    Job(tmp_path / "whole", controller=orbit).trained(40)
+        assert Job(tmp_path / "run", orbit=orbit, controller=controller).trained(steps).boundaries == [
+            steps - 5,
+            steps,
+        ]
+    Job(tmp_path / "whole", orbit=orbit, controller=orbit).trained(40)
     jobs.assert_equal_runs(tmp_path / "run", tmp_path / "whole")
