@@ -6,13 +6,18 @@ import re
 
 import stationkeep
 
-MODULES = ["stationkeep", *(f"stationkeep.{name}" for name in ("actions", "optimization", "distribute", "utils"))]
+MODULES = [
+    "stationkeep",
+    *(f"stationkeep.{name}" for name in ("actions", "optimization", "distribute", "utils")),
+]
 PAGE = pathlib.Path(__file__).with_name("api.md")
 
 
 def exported(module_name):
     """A module's public classes and functions, by name."""
-    module = stationkeep if module_name == "stationkeep" else getattr(stationkeep, module_name.partition(".")[2])
+    module = (
+        stationkeep if module_name == "stationkeep" else getattr(stationkeep, module_name.partition(".")[2])
+    )
     items = {name: getattr(module, name) for name in sorted(module.__all__)}
     return {name: item for name, item in items.items() if not inspect.ismodule(item)}
 

@@ -65,7 +65,11 @@ print(f"On purpose, batch {NAN_BATCH} is all NaN, and the run is made to diverge
 result = trainer.fit(steps=4000, eval_interval=500)
 
 skipped = sum(row["skipped_steps"] for row in result.history)
-print(f"\nThe run {result.outcome} at step {result.step}, with {skipped} skipped step and the divergence undone.")
-print(f"Accuracy {result.metrics['accuracy']:.1%} at {result.history[-1]['sparsity']:.0%} sparsity. To see more:")
+print(
+    f"\nThe run {result.outcome} at step {result.step}, with {skipped} skipped step and the divergence undone."
+)
+print(
+    f"Accuracy {result.metrics['accuracy']:.1%} at {result.history[-1]['sparsity']:.0%} sparsity. To see more:"
+)
 print(f"  stationkeep inspect {MODEL_DIR}")
 print(f"  stationkeep report {MODEL_DIR} -o runs/digits.html")

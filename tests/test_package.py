@@ -55,7 +55,9 @@ distribute.use_cpu_devices(2)  # It raises if anything has started TensorFlow.
 
 def test_the_wheel_built_from_the_sdist_holds_the_whole_package(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(ROOT / "stationkeep", source / "stationkeep", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "stationkeep", source / "stationkeep", ignore=shutil.ignore_patterns("__pycache__")
+    )
     expected = {str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()}
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)

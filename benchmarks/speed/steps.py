@@ -133,12 +133,12 @@ def other_rows(root, rounds):
     model, data = mlp(keras), images()
     model.compile(keras.optimizers.Adam(use_ema=True), loss=cross_entropy, steps_per_execution=100)
     times = []
-    note = lambda *_: times.append(tf.timestamp())  # noqa: E731
+    note = lambda *_, **__: times.append(tf.timestamp())  # noqa: E731
     watch = keras.callbacks.LambdaCallback(on_train_batch_begin=note, on_epoch_end=note)
 
     def keras_fit():
         times.clear()
-        model.fit(data, steps_per_epoch=200, callbacks=[watch], verbose=0)
+        model.fit(data, steps_per_epoch=200, callbacks=[watch], verbose=0, shuffle=False)
         return float(times[-1] - times[0])
 
     seconds = race(

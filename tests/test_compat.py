@@ -1,0 +1,110 @@
+"""The private TensorFlow and Keras names behind checkpoints, layers, data and tracing."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from stationkeep._compat import checkpoints, data, layers
+from stationkeep._compat.tracing import with_autograph
+from tests import toy
+
+
+def test_a_position_is_saved_loaded_and_restarted_in_place():
+    dataset = tf.data.Dataset.range(9)
+    iterator = iter(dataset)
+    draw = tf.function(lambda: next(iterator))
+    draw()
+    position = data.save_position(iterator, exact=True)
+    drawn = [draw(), draw()]
+    data.load_position(iterator, position)
+    drawn.append(draw())
+    data.restart(iterator, dataset)
+    assert [int(value) for value in (*drawn, draw())] == [1, 2, 1, 0]
+
+
+def test_a_random_map_can_be_saved_only_inexactly():
+    iterator = iter(tf.data.Dataset.range(9).map(lambda i: tf.random.normal([])))
+    assert data.save_position(iterator, exact=False).dtype == tf.string
+    with pytest.raises(tf.errors.FailedPreconditionError):
+        data.save_position(iterator, exact=True)
+
+
+def test_the_stages_of_a_pipeline():
+    tf.random.set_seed(None)
+    dataset = tf.data.Dataset.range(9).shuffle(4).shuffle(5, seed=1).map(abs, 2, deterministic=False)
+    assert [
+        (data.stage_name(stage), data.stage_size(stage), data.is_unseeded(stage), data.is_unordered(stage))
+        for stage in data.stages(dataset)
+    ] == [
+        ("ParallelMap", None, False, True),
+        ("Shuffle", 5, False, False),
+        ("Shuffle", 4, True, False),
+        ("Range", 9, False, False),
+    ]
+    filtered = dataset.repeat().filter(lambda i: True)
+    assert [data.is_endless(each) for each in (dataset, filtered, filtered.take(3))] == [False, True, False]
+
+
+def test_a_layers_learned_weights_and_seeds(keras):
+    model = toy.model(keras)
+    model.trainable = False
+    found = layers.layers_in([model])
+    assert sum(len(layers.learned_weights(layer)) for layer in found) == 6
+    [seed] = [seed for layer in found for seed in layers.seed_variables(layer)]
+    before = seed.numpy()
+    model.layers[2](tf.ones([1, 8]), training=True)
+    assert not np.array_equal(seed.numpy(), before)
+
+
+def test_a_loss_is_the_replicas_own_mean_and_a_model_knows_its_strategy(keras):
+    strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
+    with strategy.scope():
+        model = toy.model(keras, stateful=False)
+    assert layers.strategy_of({"any": model}) is strategy
+    loss = layers.per_replica_loss(keras.losses.MeanAbsoluteError())
+    values = strategy.run(lambda: loss(tf.zeros([2, 1]), tf.constant([[1.0], [5.0]])))
+    assert [float(value) for value in strategy.experimental_local_results(values)] == [3, 3]
+
+
+def test_a_checkpoint_is_described_as_tensorflow_writes_it(keras, tmp_path):
+    checkpoint = tf.train.Checkpoint(model=toy.model(keras))
+    graph, objects, values = checkpoints.describe(checkpoint)
+    written = dict(tf.train.list_variables(checkpoint.write(str(tmp_path / "ckpt"))))
+    assert values.keys() | {checkpoints.GRAPH_KEY} == written.keys()
+    assert len(graph.nodes) == len(objects)
+    assert {key: next(checkpoints.read_slices(value))[1].shape for key, value in values.items()} == {
+        key: written[key] for key in values
+    }
+
+
+def test_a_managers_settings(tmp_path):
+    step = tf.Variable(7)
+    manager = tf.train.CheckpointManager(
+        tf.train.Checkpoint(step=step), tmp_path, 2, 3, "mine", step, 5, print
+    )
+    fields = checkpoints.ManagerFields(manager)
+    assert (fields.name, fields.max_to_keep, fields.keep_every_n_hours, fields.init_fn) == (
+        "mine",
+        2,
+        3,
+        print,
+    )
+    assert fields.step_counter is step
+    fields.last_saved_step = 6
+    assert manager.save() is None
+
+
+def test_a_variable_can_be_made_outside_the_current_strategy():
+    strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
+    with strategy.scope():
+        assert len(strategy.experimental_local_results(checkpoints.undistributed_variable(False))) == 1
+
+
+def sign(x):
+    if x > 0:
+        return 1
+    return -1
+
+
+def test_autograph_is_switched_on_for_one_function():
+    assert int(tf.function(lambda x: with_autograph(sign)(x), autograph=False)(tf.constant(-2))) == -1
