@@ -121,11 +121,7 @@ class Mask:
 
     def apply(self) -> None:
         """Zeroes the pruned weights, in the graph. For cross-replica context."""
-        # XLA is not in every platform's build, and DTensor has to see each operation to split it.
-        can_fuse = sys.platform == "linux" and getattr(self.weight, "layout", None) is None
-        is_large = self.weight.shape.num_elements() >= _FUSED_SIZE
-        hold = _fused_hold_at_zero if can_fuse and is_large else _hold_at_zero
-        strategy_of(self.weight).extended.update(self.weight, hold, (self.variable,), group=False)
+        strategy_of(self.weight).extended.update(self.weight, _hold_at_zero, (self.variable,), group=False)
 
 
 def prune(
@@ -152,7 +148,16 @@ def _assign(variable: tf.Variable, value: np.ndarray) -> None:
 
 
 def _hold_at_zero(weight: tf.Variable, mask: tf.Variable) -> None:
-    weight.assign(tf.where(mask, weight, tf.zeros((), weight.dtype)), read_value=False)
+    # A traced function would capture a mirrored mask, and use it for every later weight of that shape.
+    kept = tf.convert_to_tensor(mask)
+    # XLA is not in every platform's build, and DTensor has to see each operation to split it.
+    can_fuse = sys.platform == "linux" and getattr(weight, "layout", None) is None
+    is_large = weight.shape.num_elements() >= _FUSED_SIZE
+    (_fused_select if can_fuse and is_large else _select)(weight, kept)
 
 
-_fused_hold_at_zero = compiled(_hold_at_zero, jit_compile=True)
+def _select(weight: tf.Variable, kept: tf.Tensor) -> None:
+    weight.assign(tf.where(kept, weight, tf.zeros((), weight.dtype)), read_value=False)
+
+
+_fused_select = compiled(_select, jit_compile=True)

@@ -8,8 +8,10 @@ import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions, distribute
+from stationkeep._compat.optimizers import plain
 from stationkeep.checkpoints.graph import read
 from stationkeep.optimization import ExponentialMovingAverage
+from stationkeep.optimization.variables import copies
 from tests import toy
 
 
@@ -138,20 +140,24 @@ def test_it_catches_up_when_it_is_new_to_a_run_or_changed(tmp_path):
 
 
 @pytest.mark.parametrize(("strategy", "jit_compile"), [("one device", True), ("mirrored", False)])
-def test_a_large_kernel_in_mixed_precision_keeps_its_pattern_on_every_replica(keras, strategy, jit_compile):
+def test_large_kernels_of_one_shape_keep_their_own_patterns_on_every_replica(keras, strategy, jit_compile):
     with (strategy := STRATEGIES[strategy]()).scope():
-        dense = [keras.layers.Dense(units, dtype="mixed_bfloat16") for units in (256, 512)]
-        model = keras.Sequential([keras.Input([toy.FEATURES]), *dense, keras.layers.Dense(toy.CLASSES)])
-    pruning = actions.MagnitudePruning(pattern="2:4", begin_step=0, end_step=0, variables=dense[1].name)
-    start = np.array(dense[1].kernel)
+        first, *large = [keras.layers.Dense(364, dtype="mixed_bfloat16") for _ in range(3)]
+        model = keras.Sequential(
+            [keras.Input([toy.FEATURES]), first, *large, keras.layers.Dense(toy.CLASSES)]
+        )
+    names = [layer.name for layer in large]
+    pruning = actions.MagnitudePruning(pattern="2:4", begin_step=0, end_step=0, variables=names)
+    starts = [layer.get_weights()[0] for layer in large]
     toy.trainer(
         keras, model=model, strategy=strategy, jit_compile=jit_compile, eval_data=None, actions=[pruning]
     ).fit(3)
-    expected = np.abs(start).reshape(64, 4, 512).argsort(1).argsort(1).reshape(start.shape) >= 2
-    kernels = strategy.run(tf.function(lambda: tf.identity(dense[1].kernel)))
-    for kernel in strategy.experimental_local_results(kernels):
-        np.testing.assert_array_equal(kernel.numpy() != 0, expected)
-        assert np.mean(kernel.numpy()[expected] != start[expected]) > 0.9
+    for layer, start in zip(large, starts, strict=True):
+        ranks = (-np.abs(start)).reshape(-1, 4, 364).argsort(1, kind="stable").argsort(1)
+        kept = ranks.reshape(start.shape) < 2
+        for kernel in copies(plain(layer.kernel)):
+            np.testing.assert_array_equal(kernel.numpy() != 0, kept)
+            assert np.mean(kernel.numpy()[kept] != start[kept]) > 0.9
 
 
 def test_masks_are_split_like_their_weights_on_a_mesh(keras):
