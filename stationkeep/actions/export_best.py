@@ -98,8 +98,8 @@ class ExportBest(ExportingAction):
         with self._warning_of_failure():
             series, best = self._to_beat(best_last(self._exports().current(self._lineage())))
             if self._criterion.beats(value, best):
-                fields = {"mode": self.mode, "metric": self.metric, "value": value, "average": average}
-                self._export(finite_snapshot(graph, snapshot), series=series, **fields)
+                fields = {"metric": self.metric, "value": value, "average": average}
+                self._export(finite_snapshot(graph, snapshot), series=series, mode=self.mode, **fields)
 
     def _to_beat(self, ranked: list[Entry]) -> tuple[int, float | None]:
         """The series that this action's scores belong to, and its best score up to this step."""

@@ -119,7 +119,7 @@ def load_prefix(model: Any, prefix: str, averaged: bool | str = False) -> None:
 def _averages(match: Match, averaged: bool | str) -> dict[int, Value]:
     """The saved averages that were asked for, by the node of their variable."""
     found: dict[int, Value] = {}
-    names = []
+    names: list[str] = []
     for node in range(len(match.proto.nodes)):
         slots = {
             slot.removeprefix(f"{_AVERAGE_SLOT}_"): values

@@ -56,12 +56,12 @@ class Pattern:
             within = tuple(set(range(weight.ndim)) - {axis % weight.ndim for axis in channel_axes})
             # A mean, not a sum, so that layers of different widths compare under one threshold.
             magnitude = np.sqrt(np.mean(np.square(magnitude, dtype=np.float64), within, keepdims=True))
-            mask = mask.any(within, keepdims=True)
+            mask = np.asarray(mask.any(within, keepdims=True))
         # A NaN ranks high, so that pruning hides no divergence from the guards.
         scores = np.where(mask, np.fmin(magnitude, np.finfo(magnitude.dtype).max), _PRUNED)
         scores = np.ascontiguousarray(scores).reshape(scores.shape)
         if self.group:
-            groups = scores.reshape(-1, self.group, scores.shape[-1])
+            groups = scores.reshape(-1, self.group, weight.shape[-1])
             best = np.argsort(-groups, axis=1, kind="stable")[:, : self.keep]
             np.put_along_axis(groups, best, _PROTECTED, axis=1)
         else:
