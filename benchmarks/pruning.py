@@ -1,0 +1,117 @@
+"""Measures accuracy against sparsity, per layer, under a global threshold and at 2:4.
+
+    python -m benchmarks.pruning --data /usr/share/datasets/fashion-mnist
+
+For each seed, one dense model is trained, and then pruned and fine-tuned in each way. Longer recipes, from
+scratch, aim at 90% accuracy at 90% sparsity.
+"""
+
+import functools
+import pathlib
+from typing import Any
+
+import keras
+import tensorflow as tf
+from matplotlib.axes import Axes
+
+from benchmarks.fashion_runs import Benchmark, Scores, mean, percent, print_table
+from examples import fashion_mnist
+from stationkeep import actions
+
+DENSE_STEPS, TUNING_STEPS, LONG_STEPS = 2000, 800, 6000
+SPARSITIES = (0.5, 0.8, 0.9, 0.95)
+THRESHOLDS = {"per-layer": False, "global": True}
+# The peak learning rate, the weight decay and the label smoothing.
+RECIPES = {"long": (3e-3, 0.1, 0.1)}
+
+
+def cosine(rate: float, steps: int) -> Any:
+    return keras.optimizers.schedules.CosineDecay(rate, steps)
+
+
+def scores(benchmark: Benchmark, model: keras.Model) -> Scores:
+    return {**benchmark.scores(model), "sparsity": fashion_mnist.sparsity(model)}
+
+
+def train_dense(benchmark: Benchmark, model_dir: pathlib.Path, seed: int) -> Scores:
+    trainer = benchmark.trainer(model_dir, seed, optimizer=keras.optimizers.Adam(1e-3))
+    trainer.fit(DENSE_STEPS)
+    return scores(benchmark, trainer.model)
+
+
+def fine_tune(benchmark: Benchmark, pruning: dict[str, Any], model_dir: pathlib.Path, seed: int) -> Scores:
+    schedule = {"begin_step": 0, "end_step": TUNING_STEPS // 2, "frequency": 50}
+    trainer = benchmark.trainer(
+        model_dir,
+        seed,
+        optimizer=keras.optimizers.Adam(cosine(2e-3, TUNING_STEPS)),
+        init_checkpoint=benchmark.directory("start", seed),
+        actions=[actions.MagnitudePruning(**pruning, **schedule)] if pruning else [],
+    )
+    trainer.fit(TUNING_STEPS)
+    return scores(benchmark, trainer.model)
+
+
+def train_long(benchmark: Benchmark, recipe: str, model_dir: pathlib.Path, seed: int) -> Scores:
+    rate, weight_decay, smoothing = RECIPES[recipe]
+    smoothed = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=smoothing)
+    schedule = {"begin_step": LONG_STEPS // 10, "end_step": LONG_STEPS * 6 // 10}
+    trainer = benchmark.trainer(
+        model_dir,
+        seed,
+        optimizer=keras.optimizers.AdamW(cosine(rate, LONG_STEPS), weight_decay=weight_decay),
+        loss=lambda labels, logits: smoothed.call(tf.one_hot(labels, fashion_mnist.CLASSES), logits),
+        actions=[actions.MagnitudePruning(0.9, global_threshold=True, **schedule)],
+    )
+    trainer.fit(LONG_STEPS)
+    return scores(benchmark, trainer.model)
+
+
+def main() -> None:
+    benchmark = Benchmark("pruning", __doc__)
+    prunings: dict[str, dict[str, Any]] = {"dense": {}, "2-of-4": {"pattern": "2:4"}}
+    for sparsity in SPARSITIES:
+        for kind, is_global in THRESHOLDS.items():
+            prunings[f"{kind}-{sparsity}"] = {"sparsity": sparsity, "global_threshold": is_global}
+
+    recipes = {
+        name: benchmark.results(name, functools.partial(train_long, benchmark, name)) for name in RECIPES
+    }
+    benchmark.results("start", functools.partial(train_dense, benchmark))
+    results = {
+        name: benchmark.results(name, functools.partial(fine_tune, benchmark, pruning))
+        for name, pruning in prunings.items()
+    }
+    print_table(
+        ["Run", "Sparsity, %", "Validation accuracy, %", "Test accuracy, %"],
+        (
+            [name, f"{100 * mean(each, 'sparsity'):.1f}", percent(each, "validation"), percent(each, "test")]
+            for name, each in (results | recipes).items()
+        ),
+    )
+    chosen = max(recipes, key=lambda name: mean(recipes[name], "validation"))
+    print(
+        f"\nBest recipe on validation: {chosen}. Its test accuracies: {[each['test'] for each in recipes[chosen]]}"
+    )
+
+    def draw(axes: Axes) -> None:
+        def series(runs: list[list[Scores]], style: str, label: str) -> None:
+            tests = [[100 * result["test"] for result in each] for each in runs]
+            means = [100 * mean(each, "test") for each in runs]
+            ranges = [
+                [abs(pick(each) - m) for each, m in zip(tests, means, strict=True)] for pick in (min, max)
+            ]
+            sparsities = [100 * mean(each, "sparsity") for each in runs]
+            axes.errorbar(sparsities, means, ranges, fmt=style, capsize=3, label=label)
+
+        for kind in THRESHOLDS:
+            series([results[f"{kind}-{sparsity}"] for sparsity in SPARSITIES], "o-", kind.capitalize())
+        series([results["2-of-4"]], "s", "2:4")
+        series([recipes[chosen]], "D", "Longer recipe")
+        axes.axhline(100 * mean(results["dense"], "test"), c="gray", ls=":", label="Dense")
+
+    benchmark.plot(draw, "Sparsity, %", "Test accuracy, % (mean and range of the seeds)")
+
+
+if __name__ == "__main__":
+    main()
