@@ -12,7 +12,8 @@ from stationkeep.checkpoints.store import CheckpointStore
 class LateVariables:
     """TensorFlow restores a variable as it is created, and Keras 3 loses it then without a word.
 
-    A layer builds twice, and a mirrored slot starts from zero. So one step is taken to build them, and undone, and the checkpoint is then read again.
+    A layer builds twice, and a mirrored slot starts from zero. So one step is taken to build them, and
+    undone, and the checkpoint is then read again.
     """
 
     def __init__(

@@ -14,9 +14,8 @@ from tests.controller.jobs import Job, names, once
 
 
 def subclassed(keras, units=3, first="first", seed=0):
-    dense = lambda units, n: keras.layers.Dense(
-        units, kernel_initializer=keras.initializers.HeNormal(seed + n)
-    )  # noqa: E731
+    def dense(units, n):
+        return keras.layers.Dense(units, kernel_initializer=keras.initializers.HeNormal(seed + n))
 
     class Late(keras.Model):
         def __init__(self):

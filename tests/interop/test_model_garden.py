@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from official.core import base_task, config_definitions, train_lib
+from official.modeling import optimization as garden
 
 import stationkeep as sk
 from tests import toy
@@ -127,6 +128,19 @@ def test_a_non_finite_state_that_their_recovery_cannot_see_is_not_saved(tmp_path
     with pytest.raises(RuntimeError, match="Step 15 was not saved"):
         experiment(tmp_path, 40, spoil_loop=3)
     assert jobs.names(tmp_path) == ["ckpt-5"]
+
+
+@pytest.mark.parametrize("rate", [0.01, tf_keras.optimizers.schedules.ExponentialDecay(0.01, 1, 1.0)])
+def test_our_recovery_lowers_the_rate_inside_their_average(rate, tmp_path):
+    model, optimizer = network(), garden.ExponentialMovingAverage(tf_keras.optimizers.legacy.SGD(rate))
+    optimizer.shadow_copy(model)
+    recovery, spoil = sk.actions.Recovery(learning_rate_factor=0.5), jobs.once(10, jobs.Job.poison)
+    jobs.Job(
+        tmp_path, model=model, optimizer=optimizer, compiled=True, actions=lambda job: [recovery, *spoil(job)]
+    ).trained(15)
+    before = model.get_weights()[1]
+    optimizer.apply_gradients([(tf.ones_like(weight), weight) for weight in model.weights])
+    np.testing.assert_allclose(before - model.get_weights()[1], 0.005, rtol=1e-3)
 
 
 def trainer(keras, optimizer, directory, **arguments):
