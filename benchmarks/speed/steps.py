@@ -43,7 +43,7 @@ def images():
 
 
 def cross_entropy(y, logits):
-    return tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits)
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(y, tf.int64), logits)
 
 
 def descend(model, optimizer, batch):

@@ -69,14 +69,15 @@ class ExportBest(ExportingAction):
         return Exports(self._path, lambda entries: best_last(entries)[-1:])
 
     def __call__(self, output: Output) -> None:
+        counts = self.run.step >= self.begin_step
         if self._contest.entrants:
             name, value = self._contest.winner(output)
-            if self.run.step >= self.begin_step:
+            if counts:
                 with evaluate_averages.showing(self.run, name):
                     self._offer(value, name)
             return
         value = self._criterion.score(output)
-        if self.run.step >= self.begin_step:
+        if counts:
             self._offer(value, self._average_in_model())
 
     def _average_in_model(self) -> str | None:

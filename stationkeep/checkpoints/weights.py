@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import zipfile
 from collections.abc import Callable
 from typing import Any
 
@@ -161,7 +162,7 @@ def _load_keras_file(model: Any, path: str) -> None:
     before = model.get_weights()
     try:
         model.load_weights(path)
-    except (ValueError, KeyError, OSError) as error:
+    except (ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
         model.set_weights(before)  # Keras assigns as it goes.
         raise ValueError(f"`init_checkpoint` {path} cannot be loaded into the model: {error}") from error
 

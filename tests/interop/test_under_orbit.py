@@ -90,10 +90,7 @@ def test_our_versions_of_their_actions_work(tmp_path):
     [
         actions.Recovery,
         lambda: actions.EarlyStopping("training_loss", "min", 1),
-        pytest.param(
-            lambda: actions.ExportBest("training_loss", "min"),
-            marks=pytest.mark.xfail(raises=AttributeError, reason="It reads what `build` sets before `run`."),
-        ),
+        lambda: actions.ExportBest("training_loss", "min"),
         lambda: actions.MagnitudePruning(0.5, begin_step=1, end_step=9),
         lambda: actions.KerasCallback(tf_keras.callbacks.EarlyStopping()),
     ],

@@ -1,6 +1,5 @@
 """Warm starts, from each kind of source."""
 
-import zipfile
 
 import numpy as np
 import pytest
@@ -68,12 +67,8 @@ def test_fit_starts_from_it_and_the_runs_own_checkpoint_then_wins(trained, tmp_p
 
 
 @pytest.mark.parametrize("name", ["absent", "cut.keras", "cut.weights.h5"])
-def test_a_missing_or_damaged_source_is_named(trained, tmp_path, name, request):
+def test_a_missing_or_damaged_source_is_named(trained, tmp_path, name):
     keras, directory, _ = trained
-    if name == "cut.keras" and keras is toy.keras3:
-        request.applymarker(
-            pytest.mark.xfail(raises=zipfile.BadZipFile, reason="The error is passed on bare.")
-        )
     if name != "absent":
         (tmp_path / name).write_bytes((directory / name.replace("cut", "model")).read_bytes()[:500])
     with pytest.raises((FileNotFoundError, ValueError), match=f"`init_checkpoint` .*{name}"):
