@@ -103,6 +103,10 @@ class ManagerFields:
         self._manager._last_checkpoint_step = step
 
 
+def is_undistributed(variable: tf.Variable) -> bool:
+    return type(variable) is ResourceVariable
+
+
 def undistributed_variable(value: Any) -> tf.Variable:
     """A variable that the current strategy's variable creators do not see."""
     return ResourceVariable(value, trainable=False)

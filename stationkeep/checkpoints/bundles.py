@@ -1,6 +1,7 @@
 """TensorFlow's checkpoint files: named tensors in an index and a data file, each with a checksum."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -29,8 +30,12 @@ def write(prefix: str, tensors: Mapping[Key, tf.Tensor]) -> None:
 def is_finite(tensor: tf.Tensor) -> bool:
     if not tensor.dtype.is_floating:
         return True
-    # A finite sum proves it in one pass, with no temporary; a sum may overflow by itself, though.
-    return bool(np.isfinite(tf.reduce_sum(tensor).numpy()) or tf.reduce_all(tf.math.is_finite(tensor)))
+    if tensor.dtype in (tf.float32, tf.float64):
+        # A finite sum of squares proves it in one pass, with no copy. The sum may overflow by itself, though.
+        view = np.asarray(tensor)
+        if math.isfinite(np.vdot(view, view)):
+            return True
+    return bool(tf.reduce_all(tf.math.is_finite(tensor)))
 
 
 class Bundle:

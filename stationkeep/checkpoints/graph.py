@@ -15,6 +15,7 @@ from stationkeep.optimization.adapters import adapt, is_optimizer
 
 Snapshot = dict[bundles.Key, tf.Tensor]
 SLOT_OWNER = "_slot_owner-"
+_LOCAL_HOST = f"/job:localhost/replica:0/task:0{bundles.HOST}"
 _VALUE_SUFFIX = "/.ATTRIBUTES/"
 
 
@@ -60,7 +61,10 @@ def short_name(name: str) -> str:
 
 def read(variable: tf.Variable) -> tf.Tensor:
     """A variable's value on the host. Later updates leave it intact: the variable copies on write."""
-    value = to_host(variable.read_value())
+    # A model has thousands of variables, and each eager operation saved on them shortens the stall.
+    value = variable.value() if compat.is_undistributed(variable) else to_host(variable.read_value())
+    if value.device == _LOCAL_HOST:
+        return value
     with tf.device(bundles.HOST):
         return tf.identity(value)
 

@@ -158,7 +158,8 @@ class Keeper:
             )
         lasting = self._lasting()
         self._restore(*loaded)
-        self._global_step.assign(loaded[0].step)
+        if self._step > loaded[0].step and loaded[0].has_extras:  # The checkpoint does not hold the step.
+            self._global_step.assign(loaded[0].step)
         self._keep(lasting)
         adjust(request)
         self.abandon_later(step, request.reason)
