@@ -14,6 +14,11 @@ def count_workers(strategy: tf.distribute.ParameterServerStrategy) -> int:
     return strategy.extended._num_workers
 
 
+def predates_the_cluster(dataset: tf.data.Dataset) -> bool:
+    """Joining a cluster renames this process's devices."""
+    return dataset._variant_tensor.device.startswith("/job:localhost/")
+
+
 def partitions_variables(strategy: tf.distribute.ParameterServerStrategy) -> bool:
     return strategy.extended._variable_partitioner is not None
 

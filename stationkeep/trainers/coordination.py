@@ -44,12 +44,22 @@ class CoordinatedDriver(Driver):
         self._under_way: collections.deque[Any] = collections.deque()
         self._step = self._applied = 0
 
+    def check(self, feed: Feed) -> None:
+        if compat.predates_the_cluster(feed.dataset):
+            raise ValueError(
+                f"`{feed.name}` was made before the ParameterServerStrategy, on a device that is gone since. "
+                "Build the strategy first, or pass a function that returns the dataset."
+            )
+
+    def dry_run(self) -> contextlib.AbstractContextManager[Any]:
+        return compat.as_if_scheduled(self.replicas.strategy)
+
     def on_batch(self, use: UseBatch, feed: Feed) -> UseBatch:
         run = self._traced(lambda batch: use(self.replicas.split(batch)), feed.dataset.element_spec)
         return lambda shards: run(shards.batches[0])
 
     def _traced(self, function: Any, *signature: Any) -> Any:
-        with compat.as_if_scheduled(self.replicas.strategy):
+        with self.dry_run():
             return tf.function(function, autograph=False).get_concrete_function(*signature)
 
     def train_step(self, take: UseBatch, feed: Feed, guarded: GuardedStep) -> UseBatch:

@@ -24,6 +24,13 @@ class Driver:
     def __init__(self, replicas: Replicas) -> None:
         self.replicas = replicas
 
+    def check(self, feed: "Feed") -> None:
+        """Refuses data that this driver cannot read."""
+
+    def dry_run(self) -> contextlib.AbstractContextManager[Any]:
+        """Frames a step that only builds variables, and shows what it would do."""
+        return contextlib.nullcontext()
+
     def loop(self, loop: Callable[..., tf.Tensor], *signature: Any) -> Callable[..., tf.Tensor]:
         """Makes a whole inner loop ready to call."""
 
@@ -60,10 +67,6 @@ class GraphDriver(Driver):
 class MeshDriver(Driver):
     """The host reads each batch, since a function on a mesh cannot, and makes one call a step."""
 
-    def __init__(self, replicas: Replicas, *, eagerly: bool) -> None:
-        super().__init__(replicas)
-        self._eagerly = eagerly
-
     def call(self, function: Callable[..., Any]) -> Callable[..., Any]:
         strategy = self.replicas.strategy
 
@@ -71,10 +74,7 @@ class MeshDriver(Driver):
         def across_replicas(*args: Any) -> Any:
             return tf.distribute.get_replica_context().merge_call(lambda _: function(*args))
 
-        def on_mesh(*args: Any) -> Any:
-            return strategy.run(across_replicas, args)
-
-        run = on_mesh if self._eagerly else compiled(on_mesh)
+        run = compiled(lambda *args: strategy.run(across_replicas, args))
 
         def lifted(value: Any) -> Any:
             return value if value is None or mesh_values.is_on_mesh(value) else strategy.replicate(value)

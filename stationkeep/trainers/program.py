@@ -96,7 +96,7 @@ class Program:
             if phase == "train":
                 self._calls, self._reported = calls, list(reported_scalars(returned))
 
-        with recipe.metrics.noting_updates() as updated:
+        with recipe.metrics.noting_updates() as updated, recipe.driver.dry_run():
             if recipe.run_eagerly:
                 root = tf.train.Checkpoint(
                     model=recipe.model, trainer=checkpoints.as_trackable(recipe.attributes())
@@ -218,11 +218,15 @@ class Program:
             guarded(Shards(batches, rows, total))
             return total
 
-        if recipe.jit_compile and recipe.overrides_step:
+        if is_compiled := recipe.jit_compile and recipe.overrides_step:
             take = tf.function(take, jit_compile=True, autograph=False)
-        use = recipe.driver.train_step(
-            lambda shards: take(shards.batches, shards.rows, shards.total_rows), feed, guarded
-        )
+
+        def use_shards(shards: Shards) -> tf.Tensor:
+            # XLA compiles for the device that it is called on, and has to find the variables there.
+            with tf.device(recipe.global_step.device) if is_compiled else contextlib.nullcontext():
+                return take(shards.batches, shards.rows, shards.total_rows)
+
+        use = recipe.driver.train_step(use_shards, feed, guarded)
         return lambda stop: feed.deal(position.iterator, stop, use, tf.constant(0))[1:]
 
     def _reset_metrics(self) -> None:

@@ -10,6 +10,7 @@ from stationkeep._compat import checkpoints, data, group_keys
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.optimizers import plain
 from stationkeep._compat.tracing import with_autograph
+from stationkeep.distribute.placement import LogicalDeviceStrategy
 from stationkeep.distribute.replicas import Replicas
 from stationkeep.distribute.spmd import SPMDStrategy
 from stationkeep.distribute.team import team_of
@@ -62,6 +63,8 @@ class Recipe:
         with team_of(trainer.strategy).together():  # One worker's data may be missing.
             self.train_feed = None if train_data is None else Feed("train_data", train_data, self.replicas)
             self.eval_feed = None if eval_data is None else Feed("eval_data", eval_data, self.replicas)
+        for feed in filter(None, (self.train_feed, self.eval_feed)):
+            self.driver.check(feed)
         self._gradients = self._loss_and_gradients
         if jit_compile:
             self._gradients = tf.function(self._gradients, jit_compile=True, autograph=False)
@@ -70,7 +73,12 @@ class Recipe:
         if isinstance(self.replicas.strategy, tf.distribute.ParameterServerStrategy):
             return CoordinatedDriver(self)
         if isinstance(self.replicas.strategy, SPMDStrategy):
-            return MeshDriver(self.replicas, eagerly=self.run_eagerly)
+            if self.run_eagerly:
+                raise ValueError(
+                    "`run_eagerly` cannot be used under SPMDStrategy, whose eager operations reject ordinary "
+                    "tensors. Debug the step on one device: it sees the same whole tensors there."
+                )
+            return MeshDriver(self.replicas)
         return Driver(self.replicas) if self.run_eagerly else GraphDriver(self.replicas)
 
     def _check(self) -> None:
@@ -103,6 +111,11 @@ class Recipe:
             raise ValueError(
                 "`jit_compile` cannot compile your own `train_step` across replicas or accumulated batches. Put "
                 "its forward and gradient pass in a `tf.function(jit_compile=True)` instead."
+            )
+        if self.jit_compile and isinstance(strategy, LogicalDeviceStrategy):
+            raise ValueError(
+                "`jit_compile` cannot be used under LogicalDeviceStrategy: XLA compiles for one device. Put each "
+                "device's layers in a `tf.function(jit_compile=True)` instead."
             )
         made = {"model": self.trainable_variables(), "metrics": list(self.metrics.variables().values())}
         for what, variables in made.items():
