@@ -15,6 +15,8 @@ from stationkeep.reporting.curves import Course, Sweep
 from stationkeep.reporting.overview import Overview
 
 ABANDONED, SHADE = "#98a1ad", "#eceef1"
+# What is set rather than measured. These charts come last, and their scales include zero.
+SCHEDULES = ("learning_rate", "sparsity")
 # More than a chart has pixels across.
 _COLUMNS = 600
 # Matplotlib overflows near the limits of a float.
@@ -96,13 +98,7 @@ def curve_chart(name: str, layers: Sequence[Layer]) -> tuple[str, bool]:
         # The scale fits what stands. A divergence runs off the chart instead of flattening the rest.
         standing = np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines])
         standing = standing[np.isfinite(standing)]
-        is_log = bool(len(standing) and standing.min() > 0 and standing.max() > 50 * standing.min())
-        if is_log := is_log and name.endswith("loss"):
-            axes.set_yscale("log")
-            axes.yaxis.set_minor_locator(ticker.NullLocator())
-        axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:.6g}"))
-        if len(standing):
-            axes.set_ylim(axes.get_ylim())
+        is_log = bool(len(standing)) and _fix_scale(axes, name, standing.min(), standing.max())
         for _, _, curve in curves:
             if curve.abandoned:
                 # A NaN after each stretch parts it from the next.
@@ -125,7 +121,6 @@ def sweep_chart(sweeps: Sequence[tuple[Sweep, str]]) -> str:
             axes.plot(widths, _drawable(scores), color=color, marker="o", markersize=3.2, gid="sweep")
             if sweep.best:
                 axes.plot(*_drawable(sweep.best), color=color, marker="o", markersize=9, fillstyle="none")
-        axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:.6g}"))
         return _svg(axes)
 
 
@@ -141,6 +136,20 @@ def thinned(steps: Any, values: Any, last: float) -> np.ndarray:
             start + np.array([0] if np.isnan(column).all() else [np.nanargmin(column), np.nanargmax(column)])
         )
     return points[:, sorted(kept)]
+
+
+def _fix_scale(axes: Axes, name: str, low: float, high: float) -> bool:
+    """Settles the vertical scale, and returns whether it is logarithmic."""
+    is_log = name.endswith("loss") and 0 < 50 * low < high
+    if is_log:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 3) if high < 1e3 * low else (1,), numticks=8))
+        axes.yaxis.set_minor_locator(ticker.NullLocator())
+    elif low == high or name in SCHEDULES:
+        axes.update_datalim([(0, 0)])
+        axes.autoscale_view()
+    axes.set_ylim(axes.get_ylim())
+    return bool(is_log)
 
 
 def _drawable(values: Any) -> np.ndarray:
@@ -168,18 +177,19 @@ def _mark_incidents(axes: Axes, layer: Layer, last: int) -> None:
     for mark, columns in found.items():
         if steps := list(columns.values()):
             style: dict[str, Any] = {"color": layer.mark_color or mark.color, "transform": across}
-            if len(steps) <= 20:
+            if is_sparse := len(steps) <= 20:
                 axes.vlines(steps, 0, 1, linewidth=0.7, linestyle=(0, (3, 3)), alpha=0.7, zorder=1, **style)
             tops = [1.03] * len(steps)
-            gid = mark.label.replace(" ", "-")
-            axes.plot(steps, tops, mark.marker, markersize=5, clip_on=False, scaley=False, gid=gid, **style)
+            style |= {"gid": mark.label.replace(" ", "-"), "markersize": 5 if is_sparse else 2}
+            axes.plot(steps, tops, mark.marker, clip_on=False, scaley=False, **style)
 
 
 def _axes() -> Axes:
-    return Figure(figsize=(5.4, 2.5)).add_axes((0.105, 0.1, 0.86, 0.84))
+    return Figure(figsize=(5.4, 2.5)).add_axes((0.125, 0.1, 0.84, 0.84))
 
 
 def _svg(axes: Axes) -> str:
+    axes.yaxis.set_major_formatter("{x:.6g}")
     text = io.StringIO()
     metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
     axes.figure.savefig(text, format="svg", transparent=True, metadata=metadata)  # type: ignore[union-attr]

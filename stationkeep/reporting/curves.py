@@ -71,6 +71,8 @@ def _paired(logged: dict[str, dict[str, Curve]]) -> dict[str, dict[str, Curve]]:
             short = name.removeprefix(prefix)
             paired.setdefault(name if short in logged[phase] else short, {})[phase] = curve
     paired.pop("skipped_steps", None)  # Skips are marked as incidents.
+    if "train" in paired.get("sparsity", ()):
+        paired["sparsity"].pop("eval", None)  # The same masks, seen less often.
     return paired
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import math
 import os
@@ -82,7 +83,7 @@ def read_events(path: files.PathLike, *, skim: bool = False) -> Iterator[Event]:
     Non-finite numbers are still strings: see `with_floats`. A missing file raises `FileNotFoundError`.
 
     Args:
-        skim: Leaves most `train` and `save` lines unparsed and out, but never the last `train` line.
+        skim: Leaves out most `train` and `save` lines, unparsed, but never the last of each in a `fit`.
     """
     path = files.normalize(path)
     with (
@@ -100,20 +101,28 @@ def read_events(path: files.PathLike, *, skim: bool = False) -> Iterator[Event]:
 
 
 def _skimmed(block: str) -> list[str]:
-    """The lines that are not routine, and the last whole `train` line."""
-    starts = {block.rfind("\n", 0, found.start()) + 1 for found in _NOT_ROUTINE.finditer(block)}
+    """The lines that are not routine, and those that tell how far each `fit` got."""
+
+    def start_of_line(position: int) -> int:
+        return block.rfind("\n", 0, position) + 1
 
     def line_at(start: int) -> str:
         end = block.find("\n", start)
         return block[start:] if end < 0 else block[start:end]
 
-    end = len(block)
-    while (found := block.rfind('"train"', 0, end)) >= 0:
-        end = block.rfind("\n", 0, found) + 1
-        if any(type(event) is dict and event.get("kind") == "train" for event in _parse([line_at(end)])):
-            starts.add(end)
-            break
-    return [line_at(start) for start in sorted(starts)]
+    kept = {
+        start: line_at(start) for start in (start_of_line(m.start()) for m in _NOT_ROUTINE.finditer(block))
+    }
+    restarts = [start for start, line in kept.items() if '"start"' in line]
+    for begin, end in itertools.pairwise([0, *restarts, len(block)]):
+        for kind in ("train", "save"):
+            start = end
+            while (found := block.rfind(f'"{kind}"', begin, start)) >= 0:
+                line = line_at(start := start_of_line(found))
+                if any(type(event) is dict and event.get("kind") == kind for event in _parse([line])):
+                    kept[start] = line
+                    break
+    return [kept[start] for start in sorted(kept)]
 
 
 def _parse(lines: list[str]) -> list[Any]:

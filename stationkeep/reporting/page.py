@@ -16,7 +16,6 @@ from stationkeep.reporting.reporter import Event
 from stationkeep.reporting.run_directory import RunDirectory, time_of
 
 _COLORS = ("#0b6bcb", "#e16f24", "#12917a", "#b0409c", "#7a5c1e", "#3aa7d9", "#24292f", "#8a9a00")
-_LAST_CHARTS = ("learning_rate", "sparsity")
 
 
 @dataclasses.dataclass
@@ -37,7 +36,7 @@ def render(directories: Sequence[RunDirectory]) -> str:
     ]
     layers = [run.layer for run in runs]
     measures = dict.fromkeys(name for layer in layers for name in layer.course.curves)
-    ordered = sorted(measures, key=lambda name: (name != "loss", name in _LAST_CHARTS))
+    ordered = sorted(measures, key=lambda name: (name != "loss", name in charts.SCHEDULES))
     marks = {charts.mark_of(event["kind"]) for layer in layers for event in layer.overview.incidents}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("stationkeep", "reporting"),

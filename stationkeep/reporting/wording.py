@@ -27,7 +27,7 @@ def counted(count: int, noun: str) -> str:
 
 def moment(seconds: float) -> str:
     """A time since the epoch, in the reader's time zone."""
-    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds))
 
 
 def describe(event: Event) -> str | None:
