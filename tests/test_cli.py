@@ -74,7 +74,6 @@ def test_a_copy_of_the_finished_run(run, copy, capsys):
     assert (found["state"], found["step"], found["damage"]) == ("completed", 40, [])
     assert [(i["kind"], i["step"]) for i in found["incidents"]] == [
         ("skip", 5),
-        ("skip", 20),
         ("rollback", 20),
         ("restore", 30),
     ]

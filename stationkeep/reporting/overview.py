@@ -133,7 +133,7 @@ class Overview:
                 (loss, event["step"])
                 for event in self._evaluations
                 if type(metrics := event.get("metrics")) is dict
-                and type(loss := metrics.get(name)) in (float, int)
+                and isinstance(loss := metrics.get(name), float | int)
                 and math.isfinite(loss)
             ]
             if losses:

@@ -25,7 +25,11 @@ class RunDirectory:
             raise FileNotFoundError(f"{self.path} does not exist.")
         self.ledger(self.path)  # A newer format is refused before its log is misread.
         if not files.exists(self._private) and next(self.events(), None) is None:
-            lack = "holds no events in UTF-8" if self._logs else "is missing"
+            lack = (
+                "holds no events (lines of UTF-8 JSON with an integer `step` and a `kind`)"
+                if self._logs
+                else "is missing"
+            )
             raise ValueError(
                 f"{self.path} is not a run: its {events.FILE_NAME} {lack}. Give the `model_dir` of a Trainer, "
                 "or the checkpoint directory of a Controller."
