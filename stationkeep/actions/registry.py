@@ -47,6 +47,7 @@ class Registry:
         self.registrations: list[Registration] = []
         self._initial: dict[int, tuple[Any, state.Tensors]] = {}
         self._groups: dict[tuple[str, bool], list[Registration]] = {}
+        self._with_hook: dict[str, list[Action]] = {}
         self.stateful: dict[str, Action] = {}
 
     def add(
@@ -92,13 +93,15 @@ class Registry:
             taken.add(name)
             for path, action in _within(registration.action, name):
                 named.setdefault(id(action), (path, action))
-        self.stateful = dict(named.values())
+        self.stateful, self._with_hook = dict(named.values()), {}
 
     def group(self, phase: str, *, guards: bool) -> list[Registration]:
         return self._groups.get((phase, guards), [])
 
     def with_hook(self, hook: str) -> list[Action]:
-        return [action for action in self.stateful.values() if overrides(action, hook)]
+        if hook not in self._with_hook:
+            self._with_hook[hook] = [action for action in self.stateful.values() if overrides(action, hook)]
+        return self._with_hook[hook]
 
     def next_due(self, step: int) -> int | None:
         steps = (r.cadence.next_step(step) for r in self.registrations if "train" in r.phases)

@@ -22,8 +22,9 @@ from stationkeep.trainers.common import get_value
 from stationkeep.trainers.keeper import Keeper
 from stationkeep.trainers.late_variables import LateVariables
 from stationkeep.trainers.learning_rates import LearningRates
+from stationkeep.trainers.loop_base import InnerLoop
 from stationkeep.trainers.managed import Adoption
-from stationkeep.trainers.outer_loop import InnerLoop, OuterLoop
+from stationkeep.trainers.outer_loop import OuterLoop
 
 if TYPE_CHECKING:
     from stationkeep.trainers.controller import Controller

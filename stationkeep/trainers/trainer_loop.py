@@ -20,7 +20,8 @@ from stationkeep.trainers.guarded_step import Hooks
 from stationkeep.trainers.inner_loops import TrainLoop
 from stationkeep.trainers.keeper import Keeper
 from stationkeep.trainers.learning_rates import LearningRates
-from stationkeep.trainers.outer_loop import InnerLoop, OuterLoop, Plan
+from stationkeep.trainers.loop_base import InnerLoop
+from stationkeep.trainers.outer_loop import OuterLoop, Plan
 from stationkeep.trainers.position import Position
 from stationkeep.trainers.program import Program
 from stationkeep.trainers.recipe import Recipe
