@@ -5,7 +5,6 @@ namespace that has only loopback. The test talks to them through pipes.
 """
 
 import contextlib
-import faulthandler
 import functools
 import importlib
 import json
@@ -21,8 +20,6 @@ from multiprocessing.connection import Connection
 ROOT = pathlib.Path(__file__).parents[2]
 # Only a hang takes this long.
 DEADLINE = 240
-# After this many seconds in one function, a task's log shows where each thread is.
-SUSPICIOUS = 40
 _HOLD_NAMESPACE = ["sh", "-c", "ip link set lo up && echo ready && exec cat"]
 
 
@@ -142,12 +139,10 @@ def _serve(connection):
             module, name, args, kwargs = connection.recv()
         except EOFError:
             return
-        faulthandler.dump_traceback_later(SUSPICIOUS)
         try:
             reply = getattr(importlib.import_module(module), name)(*args, **kwargs), None
         except (Exception, KeyboardInterrupt) as error:
             reply = None, (type(error).__name__, str(error), traceback.format_exc())
-        faulthandler.cancel_dump_traceback_later()
         connection.send(reply)
 
 
