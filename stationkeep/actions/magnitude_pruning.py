@@ -92,6 +92,10 @@ class MagnitudePruning(Action):
         self._masks = {item.path: Mask(plain(item.variable), item.channel_axes) for item in items}
         self._size = sum(mask.weight.shape.num_elements() for mask in self._masks.values())
         self._adapters = [adapt(each) for each in tf.nest.flatten(run.optimizer)]
+        # There a worker can average a weight that another has updated and not masked yet.
+        self._is_asynchronous = isinstance(
+            tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy
+        )
         self.state.update(masks=self._mask_variables(), updated_at=None)
 
     def _mask_variables(self) -> dict[str, tf.Variable]:
@@ -123,7 +127,7 @@ class MagnitudePruning(Action):
 
     def __call__(self, output: Output) -> None:
         if self.run.phase == "train":
-            if self._last_update(self.run.step) != self.state["updated_at"]:
+            if self._is_asynchronous or self._last_update(self.run.step) != self.state["updated_at"]:
                 self._update(self.run.step)
         elif not self.run.is_training:  # A reader may have restored other masks since its last call.
             self._pruned = sum(mask.count_pruned() for mask in self._masks.values())

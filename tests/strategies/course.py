@@ -33,7 +33,10 @@ def train_data():
         return {**features, "x": features["x"] * tf.where(index == 1, np.nan, 1.0)}, y
 
     epoch = tf.data.Dataset.from_tensor_slices(arrays(17)).shuffle(17, seed=1).batch(8)
-    return epoch.repeat().enumerate().map(spoiled)
+    # Replacing an iterator, as a restore does, can wait up to a minute for its autotuning thread to wake.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return epoch.repeat().enumerate().map(spoiled).with_options(options)
 
 
 def eval_data():
