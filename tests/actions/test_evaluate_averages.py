@@ -91,7 +91,7 @@ def test_live_nests_among_the_averages(keras):
     seen.append(bias.numpy()[0])
     optimizer.swap_weights()
     assert [*seen, bias.numpy()[0]] == [1, 0, 1, 0, 1]
-    with pytest.raises(ValueError, match="one of 'slow', 'fast'. Received: 'live'"):
+    with pytest.raises(ValueError, match=r"one of 'slow', 'fast'\. Received: 'live'"):
         optimizer.swap_weights("live")
 
 

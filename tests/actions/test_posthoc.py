@@ -86,7 +86,8 @@ def test_twenty_snapshots_rebuild_other_profiles_without_the_skipped_steps(finis
 
 
 def test_an_earlier_step_and_the_nearest_state(finished):
-    assert sk.load_posthoc_average(model := Walk(), finished, 0.08, step=700) == 700
+    model = Walk()
+    assert sk.load_posthoc_average(model, finished, 0.08, step=700) == 700
     assert error(model, applied(700), 0.08) < 1e-3 and model.calls == 697
     for step, calls in ((710, 697), (740, 747)):
         with pytest.warns(UserWarning, match=f"at step {step} poorly"):
@@ -114,7 +115,7 @@ def test_memory_does_not_grow_with_the_snapshots(finished, monkeypatch):
 
 def test_bad_requests_leave_the_model_alone(finished, tmp_path):
     model = Walk()
-    with pytest.raises(ValueError, match="newest snapshot, which is of step 1000. Received: 1001"):
+    with pytest.raises(ValueError, match=r"newest snapshot, which is of step 1000\. Received: 1001"):
         sk.load_posthoc_average(model, finished, 0.1, step=1001)
     with pytest.raises(ValueError, match=r"`sigma_rel`.*Received: 0\.5"):
         sk.load_posthoc_average(model, finished, 0.5)
