@@ -2,8 +2,8 @@
 
     python -m benchmarks.pruning --data /usr/share/datasets/fashion-mnist
 
-For each seed, one dense model is trained, and then pruned and fine-tuned in each way. Longer recipes, from
-scratch, aim at 90% accuracy at 90% sparsity.
+For each seed, one dense model is trained, and then pruned and fine-tuned in each way. A longer recipe, from
+scratch, aims at 90% accuracy at 90% sparsity.
 """
 
 import functools
@@ -110,7 +110,7 @@ def main() -> None:
         series([recipes[chosen]], "D", "Longer recipe")
         axes.axhline(100 * mean(results["dense"], "test"), c="gray", ls=":", label="Dense")
 
-    benchmark.plot(draw, "Sparsity, %", "Test accuracy, % (mean and range of the seeds)")
+    benchmark.plot(draw, "Sparsity, %", "Test accuracy, % (mean and range)")
 
 
 if __name__ == "__main__":
