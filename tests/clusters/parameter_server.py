@@ -11,6 +11,7 @@ import tensorflow as tf
 import stationkeep as sk
 from stationkeep import actions
 from tests import toy
+from tests.strategies.course import untuned
 
 MARK = "took a step"
 
@@ -37,9 +38,7 @@ def pruning():
 
 def train_data(_=None):
     """Every seventh batch is NaN."""
-    options = tf.data.Options()
-    options.autotune.enabled = False  # A restore can wait long for its thread to end.
-    return toy.train_data(spoil=lambda index: index % 7 == 3).with_options(options)
+    return untuned(toy.train_data(spoil=lambda index: index % 7 == 3))
 
 
 def fit(version, directory, steps):

@@ -33,10 +33,14 @@ def train_data():
         return {**features, "x": features["x"] * tf.where(index == 1, np.nan, 1.0)}, y
 
     epoch = tf.data.Dataset.from_tensor_slices(arrays(17)).shuffle(17, seed=1).batch(8)
-    # Replacing an iterator, as a restore does, can wait up to a minute for its autotuning thread to wake.
+    return untuned(epoch.repeat().enumerate().map(spoiled))
+
+
+def untuned(dataset):
+    """On a busy machine, ending an iterator can wait many seconds for its autotuning thread to wake."""
     options = tf.data.Options()
     options.autotune.enabled = False
-    return epoch.repeat().enumerate().map(spoiled).with_options(options)
+    return dataset.with_options(options)
 
 
 def eval_data():

@@ -8,7 +8,7 @@ import tf_keras
 import stationkeep as sk
 from stationkeep import distribute
 from tests import toy
-from tests.strategies.course import CPUS, STRATEGIES
+from tests.strategies.course import CPUS, STRATEGIES, untuned
 
 X, _ = toy.arrays(24)
 Y = X[:, :4] * 2
@@ -27,7 +27,7 @@ class OwnStep(sk.Trainer):
 
 
 def batches(size, rows=24):
-    return tf.data.Dataset.from_tensor_slices((X[:rows], Y[:rows])).batch(size)
+    return untuned(tf.data.Dataset.from_tensor_slices((X[:rows], Y[:rows])).batch(size))
 
 
 def by_context(context):
@@ -121,7 +121,7 @@ def test_a_mesh_refuses_dropout_without_a_generator(tmp_path):
 def test_a_mesh_keeps_whole_batch_statistics_and_undoes_a_bad_steps(keras):
     tf_keras.backend.experimental.enable_tf_random_generator()
     x = np.concatenate([X[:8], X[8:16] * np.nan])
-    data = tf.data.Dataset.from_tensor_slices((x, Y[:16])).batch(8)
+    data = untuned(tf.data.Dataset.from_tensor_slices((x, Y[:16])).batch(8))
     layers = lambda: [keras.layers.BatchNormalization(momentum=0.5), keras.layers.Dropout(0.5)]  # noqa: E731
     trainer = linear(keras, distribute.SPMDStrategy({"batch": 2}), layers=layers, train_data=data)
     trainer.fit(2)
