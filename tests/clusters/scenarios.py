@@ -213,6 +213,7 @@ class Regression(sk.StandardTrainer, sk.StandardEvaluator):
     def __init__(self):
         data = tf.data.Dataset.from_tensor_slices(regression_data()).batch(32).repeat()
         options = tf.data.Options()
+        options.autotune.enabled = False  # With it, freeing a distributed iterator can block for a minute.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
         data = sk.utils.make_distributed_dataset(strategy(), data.with_options(options))
         sk.StandardTrainer.__init__(self, data)
