@@ -23,13 +23,16 @@ def exported(module_name):
 
 
 def members(item):
-    """The public methods and properties that this package gives a class."""
-    found = {}
-    for base in reversed(item.__mro__ if inspect.isclass(item) else ()):
-        if base.__module__.startswith("stationkeep") and (base is item or base.__name__ != "Action"):
-            own = vars(base).items()
-            found |= {n: getattr(item, n) for n, m in own if not n.startswith("_") and hasattr(m, "__get__")}
-    return found
+    """The public methods and properties that this package gives a class. Only `Action` lists the hooks."""
+    bases = item.__mro__ if inspect.isclass(item) else ()
+    hooks = vars(stationkeep.Action) if stationkeep.Action in bases[1:] else ()
+    return {
+        name: getattr(item, name)
+        for base in reversed(bases)
+        if base.__module__.startswith("stationkeep")
+        for name, member in vars(base).items()
+        if hasattr(member, "__get__") and not name.startswith("_") and name not in hooks
+    }
 
 
 def signature(item):
@@ -65,8 +68,7 @@ def page():
             seen.add(id(item))
             parts += [f"### {name}", f"`{name}{signature(item)}`", markdown(item.__doc__)]
             for member_name, member in members(item).items():
-                if member.__doc__ or not hasattr(stationkeep.Action, member_name):
-                    parts += [f"**`{name}.{member_name}{signature(member)}`**", markdown(member.__doc__)]
+                parts += [f"**`{name}.{member_name}{signature(member)}`**", markdown(member.__doc__)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
