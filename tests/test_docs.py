@@ -1,6 +1,7 @@
 """Runs each page's code blocks in order, in a process of its own, and the quickstart."""
 
 import contextlib
+import doctest
 import io
 import os
 import pathlib
@@ -9,7 +10,9 @@ import runpy
 import shutil
 
 import pytest
+import tensorflow as tf
 
+import stationkeep as sk
 from tests import toy
 from tests.faults.children import exit_code, start
 
@@ -17,8 +20,8 @@ ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
-def blocks(page):
-    return re.findall(r"(?ms)^```python\n(.*?)^```$", PAGES[page].read_text(encoding="utf-8"))
+def blocks(page, language="python"):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", PAGES[page].read_text(encoding="utf-8"))
 
 
 def run_page(page, directory):
@@ -33,6 +36,43 @@ def run_page(page, directory):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "api.md"])
 def test_code_blocks_run(page, tmp_path):
     assert exit_code(start(run_page, page, tmp_path)) == 0
+
+
+def run_reference(directory):
+    """A docstring's example takes a model, a trainer and a finished run for granted."""
+    os.chdir(directory)
+    sk.distribute.use_cpu_devices(4)
+    keras, modules = toy.KERAS["keras3"], (sk.actions, sk.optimization, sk.distribute, sk.utils, sk)
+    names = {name: getattr(module, name) for module in modules for name in module.__all__}
+    names |= {
+        "sk": sk,
+        "keras": keras,
+        "tf": tf,
+        "os": os,
+        "train": toy.train_data(),
+        "validation": toy.eval_data(),
+    }
+    finished = toy.trainer(keras, "runs/mlp", checkpoint_interval=1000, steps_per_loop=100)
+    finished.add_action(sk.actions.ExportBest("accuracy", "max"))
+    finished.add_action(sk.actions.PostHocSnapshots(100))
+    finished.fit(1000)
+    names |= {"model": finished.model, "optimizer": finished.optimizer, "loss": finished.loss}
+    for index, block in enumerate(blocks("api.md")):
+        own = dict(names)
+        if block.startswith("trainer."):
+            own["trainer"] = toy.trainer(keras, f"runs/{index}", checkpoint_interval=1000, steps_per_loop=500)
+            own["model"] = own["trainer"].model
+        elif "model.evaluate(validation" in block:
+            own["model"] = toy.model(keras)
+            own["model"].compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"])
+        exec(block, own)
+    for block in blocks("api.md", "pycon"):
+        example = doctest.DocTestParser().get_doctest(block, dict(names), "api.md", None, 0)
+        assert doctest.DocTestRunner().run(example).failed == 0
+
+
+def test_the_references_examples_run(tmp_path):
+    assert exit_code(start(run_reference, tmp_path)) == 0
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -61,6 +61,7 @@ class Trainer:
     Attributes:
         loss: `loss(y, prediction, sample_weight=None)` gives the mean over a replica's rows, under any strategy.
         global_step: The step, as a variable.
+        model_dir: As an absolute path; the chief's, with several workers.
     """
 
     def __init__(
@@ -114,6 +115,7 @@ class Trainer:
             save_data_position,
         )
         self._outer_loop = TrainerLoop(recipe, settings)
+        self.model_dir = self._outer_loop.model_dir
         if callable(actions):
             raise TypeError(f"`actions` must be a list of actions. Received one: {actions!r}")
         for action in actions:
