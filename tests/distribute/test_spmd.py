@@ -253,6 +253,7 @@ def test_a_function_cannot_reuse_a_batch():
     [("Dropout", "enable_tf_random_generator()"), ("BatchNormalization", "`fused=False`")],
 )
 def test_a_layer_that_cannot_run_names_the_cure(mode, kind, cure):
+    tf_keras.backend.experimental.disable_tf_random_generator()  # Other tests' models leave it on.
     strategy = make()
     with strategy.scope():
         layer = tf_keras.layers.Dropout(0.5) if kind == "Dropout" else tf_keras.layers.BatchNormalization()
