@@ -20,16 +20,23 @@ def arrays(rows=96, seed=0):
     return x, np.argmax(x[:, :CLASSES], axis=1).astype("int32")
 
 
+def untuned(dataset):
+    """On a busy machine, ending an iterator can wait many seconds for its autotuning thread to wake."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
 def train_data(spoil=None, by=np.nan):
     """Endless shuffled batches. Those whose index `spoil(index)` picks are multiplied by `by`."""
-    data = tf.data.Dataset.from_tensor_slices(arrays()).shuffle(96, seed=1).repeat().batch(BATCH)
+    data = untuned(tf.data.Dataset.from_tensor_slices(arrays())).shuffle(96, seed=1).repeat().batch(BATCH)
     if spoil is None:
         return data
     return data.enumerate().map(lambda i, batch: (batch[0] * tf.where(spoil(i), by, 1.0), batch[1]))
 
 
 def eval_data():
-    return tf.data.Dataset.from_tensor_slices(arrays(20, seed=1)).batch(BATCH)
+    return untuned(tf.data.Dataset.from_tensor_slices(arrays(20, seed=1))).batch(BATCH)
 
 
 def model(keras, *, seed=0, units=8, stateful=True):

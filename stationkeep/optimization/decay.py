@@ -52,7 +52,7 @@ class PowerDecay(DecayProfile):
     """An average whose length grows with the run (Karras et al., arXiv 2312.02696).
 
     ```python
-    optimization.ExponentialMovingAverage(optimizer, average_decay=optimization.PowerDecay(sigma_rel=0.1))
+    optimization.ExponentialMovingAverage(keras.optimizers.Adam(), average_decay=optimization.PowerDecay(0.1))
     ```
 
     Args:

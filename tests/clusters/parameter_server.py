@@ -11,7 +11,6 @@ import tensorflow as tf
 import stationkeep as sk
 from stationkeep import actions
 from tests import toy
-from tests.strategies.course import untuned
 
 MARK = "took a step"
 
@@ -38,7 +37,7 @@ def pruning():
 
 def train_data(_=None):
     """Every seventh batch is NaN."""
-    return untuned(toy.train_data(spoil=lambda index: index % 7 == 3))
+    return toy.train_data(spoil=lambda index: index % 7 == 3)
 
 
 def fit(version, directory, steps):

@@ -27,13 +27,6 @@ def team():
     return team_of(strategy())
 
 
-def untuned(data):
-    """Freeing an autotuned iterator can block for up to a minute, at whatever point the collector runs."""
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return data.with_options(options)
-
-
 def share(values):
     return team().share(values[team().index])
 
@@ -108,7 +101,7 @@ FAULTS = {
 def shard(context):
     """Each worker shuffles rows of its own. Only worker 1 meets a NaN, in the batch of step 13."""
     worker = context.input_pipeline_id
-    rows = untuned(tf.data.Dataset.from_tensor_slices(toy.arrays())).shard(
+    rows = toy.untuned(tf.data.Dataset.from_tensor_slices(toy.arrays())).shard(
         context.num_input_pipelines, worker
     )
     batches = rows.shuffle(48, seed=worker).repeat().batch(4).enumerate()
@@ -150,7 +143,7 @@ def pruning_trainer(keras, directory, strategy=None):
         sk.actions.EMACheckpointing(),
         sk.actions.ExportBest("validation_loss", "min"),
     ]
-    data = untuned(toy.train_data()).enumerate().map(lambda i, xy: (spoil(i, xy[0]), xy[1]))
+    data = toy.train_data().enumerate().map(lambda i, xy: (spoil(i, xy[0]), xy[1]))
     return toy.trainer(
         toy.KERAS[keras], directory, strategy=strategy, stateful=False, train_data=data, actions=actions
     )
@@ -167,7 +160,7 @@ def uneven(rows, seed):
     def data(context):
         own = slice(5, None) if context.input_pipeline_id else slice(5)
         arrays = tuple(array[own] for array in toy.arrays(rows, seed))
-        return untuned(tf.data.Dataset.from_tensor_slices(arrays).batch(4))
+        return toy.untuned(tf.data.Dataset.from_tensor_slices(arrays).batch(4))
 
     return data
 
@@ -224,7 +217,7 @@ class Regression(sk.StandardTrainer, sk.StandardEvaluator):
         data = tf.data.Dataset.from_tensor_slices(regression_data()).batch(32).repeat()
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-        data = sk.utils.make_distributed_dataset(strategy(), untuned(data).with_options(options))
+        data = sk.utils.make_distributed_dataset(strategy(), toy.untuned(data).with_options(options))
         sk.StandardTrainer.__init__(self, data)
         sk.StandardEvaluator.__init__(self, data)
         self.weight = tf.Variable(tf.zeros(toy.FEATURES), aggregation=tf.VariableAggregation.SUM)

@@ -13,10 +13,10 @@ from tests import toy
 KERAS3 = toy.KERAS["keras3"]
 
 
-def warned(call):
+def warned(call, *arguments):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        call()
+        call(*arguments)
     return [str(warning.message) for warning in caught if warning.category is UserWarning]
 
 
@@ -47,7 +47,7 @@ def unseeded():
 def test_input_that_cannot_repeat(data, cause, tmp_path):
     for steps in (10, 30):
         trainer = quick(tmp_path, train_data=data(), actions=[actions.Recovery(), toy.Once(25, toy.poison)])
-        [message] = warned(lambda: trainer.fit(steps))  # noqa: B023
+        [message] = warned(trainer.fit, steps)
         assert cause in message
         assert int(trainer.optimizer.iterations.numpy()) == steps
 
@@ -55,19 +55,19 @@ def test_input_that_cannot_repeat(data, cause, tmp_path):
 def test_tf_keras_dropout_without_its_generator(tmp_path):
     tf_keras.backend.experimental.disable_tf_random_generator()
     model = tf_keras.Sequential([tf_keras.layers.Dropout(0.1), tf_keras.layers.Dense(3)])
-    [message] = warned(lambda: quick(tmp_path, tf_keras, model=model).fit(20))
+    [message] = warned(quick(tmp_path, tf_keras, model=model).fit, 20)
     assert "enable_tf_random_generator()" in message
 
 
 def test_an_exact_run_has_nothing_to_warn_of(keras, tmp_path):
     for steps in (10, 20):
-        assert warned(lambda: toy.trainer(keras, tmp_path).fit(steps)) == []  # noqa: B023
+        assert warned(toy.trainer(keras, tmp_path).fit, steps) == []
 
 
 def optimized_differently():
     """It has the same stages, so only TensorFlow's restore finds the change."""
     options = tf.data.Options()
-    options.experimental_optimization.map_parallelization = False
+    options.autotune.enabled = True  # It makes the map a parallel one.
     return toy.train_data(lambda i: i < 0).with_options(options)
 
 
@@ -76,7 +76,7 @@ def test_a_changed_pipeline_costs_only_the_position(changed, tmp_path):
     first = quick(tmp_path, train_data=toy.train_data(lambda i: i < 0).with_options(tf.data.Options()))
     first.fit(10)
     second = quick(tmp_path, seed=4, train_data=changed())
-    [message] = warned(lambda: second.fit(10))
+    [message] = warned(second.fit, 10)
     assert "does not carry over" in message
     np.testing.assert_array_equal(second.model.get_weights()[0], first.model.get_weights()[0])
     assert second.fit(15).step == 15
@@ -89,13 +89,10 @@ def test_a_large_shuffle_buffer_is_measured_and_can_be_left_out(tmp_path):
         )
         return wide.repeat().shuffle(100, seed=1).map(lambda x, y: (x[:6], y)).batch(8)
 
-    [message] = warned(lambda: quick(tmp_path / "a", train_data=data()).fit(20))
+    [message] = warned(quick(tmp_path / "a", train_data=data()).fit, 20)
     assert "takes 36 MB" in message and "save_data_position=False" in message
     for steps in (10, 20):
-        assert (
-            warned(lambda: quick(tmp_path / "b", train_data=data(), save_data_position=False).fit(steps))
-            == []
-        )  # noqa: B023
+        assert warned(quick(tmp_path / "b", train_data=data(), save_data_position=False).fit, steps) == []
     assert sum(path.stat().st_size for path in (tmp_path / "b").rglob("*")) < 1e6
 
 
@@ -122,10 +119,10 @@ def test_a_learning_rate_changed_in_code_is_named_with_its_cure(keras, tmp_path)
 
     halve = toy.Once(5, lambda run: setattr(run.optimizer, "learning_rate", 0.05))
     quick(tmp_path, keras, actions=[halve]).fit(10)
-    assert warned(lambda: quick(tmp_path, keras).fit(10)) == []
+    assert warned(quick(tmp_path, keras).fit, 10) == []
     changed = quick(tmp_path, keras, rate=0.02)
-    [message] = warned(lambda: changed.fit(15))
+    [message] = warned(changed.fit, 15)
     assert "0.05, overrides the 0.02" in message and "run.optimizer.learning_rate = 0.02" in message
     changed.add_action(SetRate())
     assert [row["learning_rate"] for row in changed.fit(20).history[-2:]] == pytest.approx([0.05, 0.02])
-    assert warned(lambda: quick(tmp_path, keras, rate=0.02).fit(20)) == []
+    assert warned(quick(tmp_path, keras, rate=0.02).fit, 20) == []

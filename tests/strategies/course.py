@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from stationkeep import actions, distribute
 from tests import toy
+from tests.toy import untuned
 
 CPUS = [f"/cpu:{index}" for index in range(4)]
 STRATEGIES = {
@@ -34,13 +35,6 @@ def train_data():
 
     epoch = tf.data.Dataset.from_tensor_slices(arrays(17)).shuffle(17, seed=1).batch(8)
     return untuned(epoch.repeat().enumerate().map(spoiled))
-
-
-def untuned(dataset):
-    """On a busy machine, ending an iterator can wait many seconds for its autotuning thread to wake."""
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return dataset.with_options(options)
 
 
 def eval_data():

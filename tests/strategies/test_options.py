@@ -8,7 +8,8 @@ import tf_keras
 import stationkeep as sk
 from stationkeep import distribute
 from tests import toy
-from tests.strategies.course import CPUS, STRATEGIES, untuned
+from tests.strategies.course import CPUS, STRATEGIES
+from tests.toy import untuned
 
 X, _ = toy.arrays(24)
 Y = X[:, :4] * 2

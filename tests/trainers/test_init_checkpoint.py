@@ -1,6 +1,5 @@
 """Warm starts, from each kind of source."""
 
-
 import numpy as np
 import pytest
 
