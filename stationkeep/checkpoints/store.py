@@ -83,17 +83,21 @@ class CheckpointStore:
         suspects = graph.non_finite(snapshot)
         return snapshot, [value for value in suspects if self._must_be_finite(graph, value, snapshot)]
 
+    def watched_weights(self) -> list[tf.Variable]:
+        """The model's variables that have to stay finite."""
+        graph = self.graph()
+        return [
+            value.variable
+            for value in graph.weights()
+            if value.variable is not None
+            and value.node not in graph.optimizer_nodes
+            and self._began_finite.get(value.keys[0], True)
+        ]
+
     def non_finite_weights(self, team: Team) -> list[str]:
         """The model's variables that have become non-finite. It is quick enough for every boundary."""
         if self._weights_are_finite is None:
-            graph = self.graph()
-            watched = [
-                value.variable
-                for value in graph.weights()
-                if value.variable is not None
-                and value.node not in graph.optimizer_nodes
-                and self._began_finite.get(value.keys[0], True)
-            ]
+            watched = self.watched_weights()
             check = tf.function(lambda: all_finite([v.read_value() for v in watched]), autograph=False)
             self._weights_are_finite = check.get_concrete_function() if watched else lambda: True
         team.meet()

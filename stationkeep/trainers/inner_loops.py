@@ -1,15 +1,15 @@
 """`Trainer`'s two loops. In a graph, each is traced once, and is one call and one read from the host."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import SKIP_LIMIT
 from stationkeep.distribute.replicas import Shards, when
-from stationkeep.optimization.update import scaled
+from stationkeep.optimization.update import all_finite, scaled
 from stationkeep.trainers.drivers import Driver
 from stationkeep.trainers.feed import Feed
 from stationkeep.trainers.guarded_step import ReplicaScope
@@ -20,7 +20,19 @@ Results = Callable[[], dict[str, tf.Tensor]]
 # From whether to stop, to whether the data lasted and whether the workers have agreed to stop.
 Step = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 # Keys of a parcel that no metric's name can clash with.
-_STEP, _HAS_DATA, _STOPPED, _TALLY = range(4)
+_STEP, _HAS_DATA, _STOPPED, _FINITE, _TALLY = range(5)
+
+
+class Taken(NamedTuple):
+    """How a call of the train loop ended."""
+
+    output: Output
+    step: int
+    skipped_in_a_row: int
+    has_data: bool
+    stopped: bool
+    # False if it was not checked, too.
+    known_finite: bool
 
 
 @functools.lru_cache(maxsize=256)
@@ -35,7 +47,11 @@ def _repeat(
 
 
 class TrainLoop:
-    """Takes steps until the count, the data, a signal or a run of skipped steps ends it."""
+    """Takes steps until the count, the data, a signal or a run of skipped steps ends it.
+
+    Args:
+        watched: Weights to check at the end, which saves a guard a call of its own.
+    """
 
     def __init__(
         self,
@@ -46,25 +62,25 @@ class TrainLoop:
         global_step: tf.Variable,
         stop: tf.Variable,
         driver: Driver,
+        watched: Sequence[tf.Variable],
     ) -> None:
         self._step, self._reset_metrics, self._results = step, reset_metrics, results
+        self._watched = watched
         self._tally, self._global_step, self._stop = tally, global_step, stop
         self._parcel = Parcel()
         self._stepping = driver.stepping
         self._run = driver.loop(self._loop, tf.TensorSpec([2], tf.int64))
 
-    def __call__(self, steps: int, *, is_new: bool) -> tuple[Output, int, bool, bool, int]:
-        """Returns the output, the step, whether the data lasted, whether a signal came, and the skips in a row."""
+    def __call__(self, steps: int, *, is_new: bool) -> Taken:
         results = self._parcel.unpack(self._run(_orders(steps, is_new)))
-        step, has_data, stopped = (
+        step, flags = (
             int(results.pop(_STEP)),
-            bool(results.pop(_HAS_DATA)),
-            bool(results.pop(_STOPPED)),
+            [bool(results.pop(key)) for key in (_HAS_DATA, _STOPPED, _FINITE)],
         )
         means, skipped, in_a_row = self._tally.unpack(results.pop(_TALLY))
         if not means:  # The metrics have seen nothing either.
             results = {name: value for name, value in results.items() if name.startswith("learning_rate")}
-        return {**means, **results, "skipped_steps": skipped}, step, has_data, stopped, in_a_row
+        return Taken({**means, **results, "skipped_steps": skipped}, step, in_a_row, *flags)
 
     def _start_loop(self) -> None:
         self._tally.start_loop()
@@ -88,6 +104,7 @@ class TrainLoop:
         own = {
             _STEP: tf.convert_to_tensor(self._global_step),
             _TALLY: tf.convert_to_tensor(self._tally.variable),
+            _FINITE: all_finite([v.value() for v in self._watched]) if self._watched else tf.constant(False),
         }
         return self._parcel.pack({**own, _HAS_DATA: has_data, _STOPPED: stopped, **self._results()})
 

@@ -47,6 +47,8 @@ class LoopBase(abc.ABC):
         self._signals = Signals()
         self._marks = Marks()
         self._spoiled: list[str] = []
+        # The inner loop has checked the weights, and no action has run since.
+        self.known_finite = False
         self._output: Output = {}
         self.eval_steps = -1
 
@@ -106,7 +108,9 @@ class LoopBase(abc.ABC):
         return list(self.keeper.rollbacks) if self.keeper else []
 
     def non_finite(self) -> list[str]:
-        return self._spoiled or (self.keeper.store.non_finite_weights(self.team) if self.keeper else [])
+        if self._spoiled or self.known_finite or not self.keeper:
+            return self._spoiled
+        return self.keeper.store.non_finite_weights(self.team)
 
     def score(self) -> Output:
         self.team.meet()

@@ -29,13 +29,14 @@ def runner_for(loop: TrainerLoop) -> Any:
             self.global_step, self.checkpoint = loop.global_step, program.checkpoint
 
         def train(self, num_steps: tf.Tensor) -> runner.Output:
-            train_loop = program.train_loop(loop.position, Hooks())
-            output, step, has_data, _, skipped_in_a_row = train_loop(int(num_steps), is_new=True)
-            if not has_data:
-                raise tf.errors.OutOfRangeError(None, None, f"`train_data` ran out at step {step}.")
-            if skipped_in_a_row >= SKIP_LIMIT:
-                raise RuntimeError(f"{skipped_in_a_row} steps in a row were not finite, up to step {step}.")
-            return output
+            taken = program.train_loop(loop.position, Hooks())(int(num_steps), is_new=True)
+            if not taken.has_data:
+                raise tf.errors.OutOfRangeError(None, None, f"`train_data` ran out at step {taken.step}.")
+            if taken.skipped_in_a_row >= SKIP_LIMIT:
+                raise RuntimeError(
+                    f"{taken.skipped_in_a_row} steps in a row were not finite, up to step {taken.step}."
+                )
+            return taken.output
 
         def evaluate(self, num_steps: tf.Tensor) -> runner.Output | None:
             with program.averaged_weights():

@@ -153,7 +153,7 @@ class OuterLoop(LoopBase):
             self._rewind(rewind.request)
             return None
         finally:
-            self._spoiled = []
+            self._spoiled, self.known_finite = [], False
         return outcome
 
     def _has_steps_left(self, plan: Plan) -> bool:
@@ -217,6 +217,7 @@ class OuterLoop(LoopBase):
             if even_if_not_due or added.cadence.is_due(self.step, output, self.team.from_chief):
                 self.phase = phase
                 added.action(output)
+                self.known_finite = False
                 if self.is_training and self.went_back():
                     raise _Rewind(None)
         self.phase = phase

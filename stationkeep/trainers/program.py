@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -196,14 +196,14 @@ class Program:
                     stack.enter_context(adapter.ema.averaged_weights())
             yield
 
-    def train_loop(self, position: Position, hooks: Hooks) -> TrainLoop:
+    def train_loop(self, position: Position, hooks: Hooks, watched: Sequence[tf.Variable] = ()) -> TrainLoop:
         """It is traced again only if an action with a hook in the step was added."""
         if self._train_loop is None or hooks != self._guarded.hooks:
             self._guarded.hooks, recipe = hooks, self._recipe
             with recipe.replicas.strategy.scope():
                 self._train_loop = TrainLoop(
                     self._one_step(position), self._reset_metrics, self._train_results, self._tally,
-                    recipe.global_step, recipe.stop, recipe.driver,
+                    recipe.global_step, recipe.stop, recipe.driver, watched,
                 )  # fmt: skip
         return self._train_loop
 

@@ -7,6 +7,8 @@ import tempfile
 import weakref
 from typing import Any
 
+import tensorflow as tf
+
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
 from stationkeep.actions.triggers import next_multiple
@@ -123,7 +125,10 @@ class TrainerLoop(OuterLoop):
                 self.start_afresh()
         if self.is_training:
             self._warn_of_random_ops()
-            self._train_loop = program.train_loop(self.position, self._hooks())
+            # Under a strategy, reading a weight may take communication that only a guard should pay for.
+            is_plain = self.strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy()
+            watched = keeper.store.watched_weights() if is_plain else []
+            self._train_loop = program.train_loop(self.position, self._hooks(), watched)
 
     def start_afresh(self) -> None:
         source = None if self._has_weights else self._settings.init_checkpoint
@@ -182,13 +187,14 @@ class TrainerLoop(OuterLoop):
         while True:  # In pieces, where batches are left out on the way.
             clear = position.clear_run()
             piece = end - step if clear is None else min(end - step, -(-clear // batches))
-            output, reached, has_data, stopped, self.skipped_in_a_row = self._train_loop(piece, is_new=is_new)
-            position.drawn += (reached - step) * batches
-            step, is_new = reached, False
-            if not has_data and not position.drawn:
+            taken = self._train_loop(piece, is_new=is_new)
+            position.drawn += (taken.step - step) * batches
+            step, is_new = taken.step, False
+            self.skipped_in_a_row, self.known_finite = taken.skipped_in_a_row, taken.known_finite
+            if not taken.has_data and not position.drawn:
                 raise self._recipe.train_feed.empty_error()
-            if step >= end or stopped or not has_data or self.skipped_in_a_row >= SKIP_LIMIT:
-                return InnerLoop(output, step, exhausted=not has_data)
+            if step >= end or taken.stopped or not taken.has_data or self.skipped_in_a_row >= SKIP_LIMIT:
+                return InnerLoop(taken.output, step, exhausted=not taken.has_data)
 
     def interrupt(self) -> None:
         self._recipe.stop.assign(True)

@@ -1,6 +1,7 @@
 """What each worker of the test cluster runs. A function's result goes back to the test."""
 
 import functools
+import gc
 import os
 import shutil
 import signal
@@ -20,6 +21,7 @@ TRAINERS = {}
 
 @functools.cache
 def strategy():
+    gc.disable()  # Collecting earlier scenarios' iterators can block too; see `untuned`.
     return sk.distribute.get_distribution_strategy("multi_worker_mirrored")
 
 

@@ -76,6 +76,21 @@ def test_non_finite_state_is_never_saved_and_rolls_back_even_to_the_start(runs, 
     toy.assert_same_state(tmp_path, runs.unbroken, ignore=["Recovery"])
 
 
+def test_no_action_sees_weights_that_a_loops_last_update_spoiled(tmp_path):
+    class Overflow(actions.Action):
+        def __call__(self, output):
+            seen.append(np.isfinite(self.run.model.get_weights()[0]).all())
+
+        def after_update(self, step):
+            kernel = self.run.model.trainable_weights[0]
+            kernel.assign(kernel * tf.where(step == 15, np.inf, 1.0))
+
+    seen, added = [], [Overflow(), actions.Recovery(max_trials=1)]
+    with pytest.raises(RuntimeError, match="diverged at step 15: .*hidden/kernel"):
+        toy.trainer(toy.KERAS["keras3"], tmp_path, actions=added, eval_data=None).fit(20)
+    assert seen == [True, True]
+
+
 def test_without_recovery_non_finite_state_fails_the_run(keras, tmp_path):
     with pytest.raises(RuntimeError, match="Step 20 was not saved.*hidden/kernel"):
         toy.trainer(keras, tmp_path, actions=[toy.Once(20, toy.poison)]).fit(20)
