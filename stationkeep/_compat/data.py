@@ -46,6 +46,11 @@ def stage_size(stage: Any) -> int | None:
     return None if stage._inputs() else int(stage.cardinality())
 
 
+def cached_inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """What each cache of a pipeline is filled from."""
+    return [stage._inputs()[0] for stage in stages(dataset) if stage_name(stage) == "Cache"]
+
+
 def is_unordered(stage: Any) -> bool:
     """Whether a parallel stage was given `deterministic=False`."""
     return getattr(stage, "_deterministic", None) == "false"

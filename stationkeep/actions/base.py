@@ -18,6 +18,10 @@ class NoRun(AttributeError, RuntimeError):
     """An action asked for its `run` outside this package's loops. `hasattr(action, "run")` is then False."""
 
 
+class UnknownMetric(ValueError):
+    """An action was given a name that the output lacks. The training so far is sound, and is saved."""
+
+
 class Action:
     """Something done between inner loops. Only `__call__` is required, and so is no `super().__init__()`.
 

@@ -24,7 +24,8 @@ class ExportBest(ExportingAction):
     """Keeps the weights that scored best in `best/`: with an EMA optimizer, the averages. A NaN is never best.
 
     The score to beat is stored with the export, so it outlasts a crash. If `metric` or `mode` changes, or
-    `begin_step` moves past that export, the next evaluation replaces it whatever it scores.
+    `begin_step` moves past that export, the next evaluation replaces it whatever it scores. A call that only
+    evaluates, perhaps on other data, never replaces what training exported.
 
     ```python
     trainer.add_action(actions.ExportBest("accuracy", mode="max"))
@@ -97,7 +98,10 @@ class ExportBest(ExportingAction):
         if not self.run.is_chief or math.isnan(value):
             return
         with self._warning_of_failure():
-            series, best = self._to_beat(best_last(self._exports().current(self._lineage())))
+            ranked = best_last(self._exports().current(self._lineage()))
+            if not self.run.is_training and any(entry.info.get("in_training") for entry in ranked):
+                return
+            series, best = self._to_beat(ranked)
             if self._criterion.beats(value, best):
                 fields = {"metric": self.metric, "value": value, "average": average}
                 self._export(finite_snapshot(graph, snapshot), series=series, mode=self.mode, **fields)

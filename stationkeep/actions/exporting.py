@@ -69,7 +69,7 @@ class ExportingAction(Action):
 
     def _export(self, snapshot: Snapshot, *, series: int = 0, mode: str | None = None, **fields: Any) -> bool:
         """Writes and logs an export, on the chief. Returns whether it is shown."""
-        info = {"series": series, "mode": mode, **fields}
+        info = {"series": series, "mode": mode, "in_training": self.run.is_training, **fields}
         if (model_dir := self.run.model_dir) is not None:
             # Readers find the run's rollbacks by this. A relative path lets the two move together.
             is_inside = self._path.startswith(os.path.join(model_dir, ""))

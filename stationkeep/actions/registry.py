@@ -16,6 +16,7 @@ from stationkeep.actions.run import Run
 from stationkeep.actions.triggers import Cadence, When
 from stationkeep.checkpoints.extras import Extras
 
+_FIRST_STATE = "_state_before_any_run"
 PHASES = ("train", "eval")
 ActionFn = Callable[[Output], Any]
 
@@ -114,8 +115,17 @@ class Registry:
             if id(action) not in self._initial:
                 if "state" not in vars(action):  # One in the class's body would be shared by all instances.
                     action.state = copy.deepcopy(action.state)
+                self._reset_if_used(name, action)
                 action.build(run)
                 self._initial[id(action)] = self._encode(name, action)
+
+    def _reset_if_used(self, name: str, action: Action) -> None:
+        """An action that another run has used starts this one as it started that."""
+        if _FIRST_STATE not in vars(action):
+            vars(action)[_FIRST_STATE] = self._encode(name, action)
+            return
+        saved, tensors = vars(action)[_FIRST_STATE]
+        action.state = state.decode(saved, action.state, tensors)
 
     @contextlib.contextmanager
     def begun(self, run: Run, outcome: Callable[[], str]) -> Iterator[None]:

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from stationkeep import _checks
-from stationkeep.actions.base import Output
+from stationkeep.actions.base import Output, UnknownMetric
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Criterion:
         if self.metric not in output:
             if output.get("skipped_steps") and "training_loss" not in output:
                 return math.nan  # Every step of the loop was skipped, so it has no means.
-            raise ValueError(f"The output has no metric {self.metric!r}. It has: {list(output)}")
+            raise UnknownMetric(f"The output has no metric {self.metric!r}. It has: {list(output)}")
         value = output[self.metric]
         value = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
         if value.size != 1 or value.dtype.kind in "OSUc":

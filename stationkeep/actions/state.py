@@ -1,5 +1,6 @@
 """An action's `state`, as JSON with the values of its variables set apart."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,7 +54,11 @@ def decode(saved: Any, live: Any, tensors: Tensors) -> Any:
     known = live if isinstance(live, Mapping) else {}
     # A variable that is new since the save keeps its value.
     new = {key: item for key, item in known.items() if is_variable(item)}
-    return new | {key: decode(item, known.get(key), tensors) for key, item in pairs}
+    decoded = copy.copy(live) if isinstance(live, dict) else {}  # A `defaultdict` or a `Counter` stays one.
+    decoded.clear()
+    for key, item in (new | {key: decode(item, known.get(key), tensors) for key, item in pairs}).items():
+        decoded[key] = item
+    return decoded
 
 
 def _assigned(live: Any, path: str, value: tf.Tensor) -> Any:

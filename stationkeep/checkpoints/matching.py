@@ -87,7 +87,8 @@ class Match:
         ]
         values.sort(key=lambda value: value.node in self.live.optimizer_nodes)  # The cause comes first.
         paired = [(value, partner) for value in values if (partner := self.partner(value))]
-        missing = [value for value in values if not self.partner(value)]
+        # A `compile` since the save, say for `model.evaluate`, brings an optimizer that the run does not use.
+        missing = [value for value in values if not (self.partner(value) or self._is_compiled_in(value))]
         unused = self._unused(weights_only)
         fresh = not (complete or unused) and all(value.node in self.live.optimizer_nodes for value in missing)
         reordered = [value for node, value in self._reordered.items() if node not in ignored]
@@ -105,6 +106,10 @@ class Match:
             )  # fmt: skip
             raise ValueError(f"{self.bundle.prefix} does not match the model.{''.join(found)}{advice}")
         return missing
+
+    def _is_compiled_in(self, value: Value) -> bool:
+        optimizer_path = value.path.rpartition(".OPTIMIZER_SLOT/")[2]
+        return value.node in self.live.optimizer_nodes and optimizer_path.startswith("model/optimizer/")
 
     def _difference(self, value: Value, partner: Value) -> str | None:
         key, variable = partner.keys[0], value.variable

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import weakref
 import zipfile
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,12 @@ from stationkeep.optimization.ema_config import LIVE
 
 BEST = "best"
 _AVERAGE_SLOT = "average"
+_LOADS: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def times_loaded(model: Any) -> int:
+    """How often weights were loaded into `model`, by which a trainer knows that its averages are not theirs."""
+    return sum(_LOADS.get(part, 0) for part in tf.nest.flatten(model))
 
 
 def load_weights(
@@ -115,6 +122,8 @@ def load_prefix(model: Any, prefix: str, averaged: bool | str = False) -> None:
         checkpoint.read(prefix).expect_partial()
     for (variable, _), tensor in zip(sources, tensors, strict=True):
         variable.assign(tf.cast(tensor, variable.dtype))
+    for part in tf.nest.flatten(model):
+        _LOADS[part] = _LOADS.get(part, 0) + 1
 
 
 def _averages(match: Match, averaged: bool | str) -> dict[int, Value]:

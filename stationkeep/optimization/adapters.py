@@ -116,9 +116,14 @@ class Adapter:
         return tf.cast(tf.convert_to_tensor(self._family.rate(self._core)), tf.float32)
 
     @property
+    def rate_source(self) -> Any:
+        """The learning rate as it is held: a variable, a schedule or a callable."""
+        return self._family.rate_source(self._core)
+
+    @property
     def learning_rate_variable(self) -> tf.Variable | None:
         """None with a schedule or a callable."""
-        source = self._family.rate_source(self._core)
+        source = self.rate_source
         return compat.plain(source) if is_variable(source) else None
 
     def scale_schedule(self, factor: tf.Variable) -> None:

@@ -67,6 +67,7 @@ def _resolved(loss: Any, keras: Any) -> Any:
 
     class Named(keras.losses.Loss):
         def call(self, y_true: Any, y_pred: Any) -> Any:
+            y_pred = _at_least_float32(y_pred)  # Or the cast would round class numbers.
             y_true = tf.cast(y_true, y_pred.dtype)
             return function(
                 _with_rank(y_true, y_pred.shape.rank) if y_pred.shape[-1] == 1 else y_true, y_pred

@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Iterator
 
-from stationkeep.actions.base import Output
+from stationkeep.actions.base import Output, UnknownMetric
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
 from stationkeep.actions.triggers import next_multiple
 from stationkeep.checkpoints.extras import Extras
@@ -56,8 +56,12 @@ class OuterLoop(LoopBase):
                     # No worker reports success if the chief's last save failed.
                     with self.registry.begun(self.run, lambda: outcome or "failed"), self.team.together():
                         self.take_up(plan)
-                        while (outcome := self._advance(plan)) is None:
-                            pass
+                        outcome = self._advance(plan)
+                        self.registry.capture(
+                            Extras()
+                        )  # State that cannot be saved should not wait for a save.
+                        while outcome is None:
+                            outcome = self._advance(plan)
                 except BaseException as error:
                     if self.keeper:
                         self.keeper.collect(wait=True)
@@ -78,7 +82,7 @@ class OuterLoop(LoopBase):
     def evaluate(self, steps: int) -> Output:
         """Scores the model and runs the eval actions."""
         with self.reading(), self.scored_weights():
-            self.eval_steps, began = steps, time.perf_counter()
+            self.eval_steps, began = self.eval_steps if self.is_training else steps, time.perf_counter()
             output = self.evaluation_loop(steps)
             if output is None:
                 return {}
@@ -146,7 +150,7 @@ class OuterLoop(LoopBase):
         try:
             exhausted = self._has_steps_left(plan) and not self.marks.evaluation_owed and self._train(plan)
             if self.marks.evaluation_owed and not self._agree().signalled:
-                self.evaluate_in_loop(self.eval_steps)
+                self._evaluation_phase()
             outcome = self._outcome(plan, self._agree(), exhausted)
             self._save_if_due(plan, outcome)
         except _Rewind as rewind:
@@ -155,6 +159,16 @@ class OuterLoop(LoopBase):
         finally:
             self._spoiled, self.known_finite = [], False
         return outcome
+
+    def _evaluation_phase(self) -> None:
+        """A misspelt metric shows only at the first evaluation, which may be hours into the run."""
+        self.registry.capture(before := Extras())
+        try:
+            self.evaluate_in_loop(self.eval_steps)
+        except UnknownMetric:
+            self.registry.reinstate(before)
+            self.save()
+            raise
 
     def _has_steps_left(self, plan: Plan) -> bool:
         marks = self.marks

@@ -1,5 +1,6 @@
 """A run's place in its training data: saving it, returning to it, and the batches that rollbacks leave out."""
 
+import hashlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from stationkeep.trainers.feed import Feed
 
 # A position costs enough to mention when it is over either, and larger than the rest of the checkpoint.
 _NOTABLE_BYTES, _NOTABLE_SECONDS = 32 << 20, 0.5
+_ELEMENTS_COMPARED = 16
 _INEXACT = (
     "A resumed or rolled-back run will not see the same batches as an unbroken one, because `train_data`"
 )
@@ -32,7 +34,7 @@ class Position:
         self._has_warned_of_cost = False
         self.state_bytes = 0
         stages = list(compat.stages(feed.dataset))
-        self._pipeline = {
+        self._pipeline: dict[str, Any] = {
             "stages": [[compat.stage_name(stage), compat.stage_size(stage)] for stage in stages],
             "elements": [
                 f"{leaf.dtype.name} {leaf.shape}"
@@ -44,6 +46,9 @@ class Position:
         self._drop = tf.function(self._dropped, autograph=False)
         if is_saved:
             self._warn_if_inexact(stages)
+        # A position brings a cache's contents back, which would hide changed data for the rest of the run.
+        if self._modes == [True, False] and (cached := compat.cached_inputs(feed.dataset)):
+            self._pipeline["cached"] = [_digest_of_start(source) for source in cached]
 
     def _warn_if_inexact(self, stages: list[Any]) -> None:
         self._saved()
@@ -148,3 +153,11 @@ class Position:
             return [done + 1]
 
         tf.while_loop(lambda done: done < count, drop, [0], parallel_iterations=1)
+
+
+def _digest_of_start(dataset: tf.data.Dataset) -> str:
+    digest = hashlib.sha256()
+    for element in dataset.take(_ELEMENTS_COMPARED):
+        for leaf in filter(tf.is_tensor, tf.nest.flatten(element, expand_composites=True)):
+            digest.update(tf.io.serialize_tensor(leaf).numpy())
+    return digest.hexdigest()

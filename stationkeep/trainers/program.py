@@ -32,6 +32,7 @@ class Program:
         self._recipe, self._warn = recipe, warn
         self._calls: list[Call] = []
         self._reported: list[str] = []
+        self._rates: list[Any] = []
         self.random_ops: set[str] = set()
         self._train_step, self._train_metrics = self._discover(
             recipe.train_step, recipe.dry_train_step, "train"
@@ -121,11 +122,32 @@ class Program:
                 raise ValueError(
                     f"The metric {name!r} takes values, and no `compute_loss` or `train_step` updates it."
                 )
+        self._warn_of_what_goes_unused()
         dtypes = {layer.compute_dtype for layer in layers.layers_in(tf.nest.flatten(recipe.model))}
         if "float16" in dtypes and not any(adapter.has_loss_scale for adapter in recipe.adapters.values()):
             self._warn(
                 "The model computes in float16, where small gradients vanish. Use a `LossScaleOptimizer`."
             )
+
+    def _warn_of_what_goes_unused(self) -> None:
+        recipe = self._recipe
+        if recipe.overrides_step:
+            return
+        trained = recipe.trainable_ids()
+        for name, value in recipe.attributes().items():
+            parts = tf.nest.flatten(value)
+            held = [v for part in parts for v in getattr(part, "trainable_variables", [part])]
+            if any(layers.is_variable(v) and v.trainable and id(v) not in trained for v in held):
+                self._warn(
+                    f"`self.{name}` has trainable weights, but the default step trains only the model's. Move it "
+                    "into the model, or set `trainable = False` on it."
+                )
+        for method in () if recipe.overrides_loss else ("train_step", "compute_loss"):
+            owner = getattr(getattr(type(recipe.model), method, None), "__module__", "keras")
+            if owner.partition(".")[0] not in ("keras", "tf_keras"):
+                self._warn(
+                    f"`Trainer` does not call the model's own `{method}`. Override `Trainer.{method}` instead."
+                )
 
     def _build_optimizers(self) -> list[Any]:
         """Returns the adapters whose averages were started here."""
@@ -177,8 +199,18 @@ class Program:
                 )
         return checkpoint
 
+    def has_other_trainables(self) -> bool:
+        return self._recipe.trainable_ids() != self._trainable
+
+    def has_new_rates(self) -> bool:
+        """Whether a learning rate has been replaced, by a schedule for one, since the step was traced."""
+        adapters = self._recipe.adapters.values()
+        return any(
+            adapter.rate_source is not traced for adapter, traced in zip(adapters, self._rates, strict=False)
+        )
+
     def check_unchanged(self) -> None:
-        if self._recipe.trainable_ids() != self._trainable:
+        if self.has_other_trainables():
             raise ValueError(
                 "Layers were frozen or unfrozen after this trainer built its optimizer. Make a new `Trainer`, with "
                 "a new optimizer and a new `model_dir`."
@@ -197,9 +229,10 @@ class Program:
             yield
 
     def train_loop(self, position: Position, hooks: Hooks, watched: Sequence[tf.Variable] = ()) -> TrainLoop:
-        """It is traced again only if an action with a hook in the step was added."""
-        if self._train_loop is None or hooks != self._guarded.hooks:
+        """It is traced again only if an action with a hook in the step was added, or a schedule."""
+        if self._train_loop is None or hooks != self._guarded.hooks or self.has_new_rates():
             self._guarded.hooks, recipe = hooks, self._recipe
+            self._rates = [adapter.rate_source for adapter in recipe.adapters.values()]
             with recipe.replicas.strategy.scope():
                 self._train_loop = TrainLoop(
                     self._one_step(position), self._reset_metrics, self._train_results, self._tally,

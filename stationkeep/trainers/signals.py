@@ -1,15 +1,19 @@
 """Holds SIGTERM and SIGINT back until the run has saved, and then passes them on."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 _HELD = (signal.SIGTERM, signal.SIGINT)
 _END_OF_WATCH = b"\0"
+# Of each run that holds the signals now, the outermost first.
+_EARLIER_HANDLERS: list[dict[signal.Signals, Any]] = []
 
 
 class Signals:
@@ -34,16 +38,47 @@ class Signals:
 
     @contextlib.contextmanager
     def _handlers(self) -> Iterator[None]:
-        earlier = {number: signal.signal(number, lambda n, _: self._note(n)) for number in _HELD}
+        _release_in_children()
+        # A shell makes a background job ignore the Ctrl-C that is meant for the one in front.
+        held = [number for number in _HELD if signal.getsignal(number) is not signal.SIG_IGN]
+        earlier = {number: signal.signal(number, lambda n, _: self._note(n)) for number in held}
+        _EARLIER_HANDLERS.append(earlier)
         try:
             yield
         finally:
-            for number, handler in earlier.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            _EARLIER_HANDLERS.pop()
+            _put_back(earlier)
 
     def _note(self, number: int, then: Callable[[], None] = lambda: None) -> None:
         self.received = self.received or signal.Signals(number)
         then()
+
+
+def _put_back(handlers: dict[signal.Signals, Any]) -> None:
+    for number, handler in handlers.items():
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@functools.cache
+def _release_in_children() -> None:
+    """A forked child, such as one of an action's `Pool`, would survive SIGTERM and report it as the run's."""
+
+    def release() -> None:
+        if _EARLIER_HANDLERS:
+            signal.set_wakeup_fd(-1)
+            _put_back(_EARLIER_HANDLERS[0])
+
+    def block() -> None:
+        # The parent may signal a child before the child has got as far as `release`.
+        masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, _HELD))
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop())
+
+    masks: list[Any] = []
+    if os.name == "posix":
+        os.register_at_fork(after_in_child=release)
+        os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=unblock)
 
 
 @contextlib.contextmanager

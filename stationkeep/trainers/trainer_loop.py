@@ -15,7 +15,7 @@ from stationkeep.actions.triggers import next_multiple
 from stationkeep.checkpoints import files
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.store import START, CheckpointStore
-from stationkeep.checkpoints.weights import warm_start
+from stationkeep.checkpoints.weights import times_loaded, warm_start
 from stationkeep.reporting import events, progress, summaries
 from stationkeep.reporting.reporter import Sink
 from stationkeep.trainers.guarded_step import Hooks
@@ -64,6 +64,7 @@ class TrainerLoop(OuterLoop):
         self._position: Position | None = None
         self._train_loop: TrainLoop | None = None
         self._has_weights = False
+        self._own_loads = times_loaded(self.model)
 
     @property
     def program(self) -> Program:
@@ -118,17 +119,27 @@ class TrainerLoop(OuterLoop):
         # With no directory, or after a `fit` that only an evaluation follows, memory has the latest state.
         has_trained = self._train_loop is not None
         is_current = has_trained and (self.model_dir is None or not self.is_training)
+        if self._scores_loaded_weights():
+            return
         with self.strategy.scope():
             if is_current or keeper.resume(with_input=self.is_training):
                 self._has_weights = True
             else:
                 self.start_afresh()
+        self._own_loads = times_loaded(self.model)
         if self.is_training:
             self._warn_of_random_ops()
-            # Under a strategy, reading a weight may take communication that only a guard should pay for.
-            is_plain = self.strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy()
-            watched = keeper.store.watched_weights() if is_plain else []
-            self._train_loop = program.train_loop(self.position, self._hooks(), watched)
+            self._trace()
+
+    def _trace(self) -> None:
+        # Under a strategy, reading a weight may take communication that only a guard should pay for.
+        is_plain = self.strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy()
+        watched = self._kept().store.watched_weights() if is_plain else []
+        self._train_loop = self.program.train_loop(self.position, self._hooks(), watched)
+
+    def _scores_loaded_weights(self) -> bool:
+        """Whether this evaluates what `load_weights` has put into the model, with no restore and no averages."""
+        return not self.is_training and times_loaded(self.model) != self._own_loads
 
     def start_afresh(self) -> None:
         source = None if self._has_weights else self._settings.init_checkpoint
@@ -181,6 +192,8 @@ class TrainerLoop(OuterLoop):
         return min(next_multiple(step, interval) for interval in intervals if interval)
 
     def inner_loop(self, steps: int) -> InnerLoop:
+        if self.program.has_new_rates():
+            self._trace()
         assert self._train_loop is not None and self._recipe.train_feed is not None
         position, batches = self.position, self._recipe.accumulation_steps
         step, end, is_new = self.step, self.step + steps, self.marks.loop_start is None
@@ -200,7 +213,7 @@ class TrainerLoop(OuterLoop):
         self._recipe.stop.assign(True)
 
     def scored_weights(self) -> contextlib.AbstractContextManager[Any]:
-        return self.program.averaged_weights()
+        return contextlib.nullcontext() if self._scores_loaded_weights() else self.program.averaged_weights()
 
     def evaluation_loop(self, steps: int) -> Output | None:
         return self.program.evaluate(steps, interruptible=self.is_training)
@@ -208,6 +221,13 @@ class TrainerLoop(OuterLoop):
     def score(self) -> Output:
         self.team.meet()
         return self.program.evaluate(self.eval_steps) or {}
+
+    def save(self) -> list[str]:
+        if self.program.has_other_trainables():
+            self.warn(
+                "An action has frozen or unfrozen layers, which has no effect on a step that is traced already."
+            )
+        return super().save()
 
     def save_is_due(self) -> bool:
         interval = self._settings.checkpoint_interval
