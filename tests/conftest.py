@@ -8,6 +8,9 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
+from stationkeep._compat.group_keys import give_own_keys
+from tests import toy
+
 # Four real CPU devices for the strategies. This must precede TensorFlow's first operation.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
@@ -16,6 +19,25 @@ tf.config.set_logical_device_configuration(
 # Tracing makes millions of objects, and collecting after every few hundred slows it by a fifth.
 gc.freeze()
 gc.set_threshold(100_000, 20, 20)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tests_share_a_process():
+    """Keeps two faults of TensorFlow's from carrying over from one test to the next."""
+    construct, iterate = tf.distribute.MirroredStrategy.__init__, tf.data.Dataset.__iter__
+
+    def with_own_keys(strategy, *args, **kwargs):
+        construct(strategy, *args, **kwargs)
+        give_own_keys(strategy)
+
+    def untuned(dataset):
+        is_default = tf.executing_eagerly() and dataset.options().autotune.enabled is None
+        return iterate(toy.untuned(dataset) if is_default else dataset)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tf.distribute.MirroredStrategy, "__init__", with_own_keys)
+        patch.setattr(tf.data.Dataset, "__iter__", untuned)
+        yield
 
 
 @pytest.fixture(params=[tf_keras, keras3], ids=["tf_keras", "keras3"])

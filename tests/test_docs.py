@@ -67,7 +67,9 @@ def run_reference(directory):
             own["model"].compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"])
         exec(block, own)
     for block in blocks("api.md", "pycon"):
-        example = doctest.DocTestParser().get_doctest(block, dict(names), "api.md", None, 0)
+        example = doctest.DocTestParser().get_doctest(
+            block, {**names, "__name__": __name__}, "api.md", None, 0
+        )
         assert doctest.DocTestRunner().run(example).failed == 0
 
 

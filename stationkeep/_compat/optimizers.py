@@ -114,6 +114,7 @@ class _Legacy(Family):
 
     def _rate_holder(self, optimizer: Any) -> Any:
         """Model Garden's average is a legacy optimizer too, but the one inside it has the rate."""
+        optimizer._maybe_initialize_trackable()
         return optimizer._lookup_dependency("ema_base_optimizer") or optimizer
 
     def rate_source(self, optimizer: Any) -> Any:
