@@ -61,7 +61,7 @@ def _rows(name, network, root, rounds):
         theirs = garden.ExponentialMovingAverage(tf_keras.optimizers.legacy.Adam())
         theirs.shadow_copy(model)
         zeros = [(tf.zeros_like(v), v) for v in model.trainable_variables]
-    strategy.run(tf.function(lambda: theirs.apply_gradients(zeros)))
+    strategy.run(lambda: theirs.apply_gradients(zeros))
     trainer = saving_trainer(network(weights=None))
     our_stall = stall(trainer)
     our_stall()

@@ -1,5 +1,6 @@
 """A running average of some variables. It knows no optimizer and no model."""
 
+import functools
 import re
 import sys
 from collections.abc import Iterable
@@ -11,8 +12,9 @@ from stationkeep._compat.optimizers import host_variable, plain, strategy_of
 from stationkeep.optimization.decay import DecayProfile, blend_rate
 from stationkeep.optimization.variables import compiled, copies, distinct, scope_of
 
-# From this size on, XLA's single pass over a weight outweighs the cost of calling it.
-_FUSED_SIZE = 2**15
+# XLA's single pass over a weight outweighs the cost of calling it only where the weight is large, and the
+# model does not fit in the processor's cache.
+_FUSED_SIZE, _FUSED_TOTAL = 2**15, 2**22
 
 
 def can_average(variable: tf.Variable) -> bool:
@@ -80,6 +82,8 @@ class Averages:
             ]
         self._pairs = list(zip(self.weights, self.values, strict=True))
         self._by_weight = {id(weight): average for weight, average in self._pairs}
+        is_large = sum(average.shape.num_elements() or 0 for average in self.values) >= _FUSED_TOTAL
+        self._move = functools.partial(_move_towards, may_fuse=is_large)
         self._unrounded: dict[int, tf.Tensor] = {}
         self._compiled_swap = compiled(self._swap)
         self._compiled_show = compiled(lambda: self.assign_to(self.weights))
@@ -120,12 +124,12 @@ class Averages:
             if self._lives_on_host(weight):
                 value = weight.read_value()
                 with tf.device(average.device):
-                    _move_towards(average, value, rates[average.dtype])
+                    self._move(average, value, rates[average.dtype])
             else:
                 # Read here, statistics have the one value that a checkpoint would hold.
                 source = weight.read_value() if _differs_by_replica(weight) else weight
                 arguments = (source, rates[average.dtype])
-                strategy_of(average).extended.update(average, _move_towards, arguments, group=False)
+                strategy_of(average).extended.update(average, self._move, arguments, group=False)
 
     def reset(self) -> None:
         """Sets the averages to the weights."""
@@ -170,10 +174,10 @@ class Averages:
         return rounded
 
 
-def _move_towards(average: tf.Variable, weight: Any, rate: tf.Tensor) -> None:
+def _move_towards(average: tf.Variable, weight: Any, rate: tf.Tensor, *, may_fuse: bool) -> None:
     value = tf.convert_to_tensor(weight)
     # XLA is not in every platform's build, and DTensor has to see each operation to split it.
-    can_fuse = sys.platform == "linux" and not _is_on_mesh(average)
+    can_fuse = may_fuse and sys.platform == "linux" and not _is_on_mesh(average)
     if can_fuse and (average.shape.num_elements() or 0) >= _FUSED_SIZE:
         _fused_descend(average, value, rate)
     else:

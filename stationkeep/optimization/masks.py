@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import re
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,13 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep._compat.optimizers import strategy_of
-from stationkeep.optimization.variables import compiled, copies, scope_of
+from stationkeep.optimization.variables import copies, scope_of
 
 _CHANNELS = "channels"
 # Scores outside every magnitude: of what is pruned already, and of what has to stay.
 _PRUNED, _PROTECTED = -1.0, np.inf
-# From this size on, XLA's pass in place halves the cost of masking. Below it, calling XLA costs more.
-_FUSED_SIZE = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +55,8 @@ class Pattern:
             magnitude = np.sqrt(np.mean(np.square(magnitude, dtype=np.float64), within, keepdims=True))
             mask = np.asarray(mask.any(within, keepdims=True))
         # A NaN ranks high, so that pruning hides no divergence from the guards.
-        scores = np.where(mask, np.fmin(magnitude, np.finfo(magnitude.dtype).max), _PRUNED)
+        # Products, here and below, since `np.where` is several times slower on a mask that looks random.
+        scores = np.fmin(magnitude, np.finfo(magnitude.dtype).max) * mask - ~mask
         scores = np.ascontiguousarray(scores).reshape(scores.shape)
         if self.group:
             groups = scores.reshape(-1, self.group, weight.shape[-1])
@@ -87,7 +85,8 @@ def highest(scores: Sequence[np.ndarray], sparsity: float) -> list[np.ndarray]:
     """
     flat = np.concatenate([part.ravel() for part in scores])
     count = max(round(flat.size * (1 - sparsity)), int(np.count_nonzero(flat == _PROTECTED)))
-    threshold = np.partition(flat, flat.size - count)[flat.size - count]
+    left = flat.compress(flat != _PRUNED)  # Selection is slow among many equal scores.
+    threshold = np.partition(left, left.size - count)[left.size - count] if count <= left.size else _PRUNED
     kept = flat > threshold
     kept[np.flatnonzero(flat == threshold)[: count - np.count_nonzero(kept)]] = True
     pieces = np.split(kept, np.cumsum([part.size for part in scores])[:-1])
@@ -116,7 +115,7 @@ class Mask:
         if pruned := kept.size - int(np.count_nonzero(kept)):
             for variable in (self.weight, *followers):
                 value = _on_host(variable)
-                _assign(variable, np.where(kept, value, np.zeros((), value.dtype)))
+                _assign(variable, (value.view(f"u{value.itemsize}") * kept).view(value.dtype))
         return pruned
 
     def apply(self) -> None:
@@ -148,16 +147,5 @@ def _assign(variable: tf.Variable, value: np.ndarray) -> None:
 
 
 def _hold_at_zero(weight: tf.Variable, mask: tf.Variable) -> None:
-    # A traced function would capture a mirrored mask, and use it for every later weight of that shape.
-    kept = tf.convert_to_tensor(mask)
-    # XLA is not in every platform's build, and DTensor has to see each operation to split it.
-    can_fuse = sys.platform == "linux" and getattr(weight, "layout", None) is None
-    is_large = weight.shape.num_elements() >= _FUSED_SIZE
-    (_fused_select if can_fuse and is_large else _select)(weight, kept)
-
-
-def _select(weight: tf.Variable, kept: tf.Tensor) -> None:
-    weight.assign(tf.where(kept, weight, tf.zeros((), weight.dtype)), read_value=False)
-
-
-_fused_select = compiled(_select, jit_compile=True)
+    # Quicker than `tf.where` and than XLA. Unlike a plain product, it leaves no negative zeros.
+    weight.assign(tf.math.multiply_no_nan(weight, tf.cast(mask, weight.dtype)), read_value=False)
