@@ -19,7 +19,7 @@ chaos: .venv/.examples
 	.venv/bin/python benchmarks/chaos.py --kills $(KILLS)
 
 bench: .venv-interop/.orbit
-	.venv-interop/bin/python benchmarks/speed
+	.venv-interop/bin/python -m benchmarks.speed
 
 docs: .venv/.examples
 	.venv/bin/python docs/make_api.py

@@ -5,33 +5,38 @@ import os
 import platform
 import tempfile
 
-import scaling
-import steps
 import tensorflow as tf
-import weights
-from rounds import table
+
+from benchmarks.speed import scaling, steps, weights
+from benchmarks.speed.rounds import table
 
 PARTS = {"steps": steps, "weights": weights, "scaling": scaling}
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-parser.add_argument("--rounds", type=int, default=11)
-arguments = parser.parse_args()
 
-print(f"TensorFlow {tf.__version__}, {len(os.sched_getaffinity(0))} {platform.machine()} cores")
-tables = {
-    "main_rows": (
-        "Measure",
-        "Ours",
-        "Against Model Garden",
-        "Against the limit",
-        "Model Garden against the limit",
-    ),
-    "other_rows": ("Measure", "Ours", "Ratio or size"),
-}
-with tempfile.TemporaryDirectory() as root:
-    for rows, titles in tables.items():
-        table(*titles)
-        for part in arguments.only:
-            if hasattr(PARTS[part], rows):
-                getattr(PARTS[part], rows)(root, arguments.rounds)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--rounds", type=int, default=11)
+    arguments = parser.parse_args()
+
+    print(f"TensorFlow {tf.__version__}, {len(os.sched_getaffinity(0))} {platform.machine()} cores")
+    tables = {
+        "main_rows": (
+            "Measure",
+            "Ours",
+            "Against Model Garden",
+            "Against the limit",
+            "Model Garden against the limit",
+        ),
+        "other_rows": ("Measure", "Ours", "Ratio or size"),
+    }
+    with tempfile.TemporaryDirectory() as root:
+        for rows, titles in tables.items():
+            table(*titles)
+            for part in arguments.only:
+                if hasattr(PARTS[part], rows):
+                    getattr(PARTS[part], rows)(root, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -6,7 +6,16 @@ import io
 import statistics
 import time
 
+import tensorflow as tf
+
 import stationkeep as sk
+
+
+def untuned(dataset):
+    """Freeing an autotuned iterator now and then takes seconds, in whichever round happens to do it."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
 
 
 def timed(call):
@@ -42,7 +51,7 @@ def ratio(seconds, name, base):
 
 
 def milliseconds(seconds, name, per=1):
-    return f"{statistics.median(seconds[name]) / per * 1e3:.3g} ms"
+    return f"{statistics.median(seconds[name]) / per * 1e3:.4g} ms"
 
 
 def row(*cells):

@@ -7,10 +7,11 @@ import warnings
 import numpy as np
 import tensorflow as tf
 import tf_keras
-from rounds import fitting, milliseconds, race, ratio, row, timed
-from weights import NOTHING, UpdatesOnly, stall
 
 import stationkeep as sk
+from benchmarks.speed.rounds import fitting, milliseconds, race, ratio, row, timed, untuned
+from benchmarks.speed.weights import NOTHING, UpdatesOnly, stall
+from examples import fashion_mnist
 
 
 class Weights(tf.Module):
@@ -56,25 +57,26 @@ def other_rows(root, rounds):
             ratio(seconds, "ten", "one"),
         )
 
-    # As many images as Fashion-MNIST's training set. TensorFlow compresses what it saves, and noise defeats that.
-    images = tf.constant(np.random.default_rng(0).random((55_000, 784), dtype="float32"))
+    # As many images as Fashion-MNIST's. TensorFlow compresses what it saves, and noise defeats that.
+    pixels = np.random.default_rng(0).integers(256, size=(55_000, 784), dtype="uint8")
+    split = fashion_mnist.Split(pixels, np.zeros(len(pixels), "int32"))
+    buffered = tf.data.Dataset.from_tensor_slices((pixels / np.float32(255), split.labels)).shuffle(
+        55_000, seed=0
+    )
     shuffles = {
-        "indices": tf.data.Dataset.range(55_000)
-        .shuffle(55_000, seed=0)
-        .repeat()
-        .batch(128)
-        .map(lambda i: tf.gather(images, i)),
-        "images": tf.data.Dataset.from_tensor_slices(images).shuffle(55_000, seed=0).repeat().batch(128),
+        "as the Fashion-MNIST example shuffles": fashion_mnist.train_batches(split, seed=0),
+        "with its images in a shuffle buffer": buffered.repeat().batch(128),
     }
     for what, data in shuffles.items():
         directory = pathlib.Path(tempfile.mkdtemp(dir=root))
         with warnings.catch_warnings(action="ignore"):
             seconds = race(
-                {what: stall(trainer_of(data=data.map(lambda x: x[:, 0]), model_dir=directory))}, 3
+                {what: stall(trainer_of(data=untuned(data.map(lambda x, _: x[:, 0])), model_dir=directory))},
+                3,
             )
         size = max(path.stat().st_size for path in directory.glob("_stationkeep/extras/input.*"))
         row(
-            f"Stall and size of the data position, shuffling 55,000 {what}",
+            f"Stall and size of the data position, {what}",
             milliseconds(seconds, what),
             f"{size / 1e6:.3g} MB",
         )

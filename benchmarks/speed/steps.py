@@ -10,9 +10,9 @@ import tensorflow_model_optimization as tfmot
 import tf_keras
 from official.core import actions as garden_actions
 from official.modeling import optimization as garden
-from rounds import against_both, fitting, milliseconds, race, ratio, row, timed
 
 import stationkeep as sk
+from benchmarks.speed.rounds import against_both, fitting, milliseconds, race, ratio, row, timed
 
 FAR = 10**6
 

@@ -1,20 +1,21 @@
 """Costs that grow with the weights: the average's update, the swap, and a checkpoint."""
 
+import concurrent.futures
+import functools
+import multiprocessing
 import pathlib
 import tempfile
-import threading
-import time
 
 import tensorflow as tf
 import tf_keras
 from official.modeling import optimization as garden
-from rounds import Stopwatch, against_both, race, row, timed
 
 import stationkeep as sk
+from benchmarks.speed.rounds import Stopwatch, against_both, race, row, timed, untuned
 from stationkeep.optimization.adapters import adapt
 
 NETWORKS = {"ResNet-50": tf_keras.applications.ResNet50, "MobileNetV2": tf_keras.applications.MobileNetV2}
-NOTHING = tf.data.Dataset.from_tensors([0.0]).repeat()
+NOTHING = untuned(tf.data.Dataset.from_tensors([0.0]).repeat())
 
 
 class UpdatesOnly(sk.Trainer):
@@ -30,14 +31,15 @@ def saving_trainer(model):
     return UpdatesOnly(model, optimizer=optimizer, train_data=NOTHING, steps_per_loop=1, progress=False)
 
 
+class SaveAtThird(Stopwatch):
+    def __call__(self, output):
+        super().__call__(output)
+        if len(self.times) == 4:
+            self.run.request_checkpoint()
+
+
 def stall(trainer):
     """A contender: how much longer a save and the next update take than an update alone."""
-
-    class SaveAtThird(Stopwatch):
-        def __call__(self, output):
-            super().__call__(output)
-            if len(self.times) == 4:
-                self.run.request_checkpoint()
 
     trainer.add_action(watch := SaveAtThird())
 
@@ -77,12 +79,12 @@ def _rows(name, network, root, rounds):
             call()
 
     def five(function):
-        compiled = tf.function(lambda: (function(), None)[1])
+        compiled = tf.function(lambda: (function(), None)[1], autograph=False)
         return timed(lambda: [compiled() for _ in range(5)])
 
     updates = {
         "limit": five(add),
-        "garden": five(lambda: strategy.run(lambda: theirs.update_average(theirs.iterations))),
+        "garden": five(functools.partial(in_scope, functools.partial(theirs.update_average, strategy))),
         "ours": five(adapt(trainer.optimizer).update_averages),
     }
     against_both(f"EMA update alone, {name}", race(updates, rounds), per=5)
@@ -98,36 +100,28 @@ def _rows(name, network, root, rounds):
     )
 
 
-def resident_bytes():
-    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4096
+def peak_bytes():
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def memory_of_saving():
+    """The bytes that saving adds to the peak, and those of the state."""
+    layers = [tf_keras.layers.Dense(1000, use_bias=False) for _ in range(27)]
+    trainer = saving_trainer(tf_keras.Sequential([tf_keras.Input((1000,)), *layers]))
+    trainer.as_orbit().train(tf.constant(20))
+    before = peak_bytes()
+    trainer.add_action(SaveAtThird())
+    trainer.fit(60)
+    return peak_bytes() - before, 4 * 4 * trainer.model.count_params()
 
 
 def other_rows(root, rounds):
-    """Large tensors, since the allocator gives those back to the system as soon as they are freed."""
-    layers = [tf_keras.layers.Dense(3000, use_bias=False) for _ in range(3)]
-    trainer = saving_trainer(tf_keras.Sequential([tf_keras.Input((3000,)), *layers]))
-    state, samples, done = 4 * 4 * trainer.model.count_params(), [], threading.Event()
-
-    def sample():
-        while not done.wait(0.002):
-            samples.append((time.perf_counter(), resident_bytes()))
-
-    class SaveMidway(Stopwatch):
-        def __call__(self, output):
-            super().__call__(output)
-            if len(self.times) == 21:
-                self.run.request_checkpoint()
-
-    trainer.fit(1)
-    trainer.add_action(watch := SaveMidway())
-    (sampler := threading.Thread(target=sample)).start()
-    trainer.fit(41)
-    done.set()
-    sampler.join()
-    before = max(size for at, size in samples if watch.times[10] < at < watch.times[20])
-    extra = max(size for at, size in samples if at > watch.times[20]) - before
+    # In a new process, since TensorFlow's allocator keeps what earlier saves have freed.
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        extra, state = process.submit(memory_of_saving).result()
     row(
-        "Peak memory added by a save, against the state's size",
+        "Peak memory added by saving, against the state's size",
         f"{extra / 1e6:.0f} MB",
         f"{extra / state:.2f}x",
     )

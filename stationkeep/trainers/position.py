@@ -93,8 +93,8 @@ class Position:
             self._warn(
                 f"The position in `train_data` takes {size / 1e6:.0f} MB of each checkpoint, beside "
                 f"{self.state_bytes / 1e6:.1f} MB for the model, and held training up for {seconds:.2f} s: it "
-                "includes every shuffle buffer and in-memory cache. Shuffle indices or file names instead of "
-                "examples, or pass `save_data_position=False` and give up the exact resume."
+                "includes every shuffle buffer and in-memory cache. Shuffle file names, or permute the indices of "
+                "each epoch in one `map`; or pass `save_data_position=False` and give up the exact resume."
             )
 
     def reinstate(self, extras: Extras) -> None:
