@@ -6,7 +6,7 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import filelock
 import tensorflow as tf
@@ -129,13 +129,17 @@ class CheckpointDirectory:
             self._settle()
             yield
 
-    def stage(self, name: str, tensors: Mapping[bundles.Key, tf.Tensor], part: str | None = None) -> str:
-        """Writes, verifies and syncs a checkpoint, or a `part` of its extras, out of every reader's sight."""
+    def stage(self, name: str, tensors: dict[bundles.Key, tf.Tensor], part: str | None = None) -> str:
+        """Writes, verifies and syncs a checkpoint, or a `part` of its extras, out of every reader's sight.
+
+        It empties `tensors`.
+        """
         if self.ledger.publishing:
             self._settle()
         files.make_directory(self._staging)
         staged = f"{part}.{name}" if part else name
         bundles.write(os.path.join(self._staging, staged), tensors)
+        tensors.clear()  # Before verifying, which reads into memory too.
         bundle = bundles.Bundle(os.path.join(self._staging, staged))
         bundle.verify()
         for file in _bundles_in(self._staging)[staged]:

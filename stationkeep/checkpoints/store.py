@@ -126,7 +126,6 @@ class CheckpointStore:
     def _publish(self, entry: Entry, snapshot: Snapshot, extras: Extras) -> Written:
         try:
             extras.stage(self.directory, entry.name, self.directory.stage(entry.name, snapshot))
-            snapshot.clear()
             entries, last_preserved = self._retained_with(entry)
             self.directory.commit(entries, publishing=entry.name, last_preserved=last_preserved)
         except (OSError, tf.errors.OpError, bundles.Damaged) as error:

@@ -75,11 +75,11 @@ class TwoUpdates(OwnStep):
 
 
 def one_at_a_time(version):
-    """Loops of one step, so nothing overlaps. The model is wide enough for XLA to fuse its averaging."""
+    """Loops of one step, so nothing overlaps."""
     keras, weights = toy.KERAS[version], []
     for chosen in (strategy(), tf.distribute.get_strategy()):
         with chosen.scope():
-            model = toy.model(keras, units=22_000, stateful=False)
+            model = toy.model(keras, stateful=False)
             optimizer = sk.optimization.ExponentialMovingAverage(keras.optimizers.SGD(0.01))
         trainer = toy.trainer(
             keras, cls=OwnStep, strategy=chosen, model=model, optimizer=optimizer, train_data=train_data,

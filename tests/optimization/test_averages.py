@@ -10,7 +10,7 @@ from tests.optimization.families import assert_close, assert_same, mirrored, val
 
 @pytest.mark.parametrize(("replicas", "on_host"), [(1, False), (2, False), (2, True)])
 def test_large_weights_are_averaged_apart_and_spare_earlier_reads(replicas, on_host):
-    starts = np.random.default_rng(0).normal(size=(3, 300, 300)).astype("float32")
+    starts = np.random.default_rng(0).normal(size=(3, 1200, 1200)).astype("float32")
     strategy = mirrored() if replicas == 2 else tf.distribute.get_strategy()
     with strategy.scope():
         weights = [tf.Variable(start) for start in starts]
@@ -21,8 +21,8 @@ def test_large_weights_are_averaged_apart_and_spare_earlier_reads(replicas, on_h
     @tf.function
     def train():
         for step in tf.range(1, 5):
-            weights[0].assign_add(tf.ones([300, 300]))
-            weights[1].assign_sub(tf.ones([300, 300]))
+            weights[0].assign_add(tf.ones([1200, 1200]))
+            weights[1].assign_sub(tf.ones([1200, 1200]))
             averages.update(step)
 
     with strategy.scope():
