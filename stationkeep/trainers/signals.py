@@ -39,9 +39,7 @@ class Signals:
     @contextlib.contextmanager
     def _handlers(self) -> Iterator[None]:
         _release_in_children()
-        # A shell makes a background job ignore the Ctrl-C that is meant for the one in front.
-        held = [number for number in _HELD if signal.getsignal(number) is not signal.SIG_IGN]
-        earlier = {number: signal.signal(number, lambda n, _: self._note(n)) for number in held}
+        earlier = {number: signal.signal(number, lambda n, _: self._note(n)) for number in _HELD}
         _EARLIER_HANDLERS.append(earlier)
         try:
             yield

@@ -84,11 +84,11 @@ def test_an_action_may_evaluate_fork_and_set_a_schedule(keras):
     assert [row["learning_rate"] for row in result.history] == pytest.approx([0.1, 0.001, 0.001])
 
 
-def test_an_ignored_signal_stays_ignored():
+def test_a_signal_that_was_ignored_still_preempts():
     earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         trainer = quick(actions=[toy.Once(5, lambda run: children.send(signal.SIGINT))], eval_data=None)
-        assert trainer.fit(10).outcome == "completed"
+        assert trainer.fit(10).outcome == "preempted"
     finally:
         signal.signal(signal.SIGINT, earlier)
 
