@@ -110,9 +110,14 @@ class CoordinatedDriver(Driver):
         return self._traced(on_worker, batch_spec, tf.TensorSpec([], tf.int64))
 
     def _count_oldest(self) -> None:
-        counts = self._under_way.popleft().get()
-        self._guarded.tally.merge(counts)
         self._step += 1
+        try:
+            counts = self._under_way.popleft().get()
+        except (tf.errors.UnavailableError, tf.errors.AbortedError):
+            # The worker died after the step, with its report. A server's death is raised by `join`.
+            self._applied += 1
+            return
+        self._guarded.tally.merge(counts)
         self._applied += int(self._guarded.tally.has_applied(counts))
 
     @contextlib.contextmanager
