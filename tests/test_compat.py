@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from stationkeep._compat import checkpoints, data, layers
-from stationkeep._compat.tracing import with_autograph
+from stationkeep._compat import checkpoints, data, layers, variables
+from stationkeep._compat.tracing import direct_call, is_plain_graph, with_autograph
 from tests import toy
 
 
@@ -60,7 +60,7 @@ def test_a_loss_is_the_replicas_own_mean_and_a_model_knows_its_strategy(keras):
     strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
     with strategy.scope():
         model = toy.model(keras, stateful=False)
-    assert layers.strategy_of({"any": model}) is strategy
+    assert layers.strategy_of_model({"any": model}) is strategy
     loss = layers.per_replica_loss(keras.losses.MeanAbsoluteError())
     values = strategy.run(lambda: loss(tf.zeros([2, 1]), tf.constant([[1.0], [5.0]])))
     assert [float(value) for value in strategy.experimental_local_results(values)] == [3, 3]
@@ -97,7 +97,7 @@ def test_a_managers_settings(tmp_path):
 def test_a_variable_can_be_made_outside_the_current_strategy():
     strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
     with strategy.scope():
-        assert len(strategy.experimental_local_results(checkpoints.undistributed_variable(False))) == 1
+        assert len(strategy.experimental_local_results(variables.host_variable(False))) == 1
 
 
 def sign(x):
@@ -108,3 +108,34 @@ def sign(x):
 
 def test_autograph_is_switched_on_for_one_function():
     assert int(tf.function(lambda x: with_autograph(sign)(x), autograph=False)(tf.constant(-2))) == -1
+
+
+def test_a_direct_call_runs_the_function_and_still_names_the_line_that_failed():
+    total = tf.Variable(0.0)
+
+    def add(x):
+        return total.assign_add(tf.debugging.check_numerics(x, "checked"))
+
+    call = direct_call(tf.function(add).get_concrete_function(tf.TensorSpec([])))
+    assert [float(call(tf.constant(2.0))) for _ in range(2)] == [2, 4]
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r'test_compat.py", line \d+, in add'):
+        call(tf.constant(np.nan))
+
+
+def test_a_direct_call_looks_up_what_is_captured_at_call_time():
+    values = [1.0]
+
+    def add(x):
+        graph = tf.compat.v1.get_default_graph()
+        return x + graph.capture_call_time_value(lambda: tf.constant(values[-1]), tf.TensorSpec([]))
+
+    call = direct_call(tf.function(add).get_concrete_function(tf.TensorSpec([])))
+    values.append(5.0)
+    assert float(call(tf.constant(2.0))) == 7
+
+
+def test_a_plain_graph_is_neither_eager_nor_compiled():
+    seen = [is_plain_graph()]
+    for jit_compile in (False, True):
+        tf.function(lambda: seen.append(is_plain_graph()), jit_compile=jit_compile).get_concrete_function()
+    assert seen == [False, True, False]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stationkeep._compat.checkpoints import undistributed_variable
+from stationkeep._compat.variables import host_variable
 
 
 class CallbackModel:
@@ -12,7 +12,7 @@ class CallbackModel:
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         # tf_keras's `TensorBoard` takes the step of its batch summaries from the counter.
-        counter = undistributed_variable(np.int64(0))
+        counter = host_variable(np.int64(0))
         vars(self).update(_wrapped=model, _train_counter=counter, optimizer=optimizer, stop_training=False)
 
     def count_steps(self, step: int) -> None:

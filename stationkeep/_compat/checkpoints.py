@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.checkpoint import save_util
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.training.saving.saveable_object import SaveSpec
 
-from stationkeep._compat.layers import is_variable, keras_of
+from stationkeep._compat.layers import keras_of
+from stationkeep._compat.variables import is_variable
 
 __all__ = ["GRAPH_KEY", "TrackableObjectGraph"]
 
@@ -101,12 +101,3 @@ class ManagerFields:
     @last_saved_step.setter
     def last_saved_step(self, step: int | None) -> None:
         self._manager._last_checkpoint_step = step
-
-
-def is_undistributed(variable: tf.Variable) -> bool:
-    return type(variable) is ResourceVariable
-
-
-def undistributed_variable(value: Any) -> tf.Variable:
-    """A variable that the current strategy's variable creators do not see."""
-    return ResourceVariable(value, trainable=False)

@@ -16,10 +16,6 @@ def keras_of(value: Any, base: str) -> str | None:
     return None
 
 
-def is_variable(value: Any) -> bool:
-    return isinstance(value, tf.Variable) or keras_of(value, "Variable") is not None
-
-
 def layers_in(objects: Iterable[Any]) -> list[Any]:
     """The layers among `objects` and all that they contain, each once."""
     roots = [item for item in objects if keras_of(item, "Layer") and not keras_of(item, "Metric")]
@@ -52,7 +48,7 @@ def per_replica_loss(loss: Any) -> Callable[..., tf.Tensor]:
     return lambda *args: loss(*args) * tf.distribute.get_strategy().num_replicas_in_sync
 
 
-def strategy_of(model: Any) -> tf.distribute.Strategy:
+def strategy_of_model(model: Any) -> tf.distribute.Strategy:
     """The strategy that a model, or a dict of them, was built under; else the current one."""
     for part in tf.nest.flatten(model):
         is_bare_module = isinstance(part, tf.Module) and not keras_of(part, "Layer")

@@ -1,4 +1,4 @@
-"""The inside of variables, of the three optimizer families, and of their loss-scaling wrappers."""
+"""The inside of the three optimizer families, and of their loss-scaling wrappers."""
 
 import dataclasses
 import functools
@@ -8,31 +8,12 @@ from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from stationkeep._compat.layers import is_variable, keras_of
+from stationkeep._compat.in_place import quicker_methods
+from stationkeep._compat.layers import keras_of
+from stationkeep._compat.variables import is_variable, plain
 
 GradsAndVars = Sequence[tuple[Any, Any]]
-
-
-def plain(variable: Any) -> Any:
-    """The `tf.Variable` behind a Keras 3 variable or a tf_keras AutoCastVariable; anything else unchanged."""
-    if keras_of(variable, "AutoCastVariable"):
-        return variable._variable
-    if keras_of(variable, "Variable"):
-        return variable._value  # `value` is a cast tensor inside a mixed-precision layer.
-    return variable
-
-
-def strategy_of(variable: tf.Variable) -> tf.distribute.Strategy:
-    """The strategy that made a plain variable, or else the current one."""
-    return getattr(variable, "_distribute_strategy", None) or tf.distribute.get_strategy()
-
-
-def host_variable(value: tf.Tensor, name: str) -> tf.Variable:
-    """One variable in the host's memory, whatever the strategy in scope."""
-    with tf.device("/device:CPU:0"):
-        return ResourceVariable(value, trainable=False, name=name)
 
 
 def _altered_view(optimizer: Any, **attributes: Any) -> Any:
@@ -181,7 +162,8 @@ class _Keras3(Family):
                 optimizer.build(variables)
 
     def apply_summed(self, optimizer: Any, grads_and_vars: GradsAndVars) -> None:
-        view = _altered_view(optimizer, _all_reduce_sum_gradients=list, loss_scale_factor=None)
+        quicker = quicker_methods(optimizer, self.base, [variable for _, variable in grads_and_vars])
+        view = _altered_view(optimizer, _all_reduce_sum_gradients=list, loss_scale_factor=None, **quicker)
         view.apply_gradients(grads_and_vars)
 
     def iterations(self, optimizer: Any) -> tf.Variable:

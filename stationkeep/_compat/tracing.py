@@ -1,4 +1,4 @@
-"""AutoGraph's switch for one function."""
+"""The inside of `tf.function`: how it traces, and how it is called."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
+from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -18,3 +21,21 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
         return function
     converted = tf.__internal__.autograph.tf_convert(_call, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
     return functools.partial(converted, function)
+
+
+def is_plain_graph() -> bool:
+    """Whether operations go into a graph that runs them one by one, and not through XLA."""
+    return not (tf.executing_eagerly() or GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+
+
+def direct_call(function: Any) -> Callable[[tf.Tensor], tf.Tensor]:
+    """A concrete function of one tensor to one, without the checks that take 0.2 ms a call. It has no gradient."""
+    if any(map(callable, function._captured_inputs)):  # These are looked up at each call.
+        return function
+    name, captured = function.inference_fn.name, function.captured_inputs
+
+    def call(argument: tf.Tensor) -> tf.Tensor:
+        with InterpolateRuntimeError(function.inference_fn):
+            return context.context().call_function(name, [argument, *captured], 1)[0]
+
+    return call

@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.callback_model import CallbackModel
-from stationkeep._compat.layers import is_variable, keras_of
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.layers import keras_of
+from stationkeep._compat.variables import is_variable, plain
 from stationkeep.actions.base import Action, Output
 from stationkeep.actions.callback_memory import CallbackMemory
 from stationkeep.actions.run import Run

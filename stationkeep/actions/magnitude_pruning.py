@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.variables import plain
 from stationkeep.actions import prunable
 from stationkeep.actions.base import Action, Output
 from stationkeep.actions.run import Run

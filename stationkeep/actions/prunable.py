@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.layers import layers_in, learned_weights
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.variables import plain
 from stationkeep.checkpoints.graph import variables_by_path
 
 Choice = str | Sequence[str] | Callable[[str, Any], Any] | None

@@ -110,7 +110,8 @@ class Recovery(Action):
 
     def _loss_in(self, output: Output) -> float | None:
         if "training_loss" in output:
-            return float(np.max(output["training_loss"]))
+            loss = output["training_loss"]
+            return loss if type(loss) is float else float(np.max(loss))
         needs_loss = self.loss_upper_bound is not None or self.spike_threshold is not None
         if needs_loss and output and "skipped_steps" not in output:
             raise KeyError(f"`Recovery` needs 'training_loss' in the output. It has: {list(output)}")

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stationkeep._compat.layers import is_variable
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.variables import is_variable, plain
 from stationkeep.checkpoints.graph import read
 
 # Each marks what JSON cannot say by itself, as the only key of a dict.

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import checkpoints as compat
-from stationkeep._compat.layers import is_variable, keras_of
+from stationkeep._compat.layers import keras_of
 from stationkeep._compat.mesh_values import to_host
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.variables import is_undistributed, is_variable, plain
 from stationkeep.checkpoints import bundles
 from stationkeep.optimization.adapters import adapt, is_optimizer
 
@@ -62,7 +62,7 @@ def short_name(name: str) -> str:
 def read(variable: tf.Variable) -> tf.Tensor:
     """A variable's value on the host. Later updates leave it intact: the variable copies on write."""
     # A model has thousands of variables, and each eager operation saved on them shortens the stall.
-    value = variable.value() if compat.is_undistributed(variable) else to_host(variable.read_value())
+    value = variable.value() if is_undistributed(variable) else to_host(variable.read_value())
     if value.device == _LOCAL_HOST:
         return value
     with tf.device(bundles.HOST):

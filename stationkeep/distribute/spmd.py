@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep._compat import group_keys, mesh_strategy, mesh_values
-from stationkeep._compat.layers import is_variable
+from stationkeep._compat.variables import is_variable
 from stationkeep.distribute import layouts as layout_rules
 from stationkeep.distribute import mesh_input
 

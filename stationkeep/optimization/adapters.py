@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import optimizers as compat
-from stationkeep._compat.layers import is_variable
+from stationkeep._compat.variables import is_variable, plain
 from stationkeep.optimization.averages import Averages
 from stationkeep.optimization.ema import averages_in, update_averages
 from stationkeep.optimization.nesting import unwrap
@@ -52,7 +52,7 @@ class Adapter:
         variables = list({id(variable): variable for variable in model_variables}.values())
         if not variables:
             raise ValueError("The optimizer has no variables to train: the model is frozen, or not built.")
-        with scope_of(compat.plain(variables[0])):
+        with scope_of(plain(variables[0])):
             strategy = tf.distribute.get_strategy()
             if not strategy.extended.variable_created_in_scope(self.iterations):
                 raise ValueError(
@@ -83,7 +83,7 @@ class Adapter:
         known = distinct([*_BUILT_FOR.get(self._core, ()), *candidates])
         pairs = [pair for each in self._averages for pair in zip(each.values, each.weights, strict=True)]
         pairs += self._family.slots(self._core, known)
-        return [(compat.plain(slot), compat.plain(owner)) for slot, owner in pairs]
+        return [(plain(slot), plain(owner)) for slot, owner in pairs]
 
     def apply(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:
         """Clips, decays, updates and constrains, in replica context. It neither reduces nor averages.
@@ -124,7 +124,7 @@ class Adapter:
     def learning_rate_variable(self) -> tf.Variable | None:
         """None with a schedule or a callable."""
         source = self.rate_source
-        return compat.plain(source) if is_variable(source) else None
+        return plain(source) if is_variable(source) else None
 
     def scale_schedule(self, factor: tf.Variable) -> None:
         """Multiplies a schedule or callable by `factor`, not by an earlier one, in steps traced from now."""

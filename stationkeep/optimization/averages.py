@@ -1,6 +1,5 @@
 """A running average of some variables. It knows no optimizer and no model."""
 
-import functools
 import re
 import sys
 from collections.abc import Iterable
@@ -8,13 +7,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.optimizers import host_variable, plain, strategy_of
+from stationkeep._compat.tracing import is_plain_graph
+from stationkeep._compat.variables import host_variable, is_undistributed, plain, strategy_of
 from stationkeep.optimization.decay import DecayProfile, blend_rate
 from stationkeep.optimization.variables import compiled, copies, distinct, scope_of
 
-# XLA's single pass over a weight outweighs the cost of calling it only where the weight is large, and the
-# model does not fit in the processor's cache.
+# XLA's single pass over a weight is quicker than two plain ones only where the weight is large, and the model
+# does not fit in the processor's cache.
 _FUSED_SIZE, _FUSED_TOTAL = 2**15, 2**22
+# An average, its weight's value, and the rate.
+_Move = tuple[tf.Variable, tf.Tensor, tf.Tensor]
 
 
 def can_average(variable: tf.Variable) -> bool:
@@ -83,7 +85,7 @@ class Averages:
         self._pairs = list(zip(self.weights, self.values, strict=True))
         self._by_weight = {id(weight): average for weight, average in self._pairs}
         is_large = sum(average.shape.num_elements() or 0 for average in self.values) >= _FUSED_TOTAL
-        self._move = functools.partial(_move_towards, may_fuse=is_large)
+        self._may_fuse = is_large and sys.platform == "linux"  # XLA is not in every platform's build.
         self._unrounded: dict[int, tf.Tensor] = {}
         self._compiled_swap = compiled(self._swap)
         self._compiled_show = compiled(lambda: self.assign_to(self.weights))
@@ -120,16 +122,31 @@ class Averages:
             )
             for dtype in dict.fromkeys(average.dtype for average in self.values)
         }
+        may_fuse = self._may_fuse and is_plain_graph()
+        fused: dict[str, list[_Move]] = {}
+
+        def move(average: tf.Variable, weight: Any, rate: tf.Tensor) -> None:
+            value = tf.convert_to_tensor(weight)
+            # DTensor has to see each operation to split it.
+            if may_fuse and is_undistributed(average) and (average.shape.num_elements() or 0) >= _FUSED_SIZE:
+                fused.setdefault(average.device, []).append((average, value, rate))
+            else:
+                _descend([(average, value, rate)])
+
         for weight, average in self._pairs:
             if self._lives_on_host(weight):
                 value = weight.read_value()
                 with tf.device(average.device):
-                    self._move(average, value, rates[average.dtype])
+                    move(average, value, rates[average.dtype])
             else:
                 # Read here, statistics have the one value that a checkpoint would hold.
                 source = weight.read_value() if _differs_by_replica(weight) else weight
-                arguments = (source, rates[average.dtype])
-                strategy_of(average).extended.update(average, self._move, arguments, group=False)
+                strategy_of(average).extended.update(
+                    average, move, (source, rates[average.dtype]), group=False
+                )
+        for device, moves in fused.items():  # Each call of XLA costs as much as a pass over a large weight.
+            with tf.device(device):
+                _fused_descend(moves)
 
     def reset(self) -> None:
         """Sets the averages to the weights."""
@@ -174,21 +191,12 @@ class Averages:
         return rounded
 
 
-def _move_towards(average: tf.Variable, weight: Any, rate: tf.Tensor, *, may_fuse: bool) -> None:
-    value = tf.convert_to_tensor(weight)
-    # XLA is not in every platform's build, and DTensor has to see each operation to split it.
-    can_fuse = may_fuse and sys.platform == "linux" and not _is_on_mesh(average)
-    if can_fuse and (average.shape.num_elements() or 0) >= _FUSED_SIZE:
-        _fused_descend(average, value, rate)
-    else:
-        _descend(average, value, rate)
-
-
-def _descend(average: tf.Variable, value: tf.Tensor, rate: tf.Tensor) -> None:
+def _descend(moves: list[_Move]) -> None:
     # This kernel multiplies and subtracts in place. None also takes the difference, and those that compute
     # `decay * average + rate * weight` let a constant weight drift.
-    gap = average - tf.cast(value, average.dtype)
-    tf.raw_ops.ResourceApplyGradientDescent(var=average.handle, alpha=rate, delta=gap)
+    for average, value, rate in moves:
+        gap = average - tf.cast(value, average.dtype)
+        tf.raw_ops.ResourceApplyGradientDescent(var=average.handle, alpha=rate, delta=gap)
 
 
 _fused_descend = compiled(_descend, jit_compile=True)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from stationkeep import _checks
 from stationkeep._compat.layers import layers_in, seed_variables
-from stationkeep._compat.optimizers import plain, strategy_of
+from stationkeep._compat.variables import plain, strategy_of
 from stationkeep.optimization.variables import Stash, distinct, scope_of
 
 # A variance beside which no batch's counts.

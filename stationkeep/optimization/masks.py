@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stationkeep._compat.optimizers import strategy_of
+from stationkeep._compat.variables import strategy_of
 from stationkeep.optimization.variables import copies, scope_of
 
 _CHANNELS = "channels"
@@ -111,11 +111,13 @@ class Mask:
     def set(self, kept: np.ndarray, followers: Iterable[tf.Variable]) -> int:
         """Zeroes the rest in the weight and its `followers`, and returns how many that is. For the host."""
         kept = np.broadcast_to(kept, tuple(self.weight.shape))
-        _assign(self.variable, kept)
+        mask = tf.constant(kept)
+        for part in copies(self.variable):
+            part.assign(mask, read_value=False)
         if pruned := kept.size - int(np.count_nonzero(kept)):
             for variable in (self.weight, *followers):
-                value = _on_host(variable)
-                _assign(variable, (value.view(f"u{value.itemsize}") * kept).view(value.dtype))
+                for part in copies(variable):
+                    _hold_at_zero(part, mask)
         return pruned
 
     def apply(self) -> None:
@@ -141,11 +143,6 @@ def _on_host(variable: tf.Variable) -> np.ndarray:
     return np.asarray(copies(variable)[0].numpy())
 
 
-def _assign(variable: tf.Variable, value: np.ndarray) -> None:
-    for part in copies(variable):
-        part.assign(value, read_value=False)
-
-
-def _hold_at_zero(weight: tf.Variable, mask: tf.Variable) -> None:
+def _hold_at_zero(weight: tf.Variable, mask: Any) -> None:
     # Quicker than `tf.where` and than XLA. Unlike a plain product, it leaves no negative zeros.
     weight.assign(tf.math.multiply_no_nan(weight, tf.cast(mask, weight.dtype)), read_value=False)

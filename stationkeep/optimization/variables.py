@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.optimizers import plain, strategy_of
+from stationkeep._compat.variables import plain, strategy_of
 
 
 def distinct(variables: Iterable[Any]) -> list[tf.Variable]:

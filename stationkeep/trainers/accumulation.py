@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.variables import plain
 from stationkeep.distribute.replicas import Shards, rows_in, when
 from stationkeep.optimization.update import Gradient, scaled
 from stationkeep.trainers.drivers import Driver
 from stationkeep.trainers.feed import Feed
-from stationkeep.trainers.guarded_step import Call, GuardedStep, reported_scalars
+from stationkeep.trainers.guarded_step import Attempt, Call, GuardedStep, reported_scalars
 from stationkeep.trainers.inner_loops import Step
 
 
@@ -90,10 +90,10 @@ class Accumulation:
         *updates, reported = guarded.replicas.strategy.run(
             lambda: [[*map(take_mean, sums)] for sums in self._sums]
         )
-        verdict = guarded.new_verdict()
+        attempt = Attempt(before, rows, guarded.totals(reported))
         for call, values in zip(guarded.calls, updates, strict=True):
-            guarded.update(verdict, call, values)
-        guarded.finish(verdict, before, rows, reported)
+            guarded.update(attempt, call, values, settle=call is guarded.calls[-1])
+        guarded.finish(attempt)
 
 
 def _sum(shape: Any, dtype: tf.DType) -> tf.Variable:

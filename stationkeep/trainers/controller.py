@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep._compat.layers import is_variable
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.variables import is_variable, plain
 from stationkeep.actions.registry import ActionFn
 from stationkeep.checkpoints import bundles, files
 from stationkeep.distribute.team import team_of

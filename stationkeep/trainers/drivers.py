@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from stationkeep._compat import mesh_values
+from stationkeep._compat.tracing import direct_call
 from stationkeep.distribute.mesh_input import put_batch
 from stationkeep.distribute.replicas import Replicas, Shards
 from stationkeep.optimization.variables import compiled
@@ -61,7 +62,8 @@ class GraphDriver(Driver):
     """A whole loop is one graph, and one call from the host."""
 
     def loop(self, loop: Callable[..., tf.Tensor], *signature: Any) -> Callable[..., tf.Tensor]:
-        return tf.function(loop, autograph=False).get_concrete_function(*signature)
+        traced = tf.function(loop, autograph=False).get_concrete_function(*signature)
+        return direct_call(traced) if len(signature) == 1 else traced
 
 
 class MeshDriver(Driver):

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.variables import plain
 from stationkeep.distribute.replicas import Replicas, Shards, when
 from stationkeep.optimization.adapters import Adapter
 from stationkeep.optimization.update import Gradient, Update, all_finite, each_row_once, scaled
@@ -100,12 +100,17 @@ def scalar_names(calls: list[Call], reported: Iterable[str]) -> list[str]:
 
 
 @dataclasses.dataclass
-class _Verdict:
-    """What the updates of the step being traced have come to."""
+class Attempt:
+    """The step being traced, and what its updates have come to."""
 
-    applied: tf.Tensor
+    # What `GuardedStep.undo` read before it.
+    before: list[tf.Tensor]
+    rows: tf.Tensor
+    reported: list[tf.Tensor] = dataclasses.field(default_factory=list)
     # For each call, its loss and whether that and its gradients were finite.
     results: list[tuple[Call, tf.Tensor, tf.Tensor]] = dataclasses.field(default_factory=list)
+    applied: tf.Tensor | None = None
+    is_settled: bool = False
 
 
 class GuardedStep:
@@ -115,6 +120,7 @@ class GuardedStep:
         step: The replica's step, from a batch to what it reports.
         calls: Its `apply_gradients` calls, in order.
         state: What a forward pass changes.
+        ends_with_update: Nothing in `step` follows its one call.
     """
 
     def __init__(
@@ -126,44 +132,56 @@ class GuardedStep:
         replicas: Replicas,
         global_step: tf.Variable,
         tally: Tally,
+        *,
+        ends_with_update: bool,
     ) -> None:
         self.step, self.calls, self.state, self.scope, self.replicas = step, calls, state, scope, replicas
         self.hooks = Hooks()
-        self._global_step, self.tally = global_step, tally
+        self._global_step, self.tally, self._ends_with_update = global_step, tally, ends_with_update
         self._adapters = list({call.name: call.adapter for call in calls}.values())
         # Each update is applied at once, so that the next one sees it. Only the last cannot be regretted.
         self.undo = Undo([*state, *(v for call in calls[:-1] for v in _changed_by(call))], replicas)
 
     def __call__(self, shards: Shards) -> None:
-        before, verdict = self.undo.read(), self.new_verdict()
+        attempt = Attempt(self.undo.read(), shards.total_rows)
 
         def receive(call: Call, gradients: list[Gradient], loss: tf.Tensor) -> None:
-            weighted = self.weighted([loss, *gradients])
-            merge = lambda _, values: self.update(verdict, call, values)  # noqa: E731
-            tf.distribute.get_replica_context().merge_call(merge, (weighted,))
+            tf.distribute.get_replica_context().merge_call(
+                lambda _, values: self.update(attempt, call, values, settle=self._ends_with_update),
+                (_weighted([loss, *gradients], self.scope.share),),
+            )
 
-        def on_replica(batch: Any, share: Any) -> list[tf.Tensor]:
+        def on_replica(batch: Any, share: Any) -> list[Gradient]:
             reported = reported_scalars(self.scope.run(self.step, batch, share, receive))
-            return [value if share is None else scaled(value, share) for value in reported.values()]
+            return _weighted(list(reported.values()), share)
 
-        reported = self.replicas.run(on_replica, shards, self.state)
-        self.finish(verdict, before, shards.total_rows, reported)
+        attempt.reported = self.totals(self.replicas.run(on_replica, shards, self.state))
+        self.finish(attempt)
 
-    def new_verdict(self) -> _Verdict:
-        return _Verdict(tf.constant(True))
+    def totals(self, values: list[Any]) -> list[tf.Tensor]:
+        return [self.replicas.one_copy(value) for value in self.replicas.summed(values)] if values else []
 
-    def weighted(self, values: list[Gradient]) -> list[Gradient]:
-        return values if self.scope.share is None else [scaled(value, self.scope.share) for value in values]
+    def update(self, attempt: Attempt, call: Call, values: list[Any], *, settle: bool) -> None:
+        """Applies one call's update, if it and all before it are sound.
 
-    def update(self, verdict: _Verdict, call: Call, values: list[Any]) -> None:
-        """Applies one call's update, if it and all before it are sound. `values` is its loss, then its gradients."""
+        Args:
+            values: Its loss, then its gradients.
+            settle: Ends the step in the same branch, so that no weight's mask and average wait for another's update.
+        """
         summed = self.replicas.summed(values)
         loss, *gradients = local = [self.replicas.one_copy(value) for value in summed]
 
         def apply(gradients: list[Any]) -> tf.Tensor:
             on_replica = lambda own: call.adapter.apply(zip(own, call.variables, strict=True))  # noqa: E731
             self.replicas.strategy.run(on_replica, (gradients,))
+            if settle:
+                self._commit(attempt)
             return tf.constant(True)
+
+        def refuse() -> tf.Tensor:
+            if settle:
+                self._skip(attempt)
+            return tf.constant(False)
 
         def judge() -> tf.Tensor:
             if not self.hooks.before_update:
@@ -171,48 +189,46 @@ class GuardedStep:
             update = Update(call.name, loss, gradients, call.variables)
             for rule in self.hooks.before_update:
                 rule(update)
-            return tf.cond(update.skipped, lambda: tf.constant(False), lambda: apply(update.gradients))
+            return tf.cond(update.skipped, refuse, lambda: apply(update.gradients))
 
         finite = all_finite(local)
-        is_sound = finite & verdict.applied if verdict.results else finite
-        verdict.applied = tf.cond(is_sound, judge, lambda: tf.constant(False))
-        verdict.results.append((call, loss, finite))
+        attempt.results.append((call, loss, finite))
+        is_sound = finite if attempt.applied is None else finite & attempt.applied
+        attempt.applied, attempt.is_settled = tf.cond(is_sound, judge, refuse), settle
 
-    def finish(
-        self, verdict: _Verdict, before: list[tf.Tensor], rows: tf.Tensor, reported: list[Any]
-    ) -> None:
-        if [call.name for call, _, _ in verdict.results] != [call.name for call in self.calls]:
+    def finish(self, attempt: Attempt) -> None:
+        if [call.name for call, _, _ in attempt.results] != [call.name for call in self.calls]:
             raise RuntimeError("`train_step` must make the same `apply_gradients` calls at every step.")
-        reported = (
-            [self.replicas.one_copy(value) for value in self.replicas.summed(reported)] if reported else []
-        )
-        by_name: dict[str, list[tf.Tensor]] = {}
-        for call, loss, _ in verdict.results:
-            by_name.setdefault(call.name, []).append(loss)
-        losses = {name: tf.add_n(group) / len(group) for name, group in by_name.items()}
-        scalars = [
-            tf.add_n(list(losses.values())),
-            *(loss for name, loss in losses.items() if name),
-            *reported,
-        ]
-        self._global_step.assign_add(1)
-
-        def commit() -> None:
-            for hook in self.hooks.after_update:
-                hook(self._global_step.read_value())
-            for adapter in self._adapters:
-                adapter.update_averages()
-            self.tally.add_applied(rows, tf.stack(scalars))
-
-        def skip() -> None:
-            self.undo.restore(before)
-            self.tally.add_skipped()
-
-        when(verdict.applied, commit, skip)
+        if not attempt.is_settled:
+            when(attempt.applied, lambda: self._commit(attempt), lambda: self._skip(attempt))
         for adapter in self._adapters:
             if adapter.has_loss_scale:
-                own = [finite for call, _, finite in verdict.results if call.adapter is adapter]
+                own = [finite for call, _, finite in attempt.results if call.adapter is adapter]
                 adapter.update_loss_scale(tf.reduce_all(own))
+
+    def _commit(self, attempt: Attempt) -> None:
+        self._global_step.assign_add(1)
+        for hook in self.hooks.after_update:
+            hook(self._global_step.read_value())
+        for adapter in self._adapters:
+            adapter.update_averages()
+        by_name: dict[str, list[tf.Tensor]] = {}
+        for call, loss, _ in attempt.results:
+            by_name.setdefault(call.name, []).append(loss)
+        losses = {name: tf.add_n(group) / len(group) for name, group in by_name.items()}
+        named = [loss for name, loss in losses.items() if name]
+        self.tally.add_applied(
+            attempt.rows, tf.stack([tf.add_n([*losses.values()]), *named, *attempt.reported])
+        )
+
+    def _skip(self, attempt: Attempt) -> None:
+        self._global_step.assign_add(1)
+        self.undo.restore(attempt.before)
+        self.tally.add_skipped()
+
+
+def _weighted(values: list[Gradient], share: tf.Tensor | None) -> list[Gradient]:
+    return values if share is None else [scaled(value, share) for value in values]
 
 
 def _changed_by(call: Call) -> list[tf.Variable]:

@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.layers import keras_of
-from stationkeep._compat.optimizers import plain
 from stationkeep._compat.tracing import with_autograph
+from stationkeep._compat.variables import plain
 from stationkeep.trainers import outputs
 
 _RESERVED = ("training_loss", "validation_loss", "learning_rate", "skipped_steps")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from stationkeep._compat import checkpoints, layers
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.variables import is_variable, plain
 from stationkeep.actions.base import Output
 from stationkeep.checkpoints.graph import variables_by_path
 from stationkeep.distribute.replicas import Shards
@@ -60,7 +60,7 @@ class Program:
         self.loose = LooseVariables(loose, statistics, recipe.replicas)
         self._guarded = GuardedStep(
             self._train_step, self._calls, self._state.variables, recipe.scope, recipe.replicas,
-            recipe.global_step, self._tally,
+            recipe.global_step, self._tally, ends_with_update=recipe.ends_with_update,
         )  # fmt: skip
         self._accumulation = None
         if recipe.accumulation_steps > 1:
@@ -137,7 +137,7 @@ class Program:
         for name, value in recipe.attributes().items():
             parts = tf.nest.flatten(value)
             held = [v for part in parts for v in getattr(part, "trainable_variables", [part])]
-            if any(layers.is_variable(v) and v.trainable and id(v) not in trained for v in held):
+            if any(is_variable(v) and v.trainable and id(v) not in trained for v in held):
                 self._warn(
                     f"`self.{name}` has trainable weights, but the default step trains only the model's. Move it "
                     "into the model, or set `trainable = False` on it."

@@ -8,8 +8,8 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep._compat import checkpoints, data, group_keys
 from stationkeep._compat.layers import keras_of
-from stationkeep._compat.optimizers import plain
 from stationkeep._compat.tracing import with_autograph
+from stationkeep._compat.variables import host_variable, plain
 from stationkeep.distribute.placement import LogicalDeviceStrategy
 from stationkeep.distribute.replicas import Replicas
 from stationkeep.distribute.spmd import SPMDStrategy
@@ -44,6 +44,7 @@ class Recipe:
     ) -> None:
         self._trainer, self.model, self.optimizer = trainer, trainer.model, trainer.optimizer
         self.overrides_step, self.overrides_loss = "train_step" in overridden, "compute_loss" in overridden
+        self.ends_with_update = not overridden & {"train_step", "apply_gradients"}
         self.accumulation_steps = _checks.integer("accumulation_steps", accumulation_steps, minimum=1)
         self.jit_compile, self.run_eagerly = jit_compile, run_eagerly
         self.adapters = _adapters(self.optimizer)
@@ -54,7 +55,7 @@ class Recipe:
         needs_fixed_shapes = self.replicas.count > 1 or (jit_compile and self.overrides_step)
         is_on_mesh = isinstance(trainer.strategy, SPMDStrategy)
         self.scope = ReplicaScope(dense_gradients=is_on_mesh or needs_fixed_shapes)
-        self.stop = _host_flag()
+        self.stop = host_variable(False)
         with trainer.strategy.scope():
             self.global_step = create_global_step()
             self.metrics = Metrics(metrics, self.model, self.keras)
@@ -215,9 +216,3 @@ def _adapters(optimizer: Any) -> dict[str, Adapter]:
             f"by name. Received: {optimizer!r}"
         )
     return {name: adapt(item) for name, item in optimizers.items()}
-
-
-def _host_flag() -> tf.Variable:
-    """A variable of this process alone, even if the trainer is constructed inside a strategy's scope."""
-    with tf.device("/device:CPU:0"):
-        return checkpoints.undistributed_variable(False)

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import checkpoints, layers
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.variables import plain
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.graph import read, variables_by_path
 from stationkeep.distribute.replicas import Replicas

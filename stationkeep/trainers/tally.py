@@ -1,5 +1,6 @@
 """What an inner loop has added up so far. It lives in a variable, so that a checkpoint can fall mid-loop."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -73,9 +74,8 @@ class Parcel:
         """Python numbers, or lists of them."""
         values, start, results = packed.numpy().tolist(), 0, {}
         for name, shape in self._shapes.items():
-            size = int(np.prod(shape)) if shape else 1
-            results[name] = (
-                np.reshape(values[start : start + size], shape).tolist() if shape else values[start]
-            )
-            start += size
+            end = start + math.prod(shape)
+            part = values[start:end]
+            results[name] = np.reshape(part, shape).tolist() if len(shape) > 1 else part if shape else part[0]
+            start = end
         return results

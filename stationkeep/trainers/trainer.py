@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep._compat.layers import strategy_of
+from stationkeep._compat.layers import strategy_of_model
 from stationkeep._compat.tracing import with_autograph
 from stationkeep.actions.registry import ActionFn
 from stationkeep.actions.triggers import When
@@ -87,10 +87,10 @@ class Trainer:
         save_data_position: bool = True,
     ) -> None:
         self.model, self.optimizer, self.metrics = model, optimizer, metrics
-        self.strategy = strategy or strategy_of(model)
+        self.strategy = strategy or strategy_of_model(model)
         overridden = {
             name
-            for name in ("compute_loss", "train_step")
+            for name in ("compute_loss", "train_step", "apply_gradients")
             if getattr(type(self), name) != getattr(Trainer, name)
         }
         self._recipe = recipe = Recipe(

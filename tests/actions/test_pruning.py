@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions, distribute
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.variables import plain
 from stationkeep.checkpoints.graph import read
 from stationkeep.optimization import ExponentialMovingAverage
 from stationkeep.optimization.variables import copies

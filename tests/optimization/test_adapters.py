@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.variables import plain
 from stationkeep.optimization.adapters import adapt, is_optimizer
 from tests.optimization.families import (
     KERAS3,

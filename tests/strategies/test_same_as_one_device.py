@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from stationkeep._compat.optimizers import plain
+from stationkeep._compat.variables import plain
 from stationkeep.optimization.adapters import adapt
 from tests import toy
 from tests.strategies import course

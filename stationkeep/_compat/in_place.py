@@ -1,0 +1,77 @@
+"""Keras 3's updates in fewer passes over the weights, with the same arithmetic.
+
+Its optimizers spell an update out in single operations, and on a CPU each is a pass through memory. Where
+an increment ends in a form that one of TensorFlow's in-place kernels computes, that kernel takes its place.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat.tracing import is_plain_graph
+from stationkeep._compat.variables import is_undistributed, plain
+
+
+def quicker_methods(optimizer: Any, base: type, variables: list[Any]) -> dict[str, Callable[..., None]]:
+    """Stand-ins for `assign_add` and `assign_sub`, unless the optimizer has its own or is not on one CPU."""
+    held = [plain(variable) for variable in (*optimizer.variables, *variables)]
+    devices = {variable.device if is_undistributed(variable) else "" for variable in held}
+    if not (is_plain_graph() and len(devices) == 1 and ":CPU:" in devices.pop()):
+        return {}
+    return {
+        name: _subtracting(sign, getattr(optimizer, name))
+        for name, sign in (("assign_add", -1), ("assign_sub", 1))
+        if getattr(getattr(optimizer, name), "__func__", None) is getattr(base, name)
+    }
+
+
+def _subtracting(sign: int, otherwise: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    def subtract(variable: Any, value: Any) -> None:
+        target = plain(variable)
+        is_wide = target.dtype in (tf.float32, tf.float64)
+        if not (is_wide and tf.is_symbolic_tensor(value) and _fits(value, target)):
+            otherwise(variable, value)
+        elif product := _with_scalar(value, "Mul"):
+            delta, factor = product
+            tf.raw_ops.ResourceApplyGradientDescent(var=target.handle, alpha=factor * sign, delta=delta)
+        elif quotient := _over_root(value):
+            numerator, squares, epsilon = quotient
+            tf.raw_ops.ResourceApplyAdagradV2(
+                var=target.handle,
+                accum=squares,
+                lr=tf.constant(sign, target.dtype),
+                epsilon=epsilon,
+                grad=numerator,
+                update_slots=False,
+            )
+        else:
+            otherwise(variable, value)
+
+    return subtract
+
+
+def _fits(tensor: tf.Tensor, like: Any) -> bool:
+    return tensor.dtype == like.dtype and tensor.shape.is_fully_defined() and tensor.shape == like.shape
+
+
+def _with_scalar(value: tf.Tensor, operation: str) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """If `value` is that operation on a tensor and a scalar, in either order: the two."""
+    if value.op.type != operation:
+        return None
+    first, second = value.op.inputs
+    return (first, second) if second.shape.rank == 0 else (second, first) if first.shape.rank == 0 else None
+
+
+def _over_root(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor] | None:
+    """If `value` is `x / (sqrt(variable) + epsilon)`: `x`, the variable's handle and `epsilon`."""
+    if value.op.type != "RealDiv" or not (terms := _with_scalar(value.op.inputs[1], "AddV2")):
+        return None
+    (root, epsilon), numerator = terms, value.op.inputs[0]
+    if root.op.type != "Sqrt" or not (_fits(root, value) and _fits(numerator, value)):
+        return None
+    read = root.op.inputs[0].op
+    # The kernel reads the variable anew, so nothing may have changed it since.
+    if read.type != "ReadVariableOp" or max(read.inputs[0].consumers(), key=lambda op: op._id) is not read:
+        return None
+    return numerator, read.inputs[0], epsilon

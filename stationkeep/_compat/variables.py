@@ -1,0 +1,36 @@
+"""The inside of variables: TensorFlow's own, and the wrappers that both Keras versions put around them."""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from stationkeep._compat.layers import keras_of
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, tf.Variable) or keras_of(value, "Variable") is not None
+
+
+def plain(variable: Any) -> Any:
+    """The `tf.Variable` behind a Keras 3 variable or a tf_keras AutoCastVariable; anything else unchanged."""
+    if keras_of(variable, "AutoCastVariable"):
+        return variable._variable
+    if keras_of(variable, "Variable"):
+        return variable._value  # `value` is a cast tensor inside a mixed-precision layer.
+    return variable
+
+
+def strategy_of(variable: tf.Variable) -> tf.distribute.Strategy:
+    """The strategy that made a plain variable, or else the current one."""
+    return getattr(variable, "_distribute_strategy", None) or tf.distribute.get_strategy()
+
+
+def is_undistributed(variable: tf.Variable) -> bool:
+    return type(variable) is ResourceVariable
+
+
+def host_variable(value: Any, name: str | None = None) -> tf.Variable:
+    """One variable in the host's memory, whatever the strategy in scope."""
+    with tf.device("/device:CPU:0"):
+        return ResourceVariable(value, trainable=False, name=name)
