@@ -7,7 +7,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from stationkeep.checkpoints import files
@@ -16,8 +16,8 @@ from stationkeep.reporting.reporter import Event, Sink, flush_seconds_for
 FILE_NAME = "events.jsonl"
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-# It begins with a rare letter, not the quote, which makes the search faster.
-_NOT_ROUTINE = re.compile(r'kind"(?!:"train"|:"save"|: "train"|: "save")')
+# Any line but a `train` or `save` one as `EventLog` writes it, with the newline before it.
+_NOT_ROUTINE = re.compile(r'\n(?!\{"time":[^,]*,"step":[^,]*,"kind":"(?:train|save)").+')
 _encode_strictly = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":")).encode
 
 
@@ -77,13 +77,16 @@ class EventLog(Sink):
                 self._unwritten[:0] = b"\n"
 
 
-def read_events(path: files.PathLike, *, skim: bool = False) -> Iterator[Event]:
+def read_events(
+    path: files.PathLike, *, skim: bool = False, on_garbled: Callable[[str], None] = lambda _: None
+) -> Iterator[Event]:
     """Yields a log's events as they were written, passing over lines that are blank, torn or not events.
 
     Non-finite numbers are still strings: see `with_floats`. A missing file raises `FileNotFoundError`.
 
     Args:
         skim: Leaves out most `train` and `save` lines, unparsed, but never the last of each in a `fit`.
+        on_garbled: Is given each line that holds a whole object and yet no event, which no kill explains.
     """
     path = files.normalize(path)
     with (
@@ -91,46 +94,42 @@ def read_events(path: files.PathLike, *, skim: bool = False) -> Iterator[Event]:
         io.TextIOWrapper(binary, encoding="utf-8-sig", errors="replace") as text,
     ):
         while block := text.read(1 << 18) + text.readline():
-            lines = _skimmed(block) if skim else block.split("\n")
-            for event in _parse([line for line in lines if line and not line.isspace()]):
+            lines = _skimmed(f"\n{block}") if skim else block.split("\n")
+            lines = [line for line in lines if line and not line.isspace()]
+            for line, event in zip(lines, _parse(lines), strict=True):
                 if type(event) is dict and type(event.get("step")) is int and type(event.get("kind")) is str:
                     yield event
+                elif 0 < line.count("{") <= line.count("}"):
+                    on_garbled(line.strip())
             # On a live run the rest of this line may be on its way, and it is not a line of its own.
             if not block.endswith("\n"):
                 return
 
 
 def _skimmed(block: str) -> list[str]:
-    """The lines that are not routine, and those that tell how far each `fit` got."""
-
-    def start_of_line(position: int) -> int:
-        return block.rfind("\n", 0, position) + 1
-
-    def line_at(start: int) -> str:
-        end = block.find("\n", start)
-        return block[start:] if end < 0 else block[start:end]
-
-    kept = {
-        start: line_at(start) for start in (start_of_line(m.start()) for m in _NOT_ROUTINE.finditer(block))
-    }
+    """The lines that are not routine, and those that tell how far each `fit` got. A newline precedes each."""
+    kept = {found.start(): found[0] for found in _NOT_ROUTINE.finditer(block)}
     restarts = [start for start, line in kept.items() if '"start"' in line]
     for begin, end in itertools.pairwise([0, *restarts, len(block)]):
         for kind in ("train", "save"):
             start = end
-            while (found := block.rfind(f'"{kind}"', begin, start)) >= 0:
-                line = line_at(start := start_of_line(found))
-                if any(type(event) is dict and event.get("kind") == kind for event in _parse([line])):
+            while (found := block.rfind(f'"kind":"{kind}"', begin, start)) >= 0:
+                start, stop = block.rfind("\n", 0, found), block.find("\n", found)
+                [event] = _parse([line := block[start : stop if stop > 0 else None]])
+                if type(event) is dict and event.get("kind") == kind:
                     kept[start] = line
                     break
     return [kept[start] for start in sorted(kept)]
 
 
 def _parse(lines: list[str]) -> list[Any]:
+    """Each line's value, or None for one that is not JSON."""
     # One call for many lines is faster than a call each, and their keys share memory.
     with contextlib.suppress(ValueError):
-        return list(json.loads(f"[{','.join(lines)}]"))
+        if len(parsed := json.loads(f"[{','.join(lines)}]")) == len(lines):
+            return list(parsed)
     half = len(lines) // 2
-    return _parse(lines[:half]) + _parse(lines[half:]) if half else []
+    return _parse(lines[:half]) + _parse(lines[half:]) if half else [None]
 
 
 def with_floats(value: Any) -> Any:

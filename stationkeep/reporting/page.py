@@ -67,7 +67,7 @@ def render(directories: Sequence[RunDirectory]) -> str:
 
 
 def _read(directory: RunDirectory, name: str, color: str | None) -> _Run:
-    overview = Overview(directory)
+    overview, course = Overview(directory), read_course(directory)
     colors = {"train": color or _COLORS[0], "eval": color or _COLORS[1]}
     faults = [overview.shortened(f"{path}: {fault}") for path, fault in directory.faults.items()]
     sweep = None
@@ -75,7 +75,7 @@ def _read(directory: RunDirectory, name: str, color: str | None) -> _Run:
         sweep = read_sweep(directory)
     except ValueError as error:
         faults.append(str(error))
-    return _Run(name, charts.Layer(overview, read_course(directory), colors, color), sweep, faults)
+    return _Run(name, charts.Layer(overview, course, colors, color), sweep, faults)
 
 
 def _names(paths: list[str]) -> list[str]:

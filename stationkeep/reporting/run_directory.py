@@ -1,5 +1,6 @@
 """A run's directory as an onlooker sees it. Nothing here writes, and a local run needs no TensorFlow."""
 
+import functools
 import heapq
 import os
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from stationkeep.reporting import events
 from stationkeep.reporting.reporter import Event
 
 _LATEST_TIME = 1e11
+_QUOTED = 80
 
 
 class RunDirectory:
@@ -19,7 +21,7 @@ class RunDirectory:
         # A Controller's log, and a Trainer's. A run that moved from one to the other has both.
         logs = [os.path.join(directory, events.FILE_NAME) for directory in (self._private, self.path)]
         self._logs = list(filter(files.exists, logs))
-        # Why each ledger that was asked for could not be read, by its path.
+        # What is wrong with each ledger or log that has been read, by its path.
         self.faults: dict[str, str] = {}
         if not files.exists(self.path):
             raise FileNotFoundError(f"{self.path} does not exist.")
@@ -36,8 +38,18 @@ class RunDirectory:
             )
 
     def events(self, *, skim: bool = False) -> Iterator[Event]:
-        logs = [events.read_events(log, skim=skim) for log in self._logs]
+        logs = [
+            events.read_events(log, skim=skim, on_garbled=functools.partial(self._note_garbled, log))
+            for log in self._logs
+        ]
         return logs[0] if len(logs) == 1 else heapq.merge(*logs, key=lambda event: time_of(event) or 0)
+
+    def _note_garbled(self, log: str, line: str) -> None:
+        self.faults.setdefault(
+            log,
+            "it has lines that are not JSON with an integer `step` and a `kind`, which were passed over. "
+            f"The first begins {line[:_QUOTED]}",
+        )
 
     def has_writer(self) -> bool | None:
         """Whether a run holds the lock. None where there is no such lock to look at."""

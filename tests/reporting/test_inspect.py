@@ -142,6 +142,29 @@ def test_a_log_saved_again_reads_the_same(tmp_path, capsys, resave):
     assert inspected(capsys, tmp_path) == expected
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [('"kind"', '"Kind"'), (":30,", ':"30",'), ("}", ",}"), ("}", "},"), ('"', "'"), ("}", "}{}")],
+)
+def test_a_line_garbled_by_an_edit_is_named(tmp_path, capsys, before, after):
+    log = write_run(tmp_path, EVENTFUL) / "events.jsonl"
+    lines = log.read_text().splitlines()
+    lines[7] = lines[7].replace(before, after)
+    log.write_text("\n".join(lines))
+    found = inspected(capsys, tmp_path)
+    [damage] = found["damage"]
+    assert damage["path"] == str(log) and damage["reason"].endswith(lines[7][:80])
+    assert [incident["kind"] for incident in found["incidents"]] == ["skip", "died", "restore"]
+
+
+def test_a_line_torn_anywhere_is_not_damage(tmp_path, capsys):
+    log = write_run(tmp_path, EVENTFUL) / "events.jsonl"
+    lines = log.read_text().splitlines()
+    torn = [line[:end] for line in lines[1:3] for end in range(len(line))]
+    log.write_text("\n".join([*lines[:12], *torn, "\0" * 9, *lines[12:], torn[-1]]))
+    assert inspected(capsys, tmp_path)["damage"] == []
+
+
 def test_skimming_loses_only_routine_lines(tmp_path):
     choices = [train(0, 1.0)] * 30 + [
         event("save", 0),
