@@ -9,6 +9,7 @@ import tensorflow as tf
 from stationkeep._compat import mesh_graphs, mesh_values
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.mesh_variable import MeshVariable
+from stationkeep._compat.variables import HOST
 
 dtensor = tf.experimental.dtensor
 
@@ -70,7 +71,7 @@ class MeshExtended(tf.distribute.StrategyExtended):
             )
         with tf.init_scope():
             # On the host, once: a mesh has no stateful random numbers, and every copy must be the same.
-            with tf.device(mesh_values.HOST):
+            with tf.device(HOST):
                 initial = _unwrapped(initial() if callable(initial) else initial)
                 if isinstance(initial, MeshVariable) and like is None:
                     like = initial

@@ -11,8 +11,9 @@ import tensorflow as tf
 from tensorflow.dtensor.python import api
 from tensorflow.python.eager import context
 
+from stationkeep._compat.variables import HOST
+
 dtensor = tf.experimental.dtensor
-HOST = "/device:CPU:0"
 _COMBINE_ALL_REDUCES = "DTENSOR_ENABLE_COMBINE_ALL_REDUCES_OPTIMIZATION"
 
 

@@ -11,6 +11,7 @@ from tensorflow.python.trackable.base import VARIABLE_VALUE_KEY
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
 
 from stationkeep._compat import mesh_values
+from stationkeep._compat.variables import HOST
 
 
 class MeshVariable(BaseResourceVariable):
@@ -38,7 +39,7 @@ class MeshVariable(BaseResourceVariable):
 
     @property
     def device(self) -> str:
-        return mesh_values.HOST if mesh_values.running_on_host() else super().device
+        return HOST if mesh_values.running_on_host() else super().device
 
     def value(self) -> tf.Tensor:
         on_mesh = super().value()
@@ -108,7 +109,7 @@ class MeshVariable(BaseResourceVariable):
 
 
 def _save_spec(variable: MeshVariable, name: str) -> SaveSpec:
-    return SaveSpec(variable._whole, "", name, dtype=variable.dtype, device=mesh_values.HOST)
+    return SaveSpec(variable._whole, "", name, dtype=variable.dtype, device=HOST)
 
 
 class _Saveable(SaveableObject):

@@ -7,6 +7,8 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from stationkeep._compat.layers import keras_of
 
+HOST = "/device:CPU:0"
+
 
 def is_variable(value: Any) -> bool:
     return isinstance(value, tf.Variable) or keras_of(value, "Variable") is not None
@@ -26,11 +28,16 @@ def strategy_of(variable: tf.Variable) -> tf.distribute.Strategy:
     return getattr(variable, "_distribute_strategy", None) or tf.distribute.get_strategy()
 
 
+def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
+    """A variable's copy on each local device, which can be read and assigned with no communication."""
+    return tuple(variable.values) if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
+
+
 def is_undistributed(variable: tf.Variable) -> bool:
     return type(variable) is ResourceVariable
 
 
 def host_variable(value: Any, name: str | None = None) -> tf.Variable:
     """One variable in the host's memory, whatever the strategy in scope."""
-    with tf.device("/device:CPU:0"):
+    with tf.device(HOST):
         return ResourceVariable(value, trainable=False, name=name)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stationkeep.checkpoints.bundles import HOST
+from stationkeep._compat.variables import HOST
 
 _ABSENT = object()
 

@@ -11,10 +11,11 @@ from stationkeep.actions.base import Output
 from stationkeep.actions.exporting import ExportingAction, directory_argument
 from stationkeep.actions.run import Run
 from stationkeep.checkpoints import files
-from stationkeep.checkpoints.exports import Exports, Lineage, finite_snapshot
+from stationkeep.checkpoints.exports import Exports, finite_snapshot
 from stationkeep.checkpoints.graph import LiveGraph, Snapshot, read
 from stationkeep.checkpoints.ledger import Entry
-from stationkeep.optimization.adapters import is_optimizer
+from stationkeep.checkpoints.lineage import Lineage
+from stationkeep.optimization.adapters import is_optimizer, showing
 from stationkeep.optimization.ema import ExponentialMovingAverage, shown_average
 from stationkeep.optimization.nesting import unwrap
 
@@ -118,9 +119,7 @@ class EMACheckpointing(ExportingAction):
     def _snapshot(self) -> tuple[Snapshot, str]:
         """The checkpoint's values with the averages in place of the weights, and the average's name."""
         ours = [ema for ema in self._emas if isinstance(ema, ExponentialMovingAverage)]
-        with contextlib.ExitStack() as stack:
-            for ema in ours:
-                stack.enter_context(ema.averaged_weights(self.average))
+        with showing(ours, self.average):
             graph = LiveGraph(self._checkpoint)
             snapshot, name = graph.snapshot(), next(map(shown_average, ours), None)
         for ema in filter(_is_model_gardens, self._emas):

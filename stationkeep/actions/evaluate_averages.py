@@ -1,17 +1,14 @@
 """Scores each of an optimizer's averages and the live weights, side by side."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import tensorflow as tf
 
 from stationkeep import _checks
 from stationkeep.actions.base import Action, Output
 from stationkeep.actions.run import Run
 from stationkeep.actions.scoring import Criterion
-from stationkeep.optimization.adapters import adapt, is_optimizer
+from stationkeep.optimization.adapters import emas_in, showing
 from stationkeep.optimization.ema import shown_average
 from stationkeep.optimization.ema_config import LIVE
 
@@ -83,14 +80,9 @@ def checked_names(argument: str, names: Any) -> Names:
     return names
 
 
-def _emas(run: Run) -> list[Any]:
-    optimizers = filter(is_optimizer, tf.nest.flatten(run.optimizer))
-    return [ema for optimizer in optimizers if (ema := adapt(optimizer).ema) is not None]
-
-
 def available_names(run: Run) -> list[str]:
     """The averages that all of the run's averaging optimizers have, and "live"; none without such optimizers."""
-    each = [[*ema.average_names, LIVE] for ema in _emas(run)]
+    each = [[*ema.average_names, LIVE] for ema in emas_in(run.optimizer)]
     return [name for name in each[0] if all(name in names for names in each)] if each else []
 
 
@@ -104,20 +96,12 @@ def chosen_names(run: Run, argument: str, names: Names) -> list[str]:
     return available if names == "all" else [_checks.one_of(argument, name, available) for name in names]
 
 
-@contextlib.contextmanager
-def showing(run: Run, name: str) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for ema in _emas(run):
-            stack.enter_context(ema.averaged_weights(name))
-        yield
-
-
 def add_scores(run: Run, names: Sequence[str], output: Output) -> None:
     """Adds `<metric>/<name>` entries. The average that `output` is of already is not evaluated again."""
-    shown, scores = {shown_average(ema) for ema in _emas(run)}, {}
+    shown, scores = {shown_average(ema) for ema in emas_in(run.optimizer)}, {}
     for name in names:
         if shown != {name} or len(names) == 1 or run.phase != "eval":
-            with showing(run, name):
+            with showing(emas_in(run.optimizer), name):
                 scores[name] = run.evaluate()
     metrics = next(iter(scores.values()), {})
     for name in names:

@@ -3,8 +3,6 @@
 import math
 import os
 
-import tensorflow as tf
-
 from stationkeep import _checks
 from stationkeep.actions import evaluate_averages
 from stationkeep.actions.base import Output
@@ -12,11 +10,12 @@ from stationkeep.actions.exporting import ExportingAction, directory_argument, i
 from stationkeep.actions.run import Run
 from stationkeep.actions.scoring import Criterion
 from stationkeep.checkpoints import files
-from stationkeep.checkpoints.exports import Exports, best_last, finite_snapshot
+from stationkeep.checkpoints.exports import Exports, finite_snapshot
 from stationkeep.checkpoints.graph import LiveGraph
 from stationkeep.checkpoints.ledger import Entry
+from stationkeep.checkpoints.lineage import best_last
 from stationkeep.checkpoints.weights import BEST
-from stationkeep.optimization.adapters import adapt, is_optimizer
+from stationkeep.optimization.adapters import emas_in, showing
 from stationkeep.optimization.ema import shown_average
 
 
@@ -74,22 +73,12 @@ class ExportBest(ExportingAction):
         if self._contest.entrants:
             name, value = self._contest.winner(output)
             if counts:
-                with evaluate_averages.showing(self.run, name):
+                with showing(emas_in(self.run.optimizer), name):
                     self._offer(value, name)
             return
         value = self._criterion.score(output)
         if counts:
-            self._offer(value, self._average_in_model())
-
-    def _average_in_model(self) -> str | None:
-        optimizers = filter(is_optimizer, tf.nest.flatten(self.run.optimizer))
-        shown = [shown_average(ema) for each in optimizers if (ema := adapt(each).ema) is not None]
-        if shown and not any(shown) and self.run.phase == "eval":
-            self.run.warn(
-                "`ExportBest` exports the live weights, which the model holds when it is called. If the "
-                "evaluator scores the averages, call it inside `optimizer.averaged_weights()`."
-            )
-        return next(filter(None, shown), None)
+            self._offer(value, next(filter(None, map(shown_average, emas_in(self.run.optimizer))), None))
 
     def _offer(self, value: float, average: str | None) -> None:
         """Exports the weights that are in the model, if `value` is the best so far."""
@@ -103,6 +92,11 @@ class ExportBest(ExportingAction):
                 return
             series, best = self._to_beat(ranked)
             if self._criterion.beats(value, best):
+                if average is None and emas_in(self.run.optimizer) and self.run.phase == "eval":
+                    self.run.warn(
+                        "`ExportBest` exports the live weights, which the model holds when it is called. If "
+                        "the evaluator scores the averages, call it inside `optimizer.averaged_weights()`."
+                    )
                 fields = {"metric": self.metric, "value": value, "average": average}
                 self._export(finite_snapshot(graph, snapshot), series=series, mode=self.mode, **fields)
 

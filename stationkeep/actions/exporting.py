@@ -11,8 +11,9 @@ import tensorflow as tf
 from stationkeep.actions.base import Action
 from stationkeep.actions.run import Run
 from stationkeep.checkpoints import files
-from stationkeep.checkpoints.exports import Exports, Lineage, NotExported
+from stationkeep.checkpoints.exports import Exports, NotExported
 from stationkeep.checkpoints.graph import Snapshot
+from stationkeep.checkpoints.lineage import Lineage
 
 # The directories that the actions of each open run write to.
 _CLAIMED: weakref.WeakKeyDictionary[Run, set[str]] = weakref.WeakKeyDictionary()

@@ -3,8 +3,6 @@
 import re
 from typing import Any
 
-import tensorflow as tf
-
 from stationkeep._compat.callback_model import CallbackModel
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.variables import is_variable, plain
@@ -12,7 +10,7 @@ from stationkeep.actions.base import Action, Output
 from stationkeep.actions.callback_memory import CallbackMemory
 from stationkeep.actions.run import Run
 from stationkeep.checkpoints.graph import read
-from stationkeep.optimization.adapters import adapt, is_optimizer
+from stationkeep.optimization.adapters import adapters_in
 from stationkeep.reporting import values
 
 _KERAS_NAMES = {"training_loss": "loss", "validation_loss": "loss"}
@@ -85,7 +83,7 @@ class KerasCallback(Action):
         callback, state = self.callback, self.state
         if keras_of(callback, "CSVLogger"):
             callback.append = True  # It would erase the earlier epochs.
-        rates = [adapt(o).learning_rate_variable for o in tf.nest.flatten(run.optimizer) if is_optimizer(o)]
+        rates = [adapter.learning_rate_variable for adapter in adapters_in(run.optimizer)]
         kept = [(v, read(plain(v))) for v in state["variables"].values()]
         kept += [(rate, read(rate)) for rate in rates if rate is not None]
         callback.on_train_begin({})

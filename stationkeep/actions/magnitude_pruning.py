@@ -10,7 +10,7 @@ from stationkeep.actions import prunable
 from stationkeep.actions.base import Action, Output
 from stationkeep.actions.run import Run
 from stationkeep.actions.triggers import At
-from stationkeep.optimization.adapters import adapt
+from stationkeep.optimization.adapters import adapters_in
 from stationkeep.optimization.masks import Mask, Pattern, prune, ramp
 
 
@@ -91,7 +91,7 @@ class MagnitudePruning(Action):
         items = self._fitting(prunable.chosen(run.model, self._choice), run)
         self._masks = {item.path: Mask(plain(item.variable), item.channel_axes) for item in items}
         self._size = sum(mask.weight.shape.num_elements() for mask in self._masks.values())
-        self._adapters = [adapt(each) for each in tf.nest.flatten(run.optimizer)]
+        self._adapters = adapters_in(run.optimizer)
         # There a worker can average a weight that another has updated and not masked yet.
         self._is_asynchronous = isinstance(
             tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
+from stationkeep._compat.variables import HOST
 from stationkeep.checkpoints import files
 
 # A tensor's key, or its key and slice specification where it is part of a sharded variable.
 Key = str | tuple[str, str]
-HOST = "/device:CPU:0"
 _BYTES_PER_READ = 4 << 20
 
 

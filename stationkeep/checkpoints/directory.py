@@ -33,8 +33,8 @@ class CheckpointDirectory:
             )
         self.name = name
         self._private = os.path.join(self.path, files.PRIVATE)
-        self._staging = os.path.join(self._private, "staging")
-        self._shelf = os.path.join(self._private, "shelf")
+        self._staging = os.path.join(self.path, files.STAGING)
+        self._shelf = os.path.join(self.path, files.SHELF)
         self._extras = os.path.join(self._private, "extras")
         self.ledger = Ledger()
         # Whether the last `lock()` found that somebody else had saved since this object last looked.
@@ -115,7 +115,7 @@ class CheckpointDirectory:
             if files.is_local(self.path):
                 try:
                     stack.enter_context(
-                        filelock.FileLock(os.path.join(self._private, "lock"), timeout=seconds)
+                        filelock.FileLock(os.path.join(self.path, files.LOCK), timeout=seconds)
                     )
                 except filelock.Timeout:
                     raise RuntimeError(

@@ -12,8 +12,7 @@ from stationkeep.checkpoints import bundles, files
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.graph import LiveGraph, Snapshot
 from stationkeep.checkpoints.ledger import Entry
-from stationkeep.checkpoints.lineage import Lineage as Lineage
-from stationkeep.checkpoints.lineage import best_last as best_last
+from stationkeep.checkpoints.lineage import Lineage
 
 # From the exports that exist, in the order written, to those shown. The last one shown is "the" export.
 Selection = Callable[[list[Entry]], list[Entry]]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
@@ -49,3 +49,19 @@ class Extras:
         except bundles.Damaged as error:
             raise bundles.Damaged(f"the state saved with it, {prefix}, is damaged: {error}") from error
         return cls(document["values"], tensors, positions)
+
+
+class Part(Protocol):
+    """State that an ordinary checkpoint does not hold."""
+
+    def capture(self, extras: Extras) -> None: ...
+
+    def reinstate(self, extras: Extras) -> None:
+        """`extras` is empty where another program wrote the checkpoint."""
+
+    def lasting(self) -> Any:
+        """What a rollback leaves alone, as JSON. By default nothing."""
+        return None
+
+    def keep(self, lasting: Any) -> None:
+        return None

@@ -9,6 +9,8 @@ from typing import Any
 PathLike = str | os.PathLike[str]
 # The subdirectory that holds this package's own state, beside the checkpoints.
 PRIVATE = "_stationkeep"
+LOCK, SHELF, STAGING = (os.path.join(PRIVATE, name) for name in ("lock", "shelf", "staging"))
+SWEEP_FILE, SWEEP_FORMAT = "posthoc_sweep.json", 1
 
 
 def is_local(path: str) -> bool:

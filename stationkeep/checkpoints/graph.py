@@ -9,13 +9,13 @@ import tensorflow as tf
 from stationkeep._compat import checkpoints as compat
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.mesh_values import to_host
-from stationkeep._compat.variables import is_undistributed, is_variable, plain
+from stationkeep._compat.variables import HOST, is_undistributed, is_variable, plain
 from stationkeep.checkpoints import bundles
 from stationkeep.optimization.adapters import adapt, is_optimizer
 
 Snapshot = dict[bundles.Key, tf.Tensor]
 SLOT_OWNER = "_slot_owner-"
-_LOCAL_HOST = f"/job:localhost/replica:0/task:0{bundles.HOST}"
+_LOCAL_HOST = f"/job:localhost/replica:0/task:0{HOST}"
 _VALUE_SUFFIX = "/.ATTRIBUTES/"
 
 
@@ -65,7 +65,7 @@ def read(variable: tf.Variable) -> tf.Tensor:
     value = variable.value() if is_undistributed(variable) else to_host(variable.read_value())
     if value.device == _LOCAL_HOST:
         return value
-    with tf.device(bundles.HOST):
+    with tf.device(HOST):
         return tf.identity(value)
 
 

@@ -14,9 +14,9 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep.checkpoints import bundles, files
 from stationkeep.checkpoints.directory import CheckpointDirectory
-from stationkeep.checkpoints.exports import Lineage
 from stationkeep.checkpoints.graph import LiveGraph, read
 from stationkeep.checkpoints.ledger import Entry
+from stationkeep.checkpoints.lineage import Lineage
 from stationkeep.checkpoints.matching import Match
 from stationkeep.checkpoints.weights import load_prefix, require_built
 from stationkeep.optimization import posthoc

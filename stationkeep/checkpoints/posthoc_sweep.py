@@ -14,8 +14,6 @@ from stationkeep.checkpoints.posthoc import Snapshots
 from stationkeep.optimization.posthoc import checked_sigma_rels
 from stationkeep.optimization.variables import Stash, distinct
 
-FILE_NAME, FORMAT = "posthoc_sweep.json", 1
-
 
 @dataclasses.dataclass(frozen=True)
 class PostHocSweep:
@@ -87,8 +85,10 @@ def sweep_posthoc_average(
             )
     assert step is not None
     sweep = PostHocSweep(step, metric, mode, results)
-    content = json.dumps({"format": FORMAT, **dataclasses.asdict(sweep)}, indent=1, allow_nan=False)
-    files.write(os.path.join(snapshots.model_dir, FILE_NAME), content.encode())
+    content = json.dumps(
+        {"format": files.SWEEP_FORMAT, **dataclasses.asdict(sweep)}, indent=1, allow_nan=False
+    )
+    files.write(os.path.join(snapshots.model_dir, files.SWEEP_FILE), content.encode())
     values = {result["value"] for result in results}
     if len(results) > 2 and len(values) == 1 and None not in values:
         warnings.warn(

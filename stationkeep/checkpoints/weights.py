@@ -14,9 +14,9 @@ from stationkeep._compat.layers import keras_of
 from stationkeep.checkpoints import bundles, files
 from stationkeep.checkpoints.choosing import choose, newest_first
 from stationkeep.checkpoints.directory import CheckpointDirectory
-from stationkeep.checkpoints.exports import Lineage, best_last
 from stationkeep.checkpoints.graph import LiveGraph, Value
 from stationkeep.checkpoints.ledger import Entry
+from stationkeep.checkpoints.lineage import Lineage, best_last
 from stationkeep.checkpoints.matching import Match
 from stationkeep.optimization.ema_config import LIVE
 

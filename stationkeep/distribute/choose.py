@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep import _checks
+from stationkeep._compat.variables import HOST
 from stationkeep.distribute import cluster, devices, tpu
 
 _NAMES = ("off", "one_device", "mirrored", "multi_worker_mirrored", "parameter_server", "tpu")
@@ -73,7 +74,7 @@ def get_distribution_strategy(
             stacklevel=2,
         )
 
-    local = [f"/device:GPU:{index}" for index in range(num_gpus)] or ["/device:CPU:0"]
+    local = [f"/device:GPU:{index}" for index in range(num_gpus)] or [HOST]
     match name:
         case "off":
             return tf.distribute.get_strategy()

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from stationkeep import _checks
 from stationkeep._compat import logical_devices
+from stationkeep._compat.variables import HOST
 from stationkeep.distribute import devices as device_lists
 from stationkeep.distribute.spmd import SPMDStrategy
 
@@ -67,5 +68,5 @@ def outside_compilation(fn: Callable, *args: Any) -> Any:
         return tf.compat.v1.tpu.outside_compilation(fn, *args)
     if isinstance(strategy, SPMDStrategy):
         return strategy._call_on_whole_values(fn, args)
-    with tf.device("/device:CPU:0"):
+    with tf.device(HOST):
         return fn(*args)

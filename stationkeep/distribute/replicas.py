@@ -7,6 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from stationkeep._compat.variables import copies
+
 
 @dataclasses.dataclass(frozen=True)
 class Shards:
@@ -32,10 +34,6 @@ class Replicas:
 
     def input_context(self) -> tf.distribute.InputContext:
         return tf.distribute.InputContext(self.workers, self.ids[0] // len(self.ids), self.count)
-
-    def components(self, variable: tf.Variable) -> Sequence[tf.Variable]:
-        """This worker's copies of a variable, which can be read and assigned with no communication."""
-        return self.strategy.experimental_local_results(variable)
 
     def differs_by_replica(self, variable: tf.Variable) -> bool:
         # Keras 3 declares its statistics mirrored, and yet each replica assigns its own.
@@ -73,11 +71,11 @@ class Replicas:
         if self.count == 1:
             return self.strategy.run(lambda batch: step(batch, None), (shards.batches[0],))
         shares = [tf.cast(rows / tf.maximum(shards.total_rows, 1), tf.float32) for rows in shards.rows]
-        own = [self.components(variable) for variable in state if self.differs_by_replica(variable)]
-        before = [[copy.read_value() for copy in copies] for copies in own]
+        own = [copies(variable) for variable in state if self.differs_by_replica(variable)]
+        before = [[copy.read_value() for copy in parts] for parts in own]
         result = self.strategy.run(step, (self._spread(shards.batches), self._spread(shares)))
         for index, rows in enumerate(shards.rows):
-            pairs = [(copies[index], values[index]) for copies, values in zip(own, before, strict=True)]
+            pairs = [(parts[index], values[index]) for parts, values in zip(own, before, strict=True)]
             when(rows == 0, functools.partial(_assign, pairs))
         return result
 

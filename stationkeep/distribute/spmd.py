@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep._compat import group_keys, mesh_strategy, mesh_values
-from stationkeep._compat.variables import is_variable
+from stationkeep._compat.variables import HOST, is_variable
 from stationkeep.distribute import layouts as layout_rules
 from stationkeep.distribute import mesh_input
 
@@ -90,7 +90,7 @@ class SPMDStrategy(mesh_strategy.MeshStrategy):
         )
 
     def _call_on_whole_values(self, fn: Callable, args: tuple) -> Any:
-        with tf.device(mesh_values.HOST) if tf.executing_eagerly() else contextlib.nullcontext():
+        with tf.device(HOST) if tf.executing_eagerly() else contextlib.nullcontext():
             results = fn(*tf.nest.map_structure(self._whole, args))
         if mesh_values.running_on_host():
             return results

@@ -1,7 +1,8 @@
 """One interface over tf_keras's legacy and new optimizers and Keras 3's, bare or wrapped."""
 
+import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -24,6 +25,24 @@ def is_optimizer(value: Any) -> bool:
 def adapt(optimizer: Any) -> "Adapter":
     """An adapter holds no state and creates none, so any number of them may share an optimizer."""
     return Adapter(optimizer)
+
+
+def adapters_in(optimizers: Any) -> list["Adapter"]:
+    """One for each optimizer in a run's `optimizer`, which may be a dict or None."""
+    return [adapt(each) for each in tf.nest.flatten(optimizers) if is_optimizer(each)]
+
+
+def emas_in(optimizers: Any) -> list[Any]:
+    return [adapter.ema for adapter in adapters_in(optimizers) if adapter.ema is not None]
+
+
+@contextlib.contextmanager
+def showing(emas: Iterable[Any], name: str | None = None) -> Iterator[None]:
+    """`averaged_weights` for several optimizers at once."""
+    with contextlib.ExitStack() as stack:
+        for ema in emas:
+            stack.enter_context(ema.averaged_weights(name))
+        yield
 
 
 class Adapter:

@@ -8,9 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.tracing import is_plain_graph
-from stationkeep._compat.variables import host_variable, is_undistributed, plain, strategy_of
+from stationkeep._compat.variables import copies, host_variable, is_undistributed, plain, strategy_of
 from stationkeep.optimization.decay import DecayProfile, blend_rate
-from stationkeep.optimization.variables import compiled, copies, distinct, scope_of
+from stationkeep.optimization.variables import compiled, distinct, scope_of
 
 # XLA's single pass over a weight is quicker than two plain ones only where the weight is large, and the model
 # does not fit in the processor's cache.

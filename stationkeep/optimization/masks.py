@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stationkeep._compat.variables import strategy_of
-from stationkeep.optimization.variables import copies, scope_of
+from stationkeep._compat.variables import copies, strategy_of
+from stationkeep.optimization.variables import scope_of
 
 _CHANNELS = "channels"
 # Scores outside every magnitude: of what is pruned already, and of what has to stay.

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.variables import plain, strategy_of
+from stationkeep._compat.variables import copies, plain, strategy_of
 
 
 def distinct(variables: Iterable[Any]) -> list[tf.Variable]:
@@ -18,11 +18,6 @@ def scope_of(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
     """Enters the scope of the strategy that made `variable`, if need be."""
     strategy = strategy_of(variable)
     return contextlib.nullcontext() if strategy is tf.distribute.get_strategy() else strategy.scope()
-
-
-def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
-    """A variable's copy on each local device. Those of BatchNorm's statistics differ."""
-    return tuple(variable.values) if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

@@ -12,8 +12,6 @@ from stationkeep.reporting import values
 from stationkeep.reporting.events import rewinds_to, with_floats
 from stationkeep.reporting.run_directory import RunDirectory
 
-SWEEP_FILE, _SWEEP_FORMAT = "posthoc_sweep.json", 1
-
 
 class Curve:
     def __init__(self) -> None:
@@ -95,9 +93,9 @@ class Sweep:
 def read_sweep(run: RunDirectory) -> Sweep | None:
     """None if the run has none. Raises ValueError for one that cannot be read."""
     try:
-        fields = json.loads(files.read(os.path.join(run.path, SWEEP_FILE)))
-        if fields["format"] != _SWEEP_FORMAT:
-            raise ValueError(f"it has format {fields['format']}, and this release reads {_SWEEP_FORMAT}")
+        fields = json.loads(files.read(os.path.join(run.path, files.SWEEP_FILE)))
+        if fields["format"] != files.SWEEP_FORMAT:
+            raise ValueError(f"it has format {fields['format']}, and this release reads {files.SWEEP_FORMAT}")
         points = [
             (float(result["sigma_rel"]), math.nan if result["value"] is None else float(result["value"]))
             for result in fields["results"]
@@ -107,4 +105,4 @@ def read_sweep(run: RunDirectory) -> Sweep | None:
         return None
     except (ValueError, KeyError, TypeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{SWEEP_FILE} cannot be read: {cause}") from error
+        raise ValueError(f"{files.SWEEP_FILE} cannot be read: {cause}") from error

@@ -59,7 +59,7 @@ class RunDirectory:
 
         # Not `filelock`, which would create the file. The look is shared, so onlookers do not see each other.
         try:
-            with open(os.path.join(self._private, "lock"), "rb") as lock:
+            with open(os.path.join(self.path, files.LOCK), "rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
@@ -110,7 +110,7 @@ class RunDirectory:
 
 def prefix_of(directory: str, entry: Entry) -> str | None:
     """Where a checkpoint's files are; None if they are gone, or not yet in place."""
-    homes = (directory, os.path.join(directory, files.PRIVATE, "shelf"))
+    homes = (directory, os.path.join(directory, files.SHELF))
     prefixes = (os.path.join(home, entry.name) for home in homes)
     return next((prefix for prefix in prefixes if files.exists(f"{prefix}.index")), None)
 

@@ -52,5 +52,5 @@ def _fault_of(directory: CheckpointDirectory, entry: Entry) -> str | None:
 
 def _is_on_its_way(directory: CheckpointDirectory, entry: Entry) -> bool:
     """It was verified and committed, and this writer or the next has yet to move its files into place."""
-    staged = os.path.join(directory.path, files.PRIVATE, "staging", f"{entry.name}.index")
+    staged = os.path.join(directory.path, files.STAGING, f"{entry.name}.index")
     return entry.name == directory.ledger.publishing and files.exists(staged)

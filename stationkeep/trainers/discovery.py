@@ -7,7 +7,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep.distribute.replicas import Replicas
 from stationkeep.trainers.feed import Feed
 from stationkeep.trainers.side_effects import Undo
 
@@ -32,16 +31,16 @@ def traced(step: Callable[[Any, Any], Any], feed: Feed) -> set[str]:
 
 def executed(step: Callable[[Any, Any], Any], feed: Feed, state: list[tf.Variable]) -> None:
     """Runs a step that cannot be traced on the first batch, and puts `state` and any new variables back."""
-    with _undone(state, feed.replicas):
+    with _undone(state):
         feed.replicas.run(step, feed.replicas.split(feed.first_batch()), ())
 
 
 @contextlib.contextmanager
-def _undone(state: list[tf.Variable], replicas: Replicas) -> Iterator[None]:
+def _undone(state: list[tf.Variable]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
 
         def watched(variable: tf.Variable) -> tf.Variable:
-            undo = Undo([variable], replicas)
+            undo = Undo([variable])
             stack.callback(undo.restore, undo.read())
             return variable
 

@@ -140,7 +140,7 @@ class GuardedStep:
         self._global_step, self.tally, self._ends_with_update = global_step, tally, ends_with_update
         self._adapters = list({call.name: call.adapter for call in calls}.values())
         # Each update is applied at once, so that the next one sees it. Only the last cannot be regretted.
-        self.undo = Undo([*state, *(v for call in calls[:-1] for v in _changed_by(call))], replicas)
+        self.undo = Undo([*state, *(v for call in calls[:-1] for v in _changed_by(call))])
 
     def __call__(self, shards: Shards) -> None:
         attempt = Attempt(self.undo.read(), shards.total_rows)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from stationkeep._compat.variables import copies
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import SKIP_LIMIT
 from stationkeep.distribute.replicas import Shards, when
@@ -165,7 +166,7 @@ class EvalLoop:
         for variable in self._undo.variables if replicas.count > 1 else ():
             if variable.dtype.is_floating and variable.aggregation != tf.VariableAggregation.SUM:
                 value = replicas.saved_value(variable)
-                for copy in replicas.components(variable):
+                for copy in copies(variable):
                     copy.assign(value)
 
     def _score(self, shards: Shards) -> tf.Tensor:

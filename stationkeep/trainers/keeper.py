@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow as tf
 
@@ -11,7 +11,7 @@ from stationkeep.actions.run import Rollback
 from stationkeep.checkpoints import bundles, files
 from stationkeep.checkpoints.choosing import choose, newest_first
 from stationkeep.checkpoints.directory import CheckpointDirectory
-from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.extras import Extras, Part
 from stationkeep.checkpoints.ledger import Entry
 from stationkeep.checkpoints.matching import Match
 from stationkeep.checkpoints.store import START, CheckpointStore
@@ -19,20 +19,6 @@ from stationkeep.distribute.team import Team
 from stationkeep.trainers.journal import Journal
 
 _Loaded = tuple[Entry, Match, Extras]
-
-
-class Part(Protocol):
-    """State that an ordinary checkpoint does not hold."""
-
-    def capture(self, extras: Extras) -> None: ...
-
-    def reinstate(self, extras: Extras) -> None:
-        """`extras` is empty where another program wrote the checkpoint."""
-
-    def lasting(self) -> Any:
-        """What a rollback leaves alone, as JSON."""
-
-    def keep(self, lasting: Any) -> None: ...
 
 
 @dataclasses.dataclass

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.extras import Extras, Part
 from stationkeep.optimization.adapters import adapt
 
 
-class LearningRates:
+class LearningRates(Part):
     """A checkpoint records the rate that the code asked for, since actions may have moved the real one."""
 
     def __init__(self, optimizers: list[Any], warn: Callable[[str], None], cure: str) -> None:
@@ -43,9 +43,3 @@ class LearningRates:
                     f"The checkpoint's learning rate, {restored:.6g}, overrides the {asked:.6g} that the code "
                     f"asks for. To apply the new one, {self._cure.format(rate=f'{asked:.6g}')}."
                 )
-
-    def lasting(self) -> None:
-        return None
-
-    def keep(self, lasting: Any) -> None:
-        pass

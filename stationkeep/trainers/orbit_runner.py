@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep.actions.run import SKIP_LIMIT
+from stationkeep.optimization.adapters import emas_in, showing
 from stationkeep.trainers import runner
 from stationkeep.trainers.guarded_step import Hooks
 from stationkeep.trainers.trainer_loop import TrainerLoop
@@ -39,7 +40,7 @@ def runner_for(loop: TrainerLoop) -> Any:
             return taken.output
 
         def evaluate(self, num_steps: tf.Tensor) -> runner.Output | None:
-            with program.averaged_weights():
+            with showing(emas_in(self.optimizer)):
                 return program.evaluate(int(num_steps))
 
     return Runner()

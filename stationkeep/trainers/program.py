@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -50,10 +50,10 @@ class Program:
             path: v for path, v in statistics.items() if path not in ("global_step", "save_counter")
         }
         seeds = {f"seeds/{path}": seed for path, seed in seeds_in(self.checkpoint).items()}
-        self._state = Undo([*statistics.values(), *seeds.values(), *metrics.values()], recipe.replicas)
+        self._state = Undo([*statistics.values(), *seeds.values(), *metrics.values()])
         for metric in recipe.metrics.named.values():
             metric.reset_state()
-        self._metric_state = Undo(metrics.values(), recipe.replicas)
+        self._metric_state = Undo(metrics.values())
         self._fresh_metrics = self._metric_state.read()
         self._tally = Tally(scalar_names(self._calls, self._reported))
         loose = {"tally": self._tally.variable, **seeds, **{f"metrics/{k}": v for k, v in metrics.items()}}
@@ -220,14 +220,6 @@ class Program:
         for adapter in self._recipe.adapters.values() if even_the_users else self._shadowed:
             adapter.reset_averages()
 
-    @contextlib.contextmanager
-    def averaged_weights(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for adapter in self._recipe.adapters.values():
-                if adapter.ema is not None:
-                    stack.enter_context(adapter.ema.averaged_weights())
-            yield
-
     def train_loop(self, position: Position, hooks: Hooks, watched: Sequence[tf.Variable] = ()) -> TrainLoop:
         """It is traced again only if an action with a hook in the step was added, or a schedule."""
         if self._train_loop is None or hooks != self._guarded.hooks or self.has_new_rates():
@@ -242,8 +234,7 @@ class Program:
 
     def _one_step(self, position: Position) -> Step:
         recipe, accumulation, guarded = self._recipe, self._accumulation, self._guarded
-        feed = recipe.train_feed
-        assert feed is not None
+        feed = recipe.required_train_feed()
         if accumulation is not None:
             return accumulation.step(feed, position.iterator, recipe.driver)
 

@@ -128,6 +128,11 @@ class Recipe:
                     f"{type(strategy).__name__}."
                 )
 
+    def required_train_feed(self) -> Feed:
+        if self.train_feed is None:
+            raise ValueError("There is nothing to train on: the trainer has no `train_data`.")
+        return self.train_feed
+
     def required_eval_feed(self, steps: int) -> Feed:
         if self.eval_feed is None:
             raise ValueError("There is nothing to evaluate on: the trainer has no `eval_data`.")

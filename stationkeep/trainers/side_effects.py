@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import checkpoints, layers
-from stationkeep._compat.variables import plain
-from stationkeep.checkpoints.extras import Extras
+from stationkeep._compat.variables import copies, plain
+from stationkeep.checkpoints.extras import Extras, Part
 from stationkeep.checkpoints.graph import read, variables_by_path
 from stationkeep.distribute.replicas import Replicas
 
@@ -15,9 +15,9 @@ from stationkeep.distribute.replicas import Replicas
 class Undo:
     """Reads some variables, and can put the values back. A read copies nothing until the variable changes."""
 
-    def __init__(self, variables: Iterable[tf.Variable], replicas: Replicas) -> None:
+    def __init__(self, variables: Iterable[tf.Variable]) -> None:
         self.variables = list({id(variable): variable for variable in variables}.values())
-        self._copies = [copy for variable in self.variables for copy in replicas.components(variable)]
+        self._copies = [copy for variable in self.variables for copy in copies(variable)]
 
     def read(self) -> list[tf.Tensor]:
         return [copy.read_value() for copy in self._copies]
@@ -45,7 +45,7 @@ def seeds_in(root: Any) -> dict[str, tf.Variable]:
     }
 
 
-class LooseVariables:
+class LooseVariables(Part):
     """Saves beside a checkpoint the variables that it leaves out, and each replica's own copy of a variable.
 
     A checkpoint holds only the mean of such copies, from which a resumed run would differ in its last bits.
@@ -60,7 +60,7 @@ class LooseVariables:
             f"{replica} of {replicas.count}/{name}": copy
             for name, variable in (loose | in_checkpoint).items()
             if replicas.count > 1  # Keras 3 declares its statistics mirrored, and yet they differ.
-            for replica, copy in zip(replicas.ids, replicas.components(variable), strict=True)
+            for replica, copy in zip(replicas.ids, copies(variable), strict=True)
         }
 
     def capture(self, extras: Extras) -> None:
@@ -74,12 +74,6 @@ class LooseVariables:
         for name, copy in self._copies.items():
             if _fits(saved := extras.positions.get(name), copy):
                 copy.assign(saved)
-
-    def lasting(self) -> None:
-        return None
-
-    def keep(self, lasting: Any) -> None:
-        pass
 
 
 def _fits(saved: tf.Tensor | None, variable: tf.Variable) -> bool:

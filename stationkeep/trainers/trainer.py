@@ -158,8 +158,7 @@ class Trainer:
         )
         eval_interval = _positive_or_none("eval_interval", eval_interval)
         recipe, loop = self._recipe, self._outer_loop
-        if recipe.train_feed is None:
-            raise ValueError("There is nothing to train on: the trainer has no `train_data`.")
+        recipe.required_train_feed()
         if recipe.eval_feed or eval_interval:
             recipe.required_eval_feed(eval_steps)
         outcome = loop.train(Plan(steps, eval_steps if recipe.eval_feed else None, eval_interval))

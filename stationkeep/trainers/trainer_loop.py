@@ -14,8 +14,10 @@ from stationkeep.actions.run import SKIP_LIMIT, Rollback
 from stationkeep.actions.triggers import next_multiple
 from stationkeep.checkpoints import files
 from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.extras import Part
 from stationkeep.checkpoints.store import START, CheckpointStore
 from stationkeep.checkpoints.weights import times_loaded, warm_start
+from stationkeep.optimization.adapters import emas_in, showing
 from stationkeep.reporting import events, progress, summaries
 from stationkeep.reporting.reporter import Sink
 from stationkeep.trainers.guarded_step import Hooks
@@ -76,11 +78,9 @@ class TrainerLoop(OuterLoop):
     @property
     def position(self) -> Position:
         if self._position is None:
-            if self._recipe.train_feed is None:
-                raise ValueError("There is nothing to train on: the trainer has no `train_data`.")
             warn = self.warn if self.model_dir else lambda _: None  # Such a run is never resumed.
-            is_saved = self._settings.save_data_position
-            self._position = Position(self._recipe.train_feed, self.team.index, warn, is_saved=is_saved)
+            feed, is_saved = self._recipe.required_train_feed(), self._settings.save_data_position
+            self._position = Position(feed, self.team.index, warn, is_saved=is_saved)
         return self._position
 
     def writing(self) -> contextlib.AbstractContextManager[Any]:
@@ -95,8 +95,12 @@ class TrainerLoop(OuterLoop):
             store.note_what_is_finite()
             optimizers = [adapter.optimizer for adapter in self._recipe.adapters.values()]
             self._rates = LearningRates(optimizers, self._warn_of_rate, _NEW_RATE)
-            parts = {"actions": self.registry, "learning_rates": self._rates, "variables": program.loose}
-            self.keeper = Keeper(store, self.global_step, self.team, self.journal, parts)  # type: ignore[arg-type]
+            parts: dict[str, Part] = {
+                "actions": self.registry,
+                "learning_rates": self._rates,
+                "variables": program.loose,
+            }
+            self.keeper = Keeper(store, self.global_step, self.team, self.journal, parts)
         return self.keeper
 
     def _warn_of_rate(self, message: str) -> None:
@@ -116,11 +120,11 @@ class TrainerLoop(OuterLoop):
             program.check_unchanged()
             keeper.parts["input"] = self.position
             self.position.state_bytes = keeper.store.state_bytes()
+        if self._scores_loaded_weights():
+            return
         # With no directory, or after a `fit` that only an evaluation follows, memory has the latest state.
         has_trained = self._train_loop is not None
         is_current = has_trained and (self.model_dir is None or not self.is_training)
-        if self._scores_loaded_weights():
-            return
         with self.strategy.scope():
             if is_current or keeper.resume(with_input=self.is_training):
                 self._has_weights = True
@@ -194,7 +198,7 @@ class TrainerLoop(OuterLoop):
     def inner_loop(self, steps: int) -> InnerLoop:
         if self.program.has_new_rates():
             self._trace()
-        assert self._train_loop is not None and self._recipe.train_feed is not None
+        assert self._train_loop is not None
         position, batches = self.position, self._recipe.accumulation_steps
         step, end, is_new = self.step, self.step + steps, self.marks.loop_start is None
         while True:  # In pieces, where batches are left out on the way.
@@ -205,7 +209,7 @@ class TrainerLoop(OuterLoop):
             step, is_new = taken.step, False
             self.skipped_in_a_row, self.known_finite = taken.skipped_in_a_row, taken.known_finite
             if not taken.has_data and not position.drawn:
-                raise self._recipe.train_feed.empty_error()
+                raise self._recipe.required_train_feed().empty_error()
             if step >= end or taken.stopped or not taken.has_data or self.skipped_in_a_row >= SKIP_LIMIT:
                 return InnerLoop(taken.output, step, exhausted=not taken.has_data)
 
@@ -213,7 +217,7 @@ class TrainerLoop(OuterLoop):
         self._recipe.stop.assign(True)
 
     def scored_weights(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self._scores_loaded_weights() else self.program.averaged_weights()
+        return showing([] if self._scores_loaded_weights() else emas_in(self.optimizer))
 
     def evaluation_loop(self, steps: int) -> Output | None:
         return self.program.evaluate(steps, interruptible=self.is_training)

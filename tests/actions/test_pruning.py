@@ -8,10 +8,9 @@ import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions, distribute
-from stationkeep._compat.variables import plain
+from stationkeep._compat.variables import copies, plain
 from stationkeep.checkpoints.graph import read
 from stationkeep.optimization import ExponentialMovingAverage
-from stationkeep.optimization.variables import copies
 from tests import toy
 
 

@@ -123,3 +123,13 @@ def test_the_optimizers_iterations_serve_as_the_step_under_mirrored_strategy(ker
     controller(tmp_path / "run").train(6)
     assert names(tmp_path / "run") == ["ckpt-2", "ckpt-6"]
     jobs.assert_equal_runs(tmp_path / "run", tmp_path / "whole")
+
+
+def test_exporting_live_weights_beside_an_average_is_warned_of(keras, tmp_path):
+    model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2)])
+    optimizer = sk.optimization.ExponentialMovingAverage(keras.optimizers.SGD())
+    optimizer.shadow_copy(model)
+    best = [actions.ExportBest("validation_loss", "min")]
+    controller = Job(tmp_path, model=model, optimizer=optimizer, eval_actions=lambda _: best).controller
+    with pytest.warns(UserWarning, match="exports the live weights"):
+        controller.train_and_evaluate(5)

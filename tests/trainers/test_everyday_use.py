@@ -22,6 +22,7 @@ def quick(model_dir=None, keras=KERAS3, **arguments):
     )
 
 
+@pytest.mark.filterwarnings("error:`ExportBest` exports the live weights")
 def test_evaluate_scores_loaded_weights_and_never_replaces_the_best(tmp_path):
     worst = actions.ExportBest("validation_loss", "max")
     trainer = toy.trainer(KERAS3, tmp_path, stateful=False, actions=[worst])

@@ -152,3 +152,24 @@ def test_a_step_that_is_a_tf_function_trains_like_the_default(keras):
         toy.trainer(keras, cls=cls, stateful=False, eval_data=None) for cls in (Decorated, sk.Trainer)
     ]
     assert trainers[0].fit(3).history == trainers[1].fit(3).history
+
+
+@pytest.mark.parametrize("method", ["train_step", "apply_gradients"])
+def test_the_average_sees_what_an_override_changes_after_the_update(keras, method):
+    def then_clip(self, *arguments):
+        getattr(sk.Trainer, method)(self, *arguments)
+        for weight in self.model.trainable_variables:
+            weight.assign(tf.clip_by_value(weight, -0.1, 0.1))
+
+    optimizer = sk.optimization.ExponentialMovingAverage(
+        keras.optimizers.SGD(1.0), average_decay=0.75, dynamic_decay=False
+    )
+    cls = type("Clipped", (sk.Trainer,), {method: then_clip})
+    trainer = toy.trainer(keras, cls=cls, stateful=False, optimizer=optimizer, eval_data=None)
+    kernel = trainer.model.trainable_variables[0]
+    before = kernel.numpy()
+    trainer.fit(1)
+    after = kernel.numpy()
+    assert np.abs(after).max() == np.float32(0.1)
+    with optimizer.averaged_weights():
+        np.testing.assert_allclose(kernel.numpy(), 0.75 * before + 0.25 * after, atol=1e-6)
