@@ -83,9 +83,9 @@ class GardenRunner(orbit.StandardTrainer):
         return output
 
 
-def gardens(model, data, steps, per_loop, root, pruned=False):
-    if pruned:
-        schedule = tfmot.sparsity.keras.PolynomialDecay(0, 0.8, 0, 2000, frequency=100)
+def gardens(model, data, steps, per_loop, root, prune_until=None):
+    if pruned := prune_until is not None:
+        schedule = tfmot.sparsity.keras.PolynomialDecay(0, 0.8, 0, prune_until, frequency=100)
         model = tfmot.sparsity.keras.prune_low_magnitude(model, schedule)
     runner, directory = GardenRunner(model, data), tempfile.mkdtemp(dir=root)
     controller = orbit.Controller(
@@ -98,8 +98,8 @@ def gardens(model, data, steps, per_loop, root, pruned=False):
     return timed(lambda: controller.train(int(runner.step) + steps))
 
 
-def ours(model, data, steps, per_loop, root, pruned=False, adam=tf_keras.optimizers.legacy.Adam):
-    pruning = [sk.actions.MagnitudePruning(0.8, begin_step=0, end_step=2000)] if pruned else []
+def ours(model, data, steps, per_loop, root, prune_until=None, adam=tf_keras.optimizers.legacy.Adam):
+    pruning = [sk.actions.MagnitudePruning(0.8, begin_step=0, end_step=prune_until)] if prune_until else []
     trainer = sk.Trainer(
         model,
         optimizer=sk.optimization.ExponentialMovingAverage(adam()),
@@ -116,15 +116,15 @@ def ours(model, data, steps, per_loop, root, pruned=False, adam=tf_keras.optimiz
 
 def main_rows(root, rounds):
     cases = {
-        "Step with EMA": (100, False),
-        "The same with pruning": (100, True),
-        "EMA, 1 step a loop": (1, False),
+        "Step with EMA": (100, None),
+        "The same with pruning": (100, 200 * (rounds + 1)),  # So that the masks change in every round.
+        "EMA, 1 step a loop": (1, None),
     }
-    for title, (per_loop, pruned) in cases.items():
+    for title, (per_loop, prune_until) in cases.items():
         contenders = {
             "limit": bare(mlp(), images(), 200, per_loop),
-            "garden": gardens(mlp(), images(), 200, per_loop, root, pruned),
-            "ours": ours(mlp(), images(), 200, per_loop, root, pruned),
+            "garden": gardens(mlp(), images(), 200, per_loop, root, prune_until),
+            "ours": ours(mlp(), images(), 200, per_loop, root, prune_until),
         }
         against_both(title, race(contenders, rounds), per=200)
 

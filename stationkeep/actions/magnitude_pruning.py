@@ -13,6 +13,9 @@ from stationkeep.actions.triggers import At
 from stationkeep.optimization.adapters import adapters_in
 from stationkeep.optimization.masks import Mask, Pattern, prune, ramp
 
+# Up to this many weights, a float copy of the masks takes little memory. Beyond, memory matters more than a cast.
+_WIDENED_UP_TO = 2**24
+
 
 class MagnitudePruning(Action):
     """Sets the smallest weights of each kernel to zero and holds them there, in the averages too.
@@ -89,8 +92,12 @@ class MagnitudePruning(Action):
 
     def build(self, run: Run) -> None:
         items = self._fitting(prunable.chosen(run.model, self._choice), run)
-        self._masks = {item.path: Mask(plain(item.variable), item.channel_axes) for item in items}
-        self._size = sum(mask.weight.shape.num_elements() for mask in self._masks.values())
+        weights = [plain(item.variable) for item in items]
+        self._size = sum(weight.shape.num_elements() for weight in weights)
+        self._masks = {
+            item.path: Mask(weight, item.channel_axes, widened=self._size <= _WIDENED_UP_TO)
+            for item, weight in zip(items, weights, strict=True)
+        }
         self._adapters = adapters_in(run.optimizer)
         # There a worker can average a weight that another has updated and not masked yet.
         self._is_asynchronous = isinstance(

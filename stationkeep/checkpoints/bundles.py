@@ -12,7 +12,7 @@ from stationkeep.checkpoints import files
 
 # A tensor's key, or its key and slice specification where it is part of a sharded variable.
 Key = str | tuple[str, str]
-_BYTES_PER_READ = 4 << 20
+_BYTES_PER_READ = 32 << 20
 
 
 class Damaged(Exception):

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from stationkeep._compat.mesh_values import to_host
 from stationkeep._compat.variables import copies, strategy_of
-from stationkeep.optimization.variables import scope_of
+from stationkeep.optimization.variables import distinct, scope_of
 
 _CHANNELS = "channels"
 # Scores outside every magnitude: of what is pruned already, and of what has to stay.
@@ -54,10 +55,11 @@ class Pattern:
             # A mean, not a sum, so that layers of different widths compare under one threshold.
             magnitude = np.sqrt(np.mean(np.square(magnitude, dtype=np.float64), within, keepdims=True))
             mask = np.asarray(mask.any(within, keepdims=True))
+        scores = np.asarray(magnitude, order="C")
         # A NaN ranks high, so that pruning hides no divergence from the guards.
-        # Products, here and below, since `np.where` is several times slower on a mask that looks random.
-        scores = np.fmin(magnitude, np.finfo(magnitude.dtype).max) * mask - ~mask
-        scores = np.ascontiguousarray(scores).reshape(scores.shape)
+        np.fmin(scores, np.finfo(scores.dtype).max, out=scores)
+        scores *= mask  # `np.where` is several times slower on a mask that looks random.
+        scores -= ~mask
         if self.group:
             groups = scores.reshape(-1, self.group, weight.shape[-1])
             best = np.argsort(-groups, axis=1, kind="stable")[:, : self.keep]
@@ -83,10 +85,13 @@ def highest(scores: Sequence[np.ndarray], sparsity: float) -> list[np.ndarray]:
 
     Of equal scores, the first are kept.
     """
-    flat = np.concatenate([part.ravel() for part in scores])
+    flat = np.concatenate([part.ravel() for part in scores]) if len(scores) > 1 else scores[0].ravel()
     count = max(round(flat.size * (1 - sparsity)), int(np.count_nonzero(flat == _PROTECTED)))
     left = flat.compress(flat != _PRUNED)  # Selection is slow among many equal scores.
-    threshold = np.partition(left, left.size - count)[left.size - count] if count <= left.size else _PRUNED
+    threshold = _PRUNED
+    if (rank := left.size - count) >= 0:
+        left.partition(rank)
+        threshold = left[rank]
     kept = flat > threshold
     kept[np.flatnonzero(flat == threshold)[: count - np.count_nonzero(kept)]] = True
     pieces = np.split(kept, np.cumsum([part.size for part in scores])[:-1])
@@ -94,13 +99,21 @@ def highest(scores: Sequence[np.ndarray], sparsity: float) -> list[np.ndarray]:
 
 
 class Mask:
-    """A boolean variable beside a plain weight, on the same devices, which is True where the weight is kept."""
+    """A boolean variable beside a plain weight, on the same devices, which is True where the weight is kept.
 
-    def __init__(self, weight: tf.Variable, channel_axes: Sequence[int] = (-1,)) -> None:
+    Args:
+        widened: Also keeps it in the weight's dtype, as of the last `set`, which saves each step a cast.
+    """
+
+    def __init__(self, weight: tf.Variable, channel_axes: Sequence[int], *, widened: bool) -> None:
         self.weight, self.channel_axes = weight, channel_axes
         name = f"{weight.name.partition(':')[0]}/mask"
         with scope_of(weight), strategy_of(weight).extended.colocate_vars_with(weight):
-            self.variable = tf.Variable(tf.ones(weight.shape, tf.bool), trainable=False, name=name)
+            self.variable = self._factor = tf.Variable(
+                tf.ones(weight.shape, tf.bool), trainable=False, name=name
+            )
+            if widened:
+                self._factor = tf.Variable(tf.ones(weight.shape, weight.dtype), trainable=False, name=name)
 
     def scores(self, pattern: Pattern) -> np.ndarray:
         return pattern.scores(_on_host(self.weight), _on_host(self.variable), self.channel_axes)
@@ -112,17 +125,19 @@ class Mask:
         """Zeroes the rest in the weight and its `followers`, and returns how many that is. For the host."""
         kept = np.broadcast_to(kept, tuple(self.weight.shape))
         mask = tf.constant(kept)
-        for part in copies(self.variable):
-            part.assign(mask, read_value=False)
+        factor = tf.cast(mask, self.weight.dtype)
+        for variable in distinct([self.variable, self._factor]):
+            for part in copies(variable):
+                part.assign(mask if part.dtype == tf.bool else factor, read_value=False)
         if pruned := kept.size - int(np.count_nonzero(kept)):
             for variable in (self.weight, *followers):
                 for part in copies(variable):
-                    _hold_at_zero(part, mask)
+                    _hold_at_zero(part, factor)
         return pruned
 
     def apply(self) -> None:
         """Zeroes the pruned weights, in the graph. For cross-replica context."""
-        strategy_of(self.weight).extended.update(self.weight, _hold_at_zero, (self.variable,), group=False)
+        strategy_of(self.weight).extended.update(self.weight, _hold_at_zero, (self._factor,), group=False)
 
 
 def prune(
@@ -140,7 +155,7 @@ def prune(
 
 
 def _on_host(variable: tf.Variable) -> np.ndarray:
-    return np.asarray(copies(variable)[0].numpy())
+    return np.asarray(to_host(copies(variable)[0].read_value()))  # `numpy()` would copy.
 
 
 def _hold_at_zero(weight: tf.Variable, mask: Any) -> None:

@@ -46,8 +46,11 @@ STRATEGIES = {
 }
 
 
+@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_run_matches_numpy(keras, strategy, tmp_path):
+def test_a_run_matches_numpy(keras, strategy, is_large, tmp_path, monkeypatch):
+    if is_large:
+        monkeypatch.setattr("stationkeep.actions.magnitude_pruning._WIDENED_UP_TO", 0)
     random = np.random.default_rng(0)
     start, x, y = (random.normal(size=shape).astype("float32") for shape in ((6, 4), (8, 6), (8, 4)))
     with STRATEGIES[strategy]().scope():
