@@ -16,7 +16,7 @@ PARTS = {"steps": steps, "weights": weights, "scaling": scaling}
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=31)
     arguments = parser.parse_args()
 
     print(f"TensorFlow {tf.__version__}, {len(os.sched_getaffinity(0))} {platform.machine()} cores")

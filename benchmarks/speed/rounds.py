@@ -39,6 +39,9 @@ def race(contenders, rounds):
             for name in names[turn:] + names[:turn]:
                 gc.collect()
                 seconds[name].append(contenders[name]())
+            if index == 0:
+                gc.freeze()  # Walking the traced graphs at each collection would take longer than the rounds.
+    gc.unfreeze()
     return {name: taken[1:] for name, taken in seconds.items()}
 
 

@@ -3,8 +3,10 @@
 import concurrent.futures
 import functools
 import multiprocessing
+import os
 import pathlib
 import tempfile
+from unittest import mock
 
 import tensorflow as tf
 import tf_keras
@@ -107,6 +109,9 @@ def peak_bytes():
 
 def memory_of_saving():
     """The bytes that saving adds to the peak, and those of the state."""
+    saving_trainer(tf_keras.Sequential([tf_keras.layers.Dense(1, input_shape=(1,))])).fit(
+        1
+    )  # Loads the code.
     layers = [tf_keras.layers.Dense(1000, use_bias=False) for _ in range(27)]
     trainer = saving_trainer(tf_keras.Sequential([tf_keras.Input((1000,)), *layers]))
     trainer.as_orbit().train(tf.constant(20))
@@ -117,11 +122,19 @@ def memory_of_saving():
 
 
 def other_rows(root, rounds):
-    # In a new process, since TensorFlow's allocator keeps what earlier saves have freed.
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        extra, state = process.submit(memory_of_saving).result()
-    row(
-        "Peak memory added by saving, against the state's size",
-        f"{extra / 1e6:.0f} MB",
-        f"{extra / state:.2f}x",
-    )
+    allocators = {
+        "against the state's size": {},
+        "with an allocator that gives back what is freed": {
+            "TF_ENABLE_ONEDNN_OPTS": "0",
+            "MALLOC_MMAP_THRESHOLD_": "1000000",
+        },
+        "with oneDNN off and glibc's defaults": {"TF_ENABLE_ONEDNN_OPTS": "0"},
+    }
+    for title, variables in allocators.items():
+        # In a new process, since TensorFlow's allocator keeps what earlier saves have freed.
+        with (
+            mock.patch.dict(os.environ, variables),
+            concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+        ):
+            extra, state = process.submit(memory_of_saving).result()
+        row(f"Peak memory added by saving, {title}", f"{extra / 1e6:.0f} MB", f"{extra / state:.2f}x")
