@@ -86,7 +86,7 @@ def read_events(
 
     Args:
         skim: Leaves out most `train` and `save` lines, unparsed, but never the last of each in a `fit`.
-        on_garbled: Is given each line that holds a whole object and yet no event, which no kill explains.
+        on_garbled: Is given each line that no kill explains: a whole object that is no event, or a lone field.
     """
     path = files.normalize(path)
     with (
@@ -99,7 +99,7 @@ def read_events(
             for line, event in zip(lines, _parse(lines), strict=True):
                 if type(event) is dict and type(event.get("step")) is int and type(event.get("kind")) is str:
                     yield event
-                elif 0 < line.count("{") <= line.count("}"):
+                elif 0 < line.count("{") <= line.count("}") or line.lstrip().startswith('"'):
                     on_garbled(line.strip())
             # On a live run the rest of this line may be on its way, and it is not a line of its own.
             if not block.endswith("\n"):

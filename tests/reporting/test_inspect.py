@@ -157,6 +157,15 @@ def test_a_line_garbled_by_an_edit_is_named(tmp_path, capsys, before, after):
     assert [incident["kind"] for incident in found["incidents"]] == ["skip", "died", "restore"]
 
 
+def test_a_log_that_a_formatter_spread_over_lines_is_named(tmp_path, capsys):
+    log = write_run(tmp_path, EVENTFUL) / "events.jsonl"
+    lines = log.read_text().splitlines()
+    formatted = json.dumps([json.loads(line) for line in lines[:12]], indent=2)
+    log.write_text("\n".join([formatted, *lines[12:]]))
+    [damage] = inspected(capsys, tmp_path)["damage"]
+    assert damage["path"] == str(log) and '"time"' in damage["reason"]
+
+
 def test_a_line_torn_anywhere_is_not_damage(tmp_path, capsys):
     log = write_run(tmp_path, EVENTFUL) / "events.jsonl"
     lines = log.read_text().splitlines()
