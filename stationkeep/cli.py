@@ -70,7 +70,9 @@ def _inspect(arguments: argparse.Namespace) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    runs = [RunDirectory(path) for path in arguments.runs]
+    # `runs/*` also matches the logs and earlier reports that lie beside the runs.
+    paths = [path for path in arguments.runs if not os.path.isfile(path)] or arguments.runs
+    runs = [RunDirectory(path) for path in paths]
     output = files.normalize(arguments.output)
     # A slip such as `-o RUN/events.jsonl` must not cost the run.
     if not output.lower().endswith((".html", ".htm")) or os.path.isdir(output):
@@ -82,7 +84,8 @@ def _report(arguments: argparse.Namespace) -> int:
     content = page.render(runs).encode()
     files.make_directory(os.path.dirname(output))
     files.write(output, content)
-    print(f"Wrote {values.printable(arguments.output)}")
+    strays = ", ".join(path for path in arguments.runs if path not in paths)
+    print(values.printable(f"Wrote {arguments.output}{strays and f', leaving out files: {strays}'}"))
     return 0
 
 

@@ -85,27 +85,41 @@ class Match:
         values = [
             v for node, v in self.live.values.items() if node not in ignored and v.path != "save_counter"
         ]
-        values.sort(key=lambda value: value.node in self.live.optimizer_nodes)  # The cause comes first.
         paired = [(value, partner) for value in values if (partner := self.partner(value))]
         # A `compile` since the save, say for `model.evaluate`, brings an optimizer that the run does not use.
         missing = [value for value in values if not (self.partner(value) or self._is_compiled_in(value))]
         unused = self._unused(weights_only)
         fresh = not (complete or unused) and all(value.node in self.live.optimizer_nodes for value in missing)
         reordered = [value for node, value in self._reordered.items() if node not in ignored]
-        problems: dict[str, Sequence[object]] = {
-            "Another shape or type": [text for pair in paired if (text := self._difference(*pair))],
-            "Not in the checkpoint": [] if fresh else missing,
-            "Only in the checkpoint": unused if complete or missing else [],
-            "In another order than when saved": reordered or self._renamed_in_place(paired),
+        differences = {
+            value.node: text for value, other in paired if (text := self._difference(value, other))
         }
-        found = [f"\n  {title}: {_listed(items)}" for title, items in problems.items() if items]
+        problems: dict[str, Sequence[object]] = {
+            "Another shape or type": [
+                differences[value.node] for value in self._causes(v for v in values if v.node in differences)
+            ],
+            "Not in the checkpoint": [] if fresh else self._causes(missing),
+            "Only in the checkpoint": unused if complete or missing else [],
+        }
+        if not (
+            problems["Not in the checkpoint"] or problems["Only in the checkpoint"]
+        ):  # These shift the rest.
+            problems["In another order than when saved"] = reordered or self._renamed_in_place(paired)
+        found = "".join(f"\n  {title}: {_listed(items)}" for title, items in problems.items() if items)
+        if found and weights_only:
+            raise ValueError(f"{self.bundle.prefix} does not match the model.{found}")
         if found:
-            advice = "" if weights_only else (
-                "\nNothing was restored or deleted. Build the model and optimizer as they were. To start a new "
-                "run from these weights alone, pass them as `init_checkpoint`, with a new `model_dir`."
-            )  # fmt: skip
-            raise ValueError(f"{self.bundle.prefix} does not match the model.{''.join(found)}{advice}")
+            raise ValueError(
+                f"{self.bundle.prefix} does not match the model or its optimizer.{found}\nNothing was restored or "
+                "deleted. Build both as they were, or start afresh in a new directory. If only the optimizer has "
+                "changed, `init_checkpoint` can start that run from these weights."
+            )
         return missing
+
+    def _causes(self, values: Iterable[Value]) -> list[Value]:
+        """Leaves out the optimizer's variables, which follow the model's, if there are any of those."""
+        values = list(values)
+        return [value for value in values if value.node not in self.live.optimizer_nodes] or values
 
     def _is_compiled_in(self, value: Value) -> bool:
         optimizer_path = value.path.rpartition(".OPTIMIZER_SLOT/")[2]

@@ -41,7 +41,8 @@ def load_weights(
 
     Args:
         model: A built model, with the layers of the one that was trained.
-        model_dir: The run's directory, or one that `ExportBest` or `EMACheckpointing` writes.
+        model_dir: The run's directory, one that `ExportBest` or `EMACheckpointing` writes, or the path of a
+            checkpoint in either, such as "runs/mlp/best/ckpt-500".
         which: "latest", "best" (what `ExportBest` kept), or the step of a checkpoint.
         averaged: True, or an average's name, loads that average in place of the live weights.
             "best" always loads the weights that were scored.
@@ -51,10 +52,16 @@ def load_weights(
     """
     require_built(model)
     directory = run = CheckpointDirectory(model_dir)
-    if not files.exists(run.path):
-        raise FileNotFoundError(f"There is no directory {run.path}.")
     candidates: Callable[[CheckpointDirectory], list[Entry]]
-    if which == "best":
+    if not files.exists(run.path):
+        if not files.exists(f"{run.path}.index"):
+            raise FileNotFoundError(f"There is no directory or checkpoint {run.path}.")
+        if which != "latest":
+            raise ValueError(f"{run.path} is one checkpoint, so leave out `which`. Received: {which!r}")
+        directory, name = CheckpointDirectory(os.path.dirname(run.path)), os.path.basename(run.path)
+        candidates = lambda found: [entry for entry in found.entries if entry.name == name]  # noqa: E731
+        absent = f"{run.path} is not one of a run's checkpoints."
+    elif which == "best":
         directory, averaged = CheckpointDirectory(os.path.join(run.path, BEST)), False
         candidates = _best_first
         absent = f"{run.path} has no best weights. Add `actions.ExportBest` to the trainer."

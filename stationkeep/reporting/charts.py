@@ -48,11 +48,12 @@ class Mark:
     marker: str
     symbol: str
     color: str
+    height: float = 1.03
 
 
 _ROLLBACK = Mark("rollback", "v", "▼", "#cf222e")
 _SKIP = Mark("skipped steps", "o", "●", "#bf8700")
-_RESUME = Mark("resume", ">", "▶\ufe0e", "#1a7f37")
+_RESUME = Mark("resume", ">", "▶\ufe0e", "#1a7f37", height=0.96)  # Below what ended the last `fit`.
 _OTHER = Mark("other incident", "D", "◆", "#8250df")
 MARKS = (_ROLLBACK, _SKIP, _RESUME, _OTHER)
 
@@ -179,7 +180,7 @@ def _mark_incidents(axes: Axes, layer: Layer, last: int) -> None:
             style: dict[str, Any] = {"color": layer.mark_color or mark.color, "transform": across}
             if is_sparse := len(steps) <= 20:
                 axes.vlines(steps, 0, 1, linewidth=0.7, linestyle=(0, (3, 3)), alpha=0.7, zorder=1, **style)
-            tops = [1.03] * len(steps)
+            tops = [mark.height] * len(steps)
             style |= {"gid": mark.label.replace(" ", "-"), "markersize": 5 if is_sparse else 2}
             axes.plot(steps, tops, mark.marker, clip_on=False, scaley=False, **style)
 

@@ -31,12 +31,22 @@ _STYLES = {
 
 
 class Progress(Sink):
-    """Shows the step, the rate, the time left, the latest metrics and each incident on `file` (stdout)."""
+    """Shows the step, the rate, the time left, the latest metrics and each incident on `file` (stdout).
 
-    def __init__(self, file: TextIO | None = None, *, clock: Callable[[], float] = time.monotonic) -> None:
+    Args:
+        is_kept: The run has a `model_dir`, from which it can resume.
+    """
+
+    def __init__(
+        self,
+        file: TextIO | None = None,
+        *,
+        is_kept: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self._file = file
         self._clock = clock
-        self._status = _Status()
+        self._status = _Status(is_kept)
         self._display: _Lines | _Bar | None = None
 
     def write(self, event: Event) -> None:
@@ -64,7 +74,8 @@ class Progress(Sink):
 class _Status:
     """Where the run is, and how fast it moves."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_kept: bool) -> None:
+        self._is_kept, self._has_trained = is_kept, False
         self.step = 0
         self.target: int | None = None
         self.latest: dict[str, Event] = {}
@@ -74,6 +85,7 @@ class _Status:
 
     def update(self, event: Event, now: float) -> None:
         kind = event["kind"]
+        self._has_trained |= kind == "train"
         if kind in ("train", "eval"):
             self.step = event["step"]
             self.latest[kind] = event
@@ -86,6 +98,19 @@ class _Status:
             self.target = event.get("target", self.target)
             self.latest = {name: seen for name, seen in self.latest.items() if seen["step"] <= step}
             self._marks.clear()
+
+    def describe(self, event: Event) -> str | None:
+        """An incident, and what to do next after an end that people may not expect."""
+        text = wording.describe(event)
+        match event["kind"] == "end" and event["outcome"]:
+            case "data_exhausted":
+                return f"{text}. To read it more than once, add `.repeat()` to `train_data`."
+            case "preempted" if self._is_kept:
+                return f"{text}. This step is saved: run it again to resume."
+            case "completed" | "stopped" if not self._has_trained:
+                afresh = ", or use a new `model_dir` to start afresh" if self._is_kept else ""
+                return f"{text}. Nothing was trained this time. Raise `steps` to go on{afresh}."
+        return text
 
     def position(self) -> str:
         return f"step {self.step}" if self.target is None else f"step {self.step}/{self.target}"
@@ -150,7 +175,7 @@ class _Lines:
             case "eval":
                 text = f"evaluated: {wording.metrics(event.get('metrics'))}"
             case _:
-                text = str(wording.describe(event))
+                text = str(self._status.describe(event))
         target = "" if self._status.target is None else f"/{self._status.target}"
         self._file.write(_encodable(f"step {event['step']}{target}: {text}\n", self._file))
         self._file.flush()
@@ -166,7 +191,7 @@ class _Bar:
 
     def show(self, event: Event, now: float) -> None:
         kind = event["kind"]
-        if text := wording.describe(event):
+        if text := self._status.describe(event):
             style = "red" if event.get("outcome") == "failed" else _STYLES.get(kind, "")
             self._print(self._text(f"step {event['step']}: {text}", style))
         # Until there are numbers to show, drawing does not count against the rate.

@@ -24,6 +24,8 @@ class RunDirectory:
         # What is wrong with each ledger or log that has been read, by its path.
         self.faults: dict[str, str] = {}
         if not files.exists(self.path):
+            if files.exists(f"{self.path}.index"):
+                raise ValueError(f"{self.path} is a checkpoint, not a run. Give the run's directory.")
             raise FileNotFoundError(f"{self.path} does not exist.")
         self.ledger(self.path)  # A newer format is refused before its log is misread.
         if not files.exists(self._private) and next(self.events(), None) is None:

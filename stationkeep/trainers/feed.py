@@ -1,6 +1,7 @@
 """A dataset as a trainer's replicas receive it."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -22,12 +23,10 @@ class Feed:
         if not isinstance(self.dataset, tf.data.Dataset):
             raise TypeError(
                 f"`{name}` must be a batched `tf.data.Dataset`, not a distributed one, or a function of an "
-                f"`InputContext` that returns one. Received a {type(self.dataset).__name__}."
+                f"`InputContext` that returns one. Received a {type(self.dataset).__name__}. For arrays, use "
+                "`tf.data.Dataset.from_tensor_slices((x, y)).batch(size)`."
             )
-        spec = self.dataset.element_spec
-        parts = spec[:2] if isinstance(spec, tuple) else [spec]
-        if any(all(leaf.shape.rank == 0 for leaf in tf.nest.flatten(part)) for part in parts):
-            raise ValueError(f"`{name}` is not batched: add `.batch(size)`. Its elements are {spec}.")
+        _check_batched(name, self.dataset.element_spec)
         cardinality = int(self.dataset.cardinality())
         if cardinality == 0:
             raise self.empty_error()
@@ -89,3 +88,17 @@ class Feed:
     def drop_one(self, iterator: tf.data.Iterator) -> None:
         for _ in self.replicas.ids if self.is_per_replica else [0]:
             iterator.get_next_as_optional()
+
+
+def _check_batched(name: str, spec: Any) -> None:
+    parts = spec[:2] if isinstance(spec, tuple) else [spec]
+    if any(all(leaf.shape.rank == 0 for leaf in tf.nest.flatten(part)) for part in parts):
+        raise ValueError(f"`{name}` is not batched: add `.batch(size)`. Its elements are {spec}.")
+    # Not an error, since a batch of padded graphs has more nodes than labels.
+    rows = {leaf.shape[0] for leaf in tf.nest.flatten(parts) if leaf.shape.rank}
+    if len(rows) > 1 and None not in rows:
+        warnings.warn(
+            f"`{name}` does not look batched, since its parts differ in their first dimension. If it is not, add "
+            f"`.batch(size)`. Its elements are {spec}.",
+            stacklevel=5,
+        )

@@ -189,7 +189,9 @@ class TrainerLoop(OuterLoop):
         sinks: list[Sink] = [events.EventLog(self.log_path)]
         if self.model_dir is not None:
             sinks.append(summaries.Summaries(self.model_dir))
-        return [*sinks, progress.Progress()] if self._settings.progress else sinks
+        if self._settings.progress:
+            sinks.append(progress.Progress(is_kept=self.model_dir is not None))
+        return sinks
 
     def loop_end(self, step: int) -> int:
         intervals = (self._settings.steps_per_loop, self._settings.checkpoint_interval)

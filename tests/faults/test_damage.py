@@ -193,8 +193,10 @@ def test_another_model_is_an_error_that_names_the_variable(runs, change):
     if change == "added layer":
         model.add(runs.keras.layers.Dense(3, name="extra"))
     before = contents(runs.copy())
-    with pytest.raises(ValueError, match="hidden/kernel" if change == "shape" else "extra/kernel"):
+    with pytest.raises(ValueError, match="hidden/kernel" if change == "shape" else "extra/kernel") as error:
         protected(runs.keras, runs.directory, model=model).fit(40)
+    assert len(str(error.value).splitlines()) == 3  # What failed, one cause, and the advice.
+    assert "SLOT" not in str(error.value) and "momentum" not in str(error.value)
     assert contents(runs.directory) == before
 
 

@@ -212,11 +212,13 @@ def test_users_text_stays_text_and_skips_do_not_bury_a_rollback(tmp_path, capsys
         ("other", "holds no events"),
         ("other/events.jsonl", "is not a run"),
         ("newer", "format version 2"),
+        ("empty/ckpt-5", "is a checkpoint"),
     ],
 )
 def test_what_is_not_a_run_gets_one_line(tmp_path, capsys, monkeypatch, command, name, message):
     monkeypatch.chdir(tmp_path)
     os.mkdir("empty")
+    (tmp_path / "empty" / "ckpt-5.index").touch()
     write_run(tmp_path / "other", [{"event": "click"}])
     write_ledger(write_run(tmp_path / "newer", EVENTFUL))
     (tmp_path / "newer" / "_stationkeep" / "ledger.json").write_text('{"format": 2}')
@@ -224,6 +226,15 @@ def test_what_is_not_a_run_gets_one_line(tmp_path, capsys, monkeypatch, command,
     out, error = capsys.readouterr()
     assert (out, error.count("\n")) == ("", 1)
     assert message in error and name in error
+
+
+def test_a_report_leaves_out_the_files_that_lie_beside_the_runs(tmp_path, capsys):
+    run, page = str(write_run(tmp_path / "run", EVENTFUL)), tmp_path / "all.html"
+    assert cli.main(["report", run, "-o", str(page)]) == 0
+    alone = page.read_text()
+    assert cli.main(["report", str(page), run, "-o", str(page)]) == 0
+    assert capsys.readouterr().out.endswith(f"leaving out files: {page}\n")
+    assert page.read_text().count("<svg") == alone.count("<svg") > 0
 
 
 def test_inspect_imports_nothing_heavy(tmp_path):

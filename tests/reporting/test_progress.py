@@ -18,10 +18,10 @@ SPELLED = r"[/bold]:smile:<b>\x1b[2J\r\nstep 9: completed\x9b\u202e"
 
 
 class Logged:
-    def __init__(self, target, encoding="utf-8"):
+    def __init__(self, target, encoding="utf-8", is_kept=False):
         self.now = 0
         self.file = io.TextIOWrapper(io.BytesIO(), encoding)
-        self.reporter = Reporter([Progress(self.file, clock=lambda: self.now)])
+        self.reporter = Reporter([Progress(self.file, is_kept=is_kept, clock=lambda: self.now)])
         self.emit = self.reporter.emit
         self.emit("start", 0, target=target)
 
@@ -41,8 +41,15 @@ def test_a_log_gets_a_line_every_half_minute_and_the_last_one():
         "step 310/1000: loss 0.003226; 10 steps/s, 0:01:09 left",
         "step 610/1000: loss 0.001639; 10 steps/s, 0:00:39 left",
         "step 700/1000: loss 0.001429; 10 steps/s",
-        "step 700/1000: data exhausted",
+        "step 700/1000: data exhausted. To read it more than once, add `.repeat()` to `train_data`.",
     ]
+
+
+def test_only_a_run_that_is_kept_is_said_to_resume():
+    for is_kept, advice in [(True, ". This step is saved: run it again to resume."), (False, "")]:
+        run = Logged(10, is_kept=is_kept)
+        run.emit("end", 3, outcome="preempted", reason=None)
+        assert run.lines()[-1] == f"step 3/10: preempted{advice}"
 
 
 def test_each_incident_gets_a_line_at_once():

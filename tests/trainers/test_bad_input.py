@@ -33,7 +33,7 @@ def noop(output):
             lambda: {"metrics": [KERAS3.metrics.Accuracy(), KERAS3.metrics.Accuracy()]},
             "two entries called 'accuracy'",
         ),
-        (lambda: {"train_data": toy.arrays()}, "`train_data` must be a batched"),
+        (lambda: {"train_data": toy.arrays()}, "`train_data` must be a batched.*from_tensor_slices"),
         (lambda: {"train_data": toy.train_data().unbatch()}, "`train_data` is not batched"),
         (lambda: {"train_data": toy.train_data().take(0)}, "`train_data` is empty"),
         (lambda: {"eval_data": toy.eval_data().take(0)}, "`eval_data` is empty"),

@@ -133,3 +133,37 @@ def test_weights_and_methods_that_would_go_unused_are_named():
 def test_a_loss_given_by_name_keeps_class_numbers_that_bfloat16_would_round(keras):
     loss = quick(keras=keras, loss="sparse_categorical_crossentropy").loss
     assert float(loss(np.array([301]), tf.one_hot([301], 400, dtype=tf.bfloat16))) < 1e-3
+
+
+def test_a_printed_path_loads_that_checkpoint(tmp_path):
+    trainer = toy.trainer(KERAS3, tmp_path, actions=[actions.ExportBest("validation_loss", "max")])
+    trainer.fit(30, eval_interval=5)
+    for path, which, averaged, step in [
+        ("best/ckpt-5", "best", False, 5),
+        ("ckpt-20", 20, False, 20),
+        ("ckpt-20", 20, True, 20),
+    ]:
+        by_path, by_step = toy.model(KERAS3, seed=1), toy.model(KERAS3, seed=2)
+        assert sk.load_weights(by_path, tmp_path / path, averaged=averaged) == step
+        sk.load_weights(by_step, tmp_path, which, averaged)
+        np.testing.assert_equal(by_path.get_weights(), by_step.get_weights())
+    with pytest.raises(ValueError, match="leave out `which`"):
+        sk.load_weights(by_path, tmp_path / "ckpt-20", "best")
+    with pytest.raises(FileNotFoundError, match="no directory or checkpoint"):
+        sk.load_weights(by_path, tmp_path / "ckpt-25")
+
+
+def test_a_finished_run_says_that_it_trained_nothing(tmp_path, capsys):
+    trainer = quick(tmp_path, progress=True)
+    for steps, is_idle in [(10, False), (10, True), (5, True), (15, False)]:
+        trainer.fit(steps)
+        last = capsys.readouterr().out.splitlines()[-1]
+        assert "completed" in last and ("Nothing was trained" in last and "`model_dir`" in last) == is_idle
+
+
+def test_data_with_vector_labels_that_is_not_batched_is_named(recwarn):
+    rows = tf.data.Dataset.from_tensor_slices((tf.zeros([8, 4]), tf.zeros([8, 3])))
+    quick(train_data=rows.batch(2), eval_data=rows.batch(2, drop_remainder=True))
+    assert not [warning for warning in recwarn if "batched" in str(warning.message)]
+    with pytest.warns(UserWarning, match=r"`train_data` does not look batched.*`.batch\(size\)`"):
+        quick(train_data=rows)
