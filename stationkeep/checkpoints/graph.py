@@ -34,6 +34,9 @@ class Value:
         return self.keys[0].partition(_VALUE_SUFFIX)[0]
 
     def __str__(self) -> str:
+        # Keras 3's shortest path to a weight is through its optimizer's lists, which would only mislead.
+        if self.name and self.path.startswith("optimizer/"):
+            return self.name
         return f"{self.path} ({self.name})" if self.name else self.path
 
 
