@@ -84,8 +84,10 @@ def _report(arguments: argparse.Namespace) -> int:
     content = page.render(runs).encode()
     files.make_directory(os.path.dirname(output))
     files.write(output, content)
-    strays = ", ".join(path for path in arguments.runs if path not in paths)
-    print(values.printable(f"Wrote {arguments.output}{strays and f', leaving out files: {strays}'}"))
+    message = f"Wrote {arguments.output}"
+    if strays := [path for path in arguments.runs if path not in paths]:
+        message += f", leaving out files: {', '.join(strays)}"
+    print(values.printable(message))
     return 0
 
 

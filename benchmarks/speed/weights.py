@@ -109,9 +109,8 @@ def peak_bytes():
 
 def memory_of_saving():
     """The bytes that saving adds to the peak, and those of the state."""
-    saving_trainer(tf_keras.Sequential([tf_keras.layers.Dense(1, input_shape=(1,))])).fit(
-        1
-    )  # Loads the code.
+    # A tiny run loads the code first, so that it does not count.
+    saving_trainer(tf_keras.Sequential([tf_keras.layers.Dense(1, input_shape=(1,))])).fit(1)
     layers = [tf_keras.layers.Dense(1000, use_bias=False) for _ in range(27)]
     trainer = saving_trainer(tf_keras.Sequential([tf_keras.Input((1000,)), *layers]))
     trainer.as_orbit().train(tf.constant(20))

@@ -91,20 +91,18 @@ class Match:
         unused = self._unused(weights_only)
         fresh = not (complete or unused) and all(value.node in self.live.optimizer_nodes for value in missing)
         reordered = [value for node, value in self._reordered.items() if node not in ignored]
-        differences = {
-            value.node: text for value, other in paired if (text := self._difference(value, other))
-        }
+        differences = {value.node: self._difference(value, partner) for value, partner in paired}
+        differing = [value for value, _ in paired if differences[value.node]]
+        lacking = [] if fresh else missing
+        surplus = unused if complete or missing else []
+        # A variable more or fewer shifts the rest, which says nothing of their order.
+        moved = [] if lacking or surplus else reordered or self._renamed_in_place(paired)
         problems: dict[str, Sequence[object]] = {
-            "Another shape or type": [
-                differences[value.node] for value in self._causes(v for v in values if v.node in differences)
-            ],
-            "Not in the checkpoint": [] if fresh else self._causes(missing),
-            "Only in the checkpoint": unused if complete or missing else [],
+            "Another shape or type": [differences[value.node] for value in self._causes(differing)],
+            "Not in the checkpoint": self._causes(lacking),
+            "Only in the checkpoint": surplus,
+            "In another order than when saved": moved,
         }
-        if not (
-            problems["Not in the checkpoint"] or problems["Only in the checkpoint"]
-        ):  # These shift the rest.
-            problems["In another order than when saved"] = reordered or self._renamed_in_place(paired)
         found = "".join(f"\n  {title}: {_listed(items)}" for title, items in problems.items() if items)
         if found and weights_only:
             raise ValueError(f"{self.bundle.prefix} does not match the model.{found}")
@@ -116,9 +114,8 @@ class Match:
             )
         return missing
 
-    def _causes(self, values: Iterable[Value]) -> list[Value]:
-        """Leaves out the optimizer's variables, which follow the model's, if there are any of those."""
-        values = list(values)
+    def _causes(self, values: list[Value]) -> list[Value]:
+        """The model's variables among `values`, since the optimizer's only follow them; or else all."""
         return [value for value in values if value.node not in self.live.optimizer_nodes] or values
 
     def _is_compiled_in(self, value: Value) -> bool:
