@@ -6,10 +6,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from stationkeep.checkpoints import files
 from stationkeep.reporting import inspection, values
 from stationkeep.reporting.overview import Overview
 from stationkeep.reporting.run_directory import RunDirectory
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE
 
 _DAMAGED, _ERROR = 1, 2
 
@@ -71,9 +72,9 @@ def _inspect(arguments: argparse.Namespace) -> int:
 
 def _report(arguments: argparse.Namespace) -> int:
     # `runs/*` also matches the logs and earlier reports that lie beside the runs.
-    paths = [path for path in arguments.runs if not os.path.isfile(path)] or arguments.runs
-    runs = [RunDirectory(path) for path in paths]
-    output = files.normalize(arguments.output)
+    directories = [path for path in arguments.runs if not os.path.isfile(path)] or arguments.runs
+    runs = [RunDirectory(path) for path in directories]
+    output = paths.normalize(arguments.output)
     # A slip such as `-o RUN/events.jsonl` must not cost the run.
     if not output.lower().endswith((".html", ".htm")) or os.path.isdir(output):
         return _refuse(f"The output must be a file whose name ends in .html. Received: {arguments.output}")
@@ -82,10 +83,10 @@ def _report(arguments: argparse.Namespace) -> int:
     except ModuleNotFoundError as error:
         return _refuse(f'The report needs {error.name}. Install the extra: pip install "stationkeep[report]"')
     content = page.render(runs).encode()
-    files.make_directory(os.path.dirname(output))
-    files.write(output, content)
+    DEFAULT_STORAGE.make_directory(os.path.dirname(output))
+    DEFAULT_STORAGE.write(output, content)
     message = f"Wrote {arguments.output}"
-    if strays := [path for path in arguments.runs if path not in paths]:
+    if strays := [path for path in arguments.runs if path not in directories]:
         message += f", leaving out files: {', '.join(strays)}"
     print(values.printable(message))
     return 0

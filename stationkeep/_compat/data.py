@@ -1,11 +1,16 @@
 """The inside of `tf.data` pipelines and iterators."""
 
+import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 _IGNORE_EXTERNAL_STATE, _FAIL_ON_EXTERNAL_STATE = 1, 2
+_READER = re.compile(r"ReadFile|MatchingFiles|(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset")
+_SETTINGS = ("batch_size", "drop_remainder", "count", "start", "step", "num_shards", "index", "block_length")
 
 
 def save_position(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
@@ -68,3 +73,77 @@ def is_endless(dataset: tf.data.Dataset) -> bool:
     # These stages hide the length of their input, but cannot end it.
     passes_on = stage_name(dataset) not in ("Take", "TakeWhile") and len(dataset._inputs()) == 1
     return passes_on and is_endless(dataset._inputs()[0])
+
+
+def stages_with_file_lists(dataset: tf.data.Dataset) -> Iterator[Any]:
+    """As `stages`, with the names of the files that a reader such as `TextLineDataset` hides."""
+    for stage in stages(dataset):
+        yield stage
+        if not stage._inputs() and isinstance(names := getattr(stage, "_filenames", None), tf.data.Dataset):
+            yield from stages_with_file_lists(names)
+
+
+def reads_files(stage: Any, ops: list[str]) -> bool:
+    return hasattr(stage, "_filenames") or any(_READER.match(op) for op in ops)
+
+
+def source_tensors(stage: Any) -> list[tf.Tensor]:
+    """The arrays or file names that a source holds."""
+    return list(filter(tf.is_tensor, [*getattr(stage, "_tensors", ()), getattr(stage, "_filenames", None)]))
+
+
+def stage_settings(stage: Any) -> dict[str, Any]:
+    """Those that decide which batches come."""
+    found: dict[str, Any] = {name: getattr(stage, f"_{name}", None) for name in _SETTINGS}
+    settings = {name: int(value) for name, value in found.items() if tf.is_tensor(value)}
+    return settings | ({"seed": [int(stage._seed), int(stage._seed2)]} if hasattr(stage, "_seed2") else {})
+
+
+def functions_of(stage: Any) -> tuple[list[str], list[tf.Tensor]]:
+    """The ops of a stage's functions, and their constants, with the contents of the tables that they look up."""
+    ops, constants = [], []
+    for function in (wrapper.function for wrapper in stage._functions()):
+        graph = function.graph.as_graph_def()
+        # The library's order follows its functions' names, which differ between processes.
+        bodies = sorted((f.node_def for f in graph.library.function), key=lambda body: [n.op for n in body])
+        nodes = [node for body in (graph.node, *bodies) for node in body]
+        ops += [node.op for node in nodes]
+        values = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
+        # An assertion's message names tensors, and those names are not stable either.
+        values = [value for value in values if not any(b":0" in text for text in value.string_val)]
+        constants += [tf.io.parse_tensor(value.SerializeToString(), value.dtype) for value in values]
+        lookups = sorted(
+            {(n.attr["Tin"].type, n.attr["Tout"].type) for n in nodes if n.op == "LookupTableFindV2"}
+        )
+        for captured in function.captured_inputs:
+            constants += _table_contents(captured, lookups) if captured.dtype == tf.resource else [captured]
+    return ops, constants
+
+
+def _table_contents(handle: tf.Tensor, dtypes: list[tuple[int, int]]) -> list[tf.Tensor]:
+    for key, value in dtypes:
+        with contextlib.suppress(tf.errors.OpError):  # It is a table of other types, or none at all.
+            keys, values = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key, Tvalues=value)
+            order = np.argsort(keys.numpy(), kind="stable")
+            return [tf.gather(keys, order), tf.gather(values, order)]
+    return []
+
+
+def first_pass(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """A copy that gives the order of the first pass. A shuffle counts its passes, and seeds each from the count.
+
+    Raises an `OpError` or a `ValueError` if the pipeline cannot be copied.
+    """
+    if not any(hasattr(stage, "_seed2") for stage in stages_with_file_lists(dataset)):
+        return dataset
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    graph = tf.compat.v1.GraphDef.FromString(
+        dataset._as_serialized_graph(external_state_policy=policy).numpy()
+    )
+    for node in graph.node:
+        if node.op in ("ShuffleDatasetV3", "RandomDatasetV2"):
+            node.input[-1] = "new_seed_generator"
+    graph.node.add(name="new_seed_generator", op="DummySeedGenerator")
+    with tf.device(dataset._variant_tensor.device):
+        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    return tf.data.experimental.from_variant(variant, dataset.element_spec)

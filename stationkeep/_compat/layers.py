@@ -36,6 +36,16 @@ def seed_variables(layer: Any) -> list[Any]:
     return [] if generator is None else [generator.state]
 
 
+def mask_of(prediction: Any) -> tf.Tensor | None:
+    """Which positions are not padding, where a layer such as `Embedding(mask_zero=True)` has said so."""
+    return getattr(prediction, "_keras_mask", None)
+
+
+def is_built_in(item: Any) -> bool:
+    """Whether its class is one of Keras's own."""
+    return type(item).__module__.partition(".")[0] in ("keras", "tf_keras")
+
+
 def per_replica_loss(loss: Any) -> Callable[..., tf.Tensor]:
     """Makes a Keras loss reduce over one replica's rows as it would without a strategy."""
     if keras_of(loss, "Loss") == "tf_keras":

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import re
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,9 @@ from stationkeep._compat.layers import keras_of
 from stationkeep._compat.variables import is_variable, plain
 
 GradsAndVars = Sequence[tuple[Any, Any]]
+# An optimizer's lists, under their names in a checkpoint too. Only Keras 3 has the second.
+BUILT_IN_AVERAGES, BUILT_FOR = "_model_variables_moving_average", "_trainable_variables"
+_BASE_CLASS = re.compile(r"(TF|_?Base)?Optimizer(V2)?")
 
 
 def _altered_view(optimizer: Any, **attributes: Any) -> Any:
@@ -162,6 +166,13 @@ class _Keras3(Family):
                 optimizer.build(variables)
 
     def apply_summed(self, optimizer: Any, grads_and_vars: GradsAndVars) -> None:
+        if keras_of(optimizer, "MultiOptimizer"):
+            groups = optimizer._var_to_optimizer_idx
+            for index, part in enumerate(optimizer.optimizers):
+                if own := [pair for pair in grads_and_vars if groups[optimizer._var_key(pair[1])] == index]:
+                    self.apply_summed(part, own)
+            optimizer._iterations.assign_add(1)
+            return
         quicker = quicker_methods(optimizer, self.base, [variable for _, variable in grads_and_vars])
         view = _altered_view(optimizer, _all_reduce_sum_gradients=list, loss_scale_factor=None, **quicker)
         view.apply_gradients(grads_and_vars)
@@ -190,6 +201,35 @@ def family_of(value: Any) -> Family | None:
     if keras_of(value, "_BaseOptimizer"):
         return TF_KERAS
     return KERAS3 if keras_of(value, "BaseOptimizer") else None
+
+
+def parts_of(optimizer: Any) -> list[Any]:
+    """The optimizers between which a `MultiOptimizer` has divided its variables; any other by itself."""
+    if not keras_of(optimizer, "MultiOptimizer"):
+        return [optimizer]
+    return [part for part in optimizer.optimizers if part.built or not optimizer.built]
+
+
+def class_name(optimizer: Any) -> str:
+    """That of the Keras optimizer which it is or derives from, or else its own."""
+    for cls in type(optimizer).__mro__:
+        if cls.__module__.partition(".")[0] in ("keras", "tf_keras") and not _BASE_CLASS.fullmatch(
+            cls.__name__
+        ):
+            return cls.__name__
+        if _BASE_CLASS.fullmatch(cls.__name__):
+            break
+    return type(optimizer).__name__
+
+
+def built_in_averages(optimizer: Any) -> list[Any]:
+    """What `use_ema=True` keeps."""
+    return [each for each in vars(optimizer).get(BUILT_IN_AVERAGES, ()) if each is not None]
+
+
+def takes_gradient_as_value(variable: Any) -> bool:
+    """A float8 layer passes its next scales back in place of gradients."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
 
 
 def built_variables(optimizer: Any) -> list[Any]:

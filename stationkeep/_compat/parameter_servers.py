@@ -6,8 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework.auto_control_deps_utils import get_read_only_resource_input_indices_graph
 from tensorflow.python.ops.handle_data_util import copy_handle_data
+
+from stationkeep._compat.variable_use import written_handles
 
 
 def count_workers(strategy: tf.distribute.ParameterServerStrategy) -> int:
@@ -35,9 +36,7 @@ def as_if_scheduled(strategy: tf.distribute.ParameterServerStrategy) -> Iterator
 
 def written_by(function: Any, variables: Sequence[tf.Variable]) -> list[tf.Variable]:
     """Those of `variables` that a concrete function may change."""
-    graph = function.graph
-    read_only = {id(graph.inputs[index]) for index in get_read_only_resource_input_indices_graph(graph)}
-    written = {id(outer) for outer, inner in graph.captures if id(inner) not in read_only}
+    written = set(map(id, written_handles(function)))
     return [variable for variable in variables if id(variable.handle) in written]
 
 

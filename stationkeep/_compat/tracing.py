@@ -1,13 +1,15 @@
 """The inside of `tf.function`: how it traces, and how it is called."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
+from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 
@@ -39,3 +41,18 @@ def direct_call(function: Any) -> Callable[[tf.Tensor], tf.Tensor]:
             return context.context().call_function(name, [argument, *captured], 1)[0]
 
     return call
+
+
+@contextlib.contextmanager
+def noting_shapes() -> Iterator[list[list[int | None]]]:
+    """Yields the shape of every tensor that this thread computes or traces inside."""
+    shapes: list[list[int | None]] = []
+
+    def note(op_type: str, inputs: Any, attrs: Any, outputs: Any, **_: Any) -> None:
+        shapes.extend(output.shape.as_list() for output in outputs or () if output.shape.rank)
+
+    op_callbacks.add_op_callback(note)
+    try:
+        yield shapes
+    finally:
+        op_callbacks.remove_op_callback(note)

@@ -10,14 +10,14 @@ from stationkeep import _checks
 from stationkeep.actions.base import Output
 from stationkeep.actions.exporting import ExportingAction, directory_argument
 from stationkeep.actions.run import Run
-from stationkeep.checkpoints import files
 from stationkeep.checkpoints.exports import Exports, finite_snapshot
 from stationkeep.checkpoints.graph import LiveGraph, Snapshot, read
 from stationkeep.checkpoints.ledger import Entry
 from stationkeep.checkpoints.lineage import Lineage
-from stationkeep.optimization.adapters import is_optimizer, showing
+from stationkeep.optimization.adapters import adapt, is_optimizer, showing
 from stationkeep.optimization.ema import ExponentialMovingAverage, shown_average
 from stationkeep.optimization.nesting import unwrap
+from stationkeep.storage import paths
 
 _DIRECTORY, _NAME = "ema_checkpoints", "average_weights"
 
@@ -35,8 +35,8 @@ class EMACheckpointing(ExportingAction):
 
     Args:
         export_dir: Where `ema_checkpoints/` goes. By default the run's `model_dir`.
-        optimizer: An `ExponentialMovingAverage`, this package's or Model Garden's, or a dict of optimizers with
-            at least one. By default the run's.
+        optimizer: An `ExponentialMovingAverage`, this package's or Model Garden's; one with `use_ema=True`; or
+            a dict with at least one of these. By default the run's.
         checkpoint: What to save. By default the run's model.
         max_to_keep: How many exports stay. None keeps all.
         average: The name of the average. By default the first.
@@ -46,7 +46,7 @@ class EMACheckpointing(ExportingAction):
 
     def __init__(
         self,
-        export_dir: files.PathLike | None = None,
+        export_dir: paths.PathLike | None = None,
         optimizer: Any = None,
         checkpoint: tf.train.Checkpoint | None = None,
         max_to_keep: int | None = 1,
@@ -58,7 +58,7 @@ class EMACheckpointing(ExportingAction):
                 f"`checkpoint` must be a `tf.train.Checkpoint`, such as one of `model=`. Received: {checkpoint!r}"
             )
         if export_dir is not None:
-            export_dir = files.normalize(directory_argument("export_dir", export_dir))
+            export_dir = paths.normalize(directory_argument("export_dir", export_dir))
             self._path = os.path.join(export_dir, _DIRECTORY)
         if max_to_keep is not None:
             max_to_keep = _checks.integer("max_to_keep", max_to_keep, minimum=1)
@@ -69,7 +69,11 @@ class EMACheckpointing(ExportingAction):
 
     def _emas_in(self, optimizer: Any) -> list[Any]:
         nestings = [unwrap(each) for each in tf.nest.flatten(optimizer) if is_optimizer(each)]
-        emas = [n.ema or n.core for n in nestings if n.ema is not None or _is_model_gardens(n.core)]
+        emas = [
+            n.ema or n.core
+            for n in nestings
+            if n.ema is not None or _is_model_gardens(n.core) or _uses_ema(n.core)
+        ]
         if not emas:
             raise ValueError(
                 "Optimizer has to be instance of `optimization.ExponentialMovingAverage` for "
@@ -124,7 +128,15 @@ class EMACheckpointing(ExportingAction):
             snapshot, name = graph.snapshot(), next(map(shown_average, ours), None)
         for ema in filter(_is_model_gardens, self._emas):
             snapshot |= _model_gardens_averages(ema, graph)
+        for optimizer in (ema for ema in self._emas if ema not in ours and _uses_ema(ema)):
+            keys = {id(value.variable): value.keys[0] for value in graph.weights()}
+            pairs = adapt(optimizer).built_in_pairs([value.variable for value in graph.weights()])
+            snapshot |= {keys[id(weight)]: read(average) for average, weight in pairs if id(weight) in keys}
         return finite_snapshot(graph, snapshot), name or "average"
+
+
+def _uses_ema(optimizer: Any) -> bool:
+    return any(getattr(part.optimizer, "use_ema", False) for part in adapt(optimizer).parts())
 
 
 def _is_model_gardens(optimizer: Any) -> bool:

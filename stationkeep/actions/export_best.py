@@ -9,7 +9,6 @@ from stationkeep.actions.base import Output
 from stationkeep.actions.exporting import ExportingAction, directory_argument, is_absolute
 from stationkeep.actions.run import Run
 from stationkeep.actions.scoring import Criterion
-from stationkeep.checkpoints import files
 from stationkeep.checkpoints.exports import Exports, finite_snapshot
 from stationkeep.checkpoints.graph import LiveGraph
 from stationkeep.checkpoints.ledger import Entry
@@ -17,6 +16,7 @@ from stationkeep.checkpoints.lineage import best_last
 from stationkeep.checkpoints.weights import BEST
 from stationkeep.optimization.adapters import emas_in, showing
 from stationkeep.optimization.ema import shown_average
+from stationkeep.storage import paths
 
 
 class ExportBest(ExportingAction):
@@ -50,7 +50,7 @@ class ExportBest(ExportingAction):
         mode: str,
         begin_step: int = 0,
         *,
-        directory: files.PathLike = BEST,
+        directory: paths.PathLike = BEST,
         among: evaluate_averages.Names | None = None,
     ) -> None:
         self.among = None if among is None else evaluate_averages.checked_names("among", among)
@@ -61,7 +61,7 @@ class ExportBest(ExportingAction):
 
     def build(self, run: Run) -> None:
         path = self._directory
-        self._path = files.normalize(path if is_absolute(path) else os.path.join(self._model_dir(run), path))
+        self._path = paths.normalize(path if is_absolute(path) else os.path.join(self._model_dir(run), path))
         self._checkpoint = self._checkpoint_of(run)
         self._contest = evaluate_averages.Contest(run, self._criterion, self.among)
 

@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep.checkpoints import files
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE
 
 
 class ExportFileManager:
@@ -30,13 +31,13 @@ class ExportFileManager:
 
     def __init__(
         self,
-        base_name: files.PathLike,
+        base_name: paths.PathLike,
         max_to_keep: int = 5,
         next_id_fn: Callable[[], int] | None = None,
         subdirectory: str | None = None,
     ) -> None:
         # Object stores take a doubled slash literally.
-        self._base_name = re.sub(r"(?<=[^:/])//+", "/", files.normalize(base_name))
+        self._base_name = re.sub(r"(?<=[^:/])//+", "/", paths.normalize(base_name))
         self._max_to_keep = _checks.integer("max_to_keep", max(max_to_keep, 0), minimum=0)
         if not (next_id_fn is None or callable(next_id_fn)):
             raise TypeError(f"`next_id_fn` must be a function that returns an id. Received: {next_id_fn!r}")
@@ -49,7 +50,7 @@ class ExportFileManager:
     @property
     def managed_files(self) -> list[str]:
         """The exports that exist, from the lowest id to the highest."""
-        return [path for path in map(self._path, self._existing_ids()) if files.exists(path)]
+        return [path for path in map(self._path, self._existing_ids()) if DEFAULT_STORAGE.exists(path)]
 
     def next_name(self) -> str:
         """Returns the path for a new export."""
@@ -65,14 +66,16 @@ class ExportFileManager:
     def clean_up(self) -> None:
         """Deletes all but the `max_to_keep` exports with the highest ids."""
         for path in self.managed_files[: -self._max_to_keep] if self._max_to_keep else ():
-            files.remove(path)
+            DEFAULT_STORAGE.remove_tree(path)
 
     def _path(self, export_id: str) -> str:
         return f"{self._base_name}-{export_id}{self._suffix}"
 
     def _existing_ids(self) -> list[str]:
         directory, stem = os.path.split(f"{self._base_name}-")
-        endings = [name.removeprefix(stem) for name in files.names_in(directory) if name.startswith(stem)]
+        endings = [
+            name.removeprefix(stem) for name in DEFAULT_STORAGE.names_in(directory) if name.startswith(stem)
+        ]
         return sorted(filter(str.isdecimal, endings), key=int)
 
     def _count_up(self) -> int:
@@ -109,7 +112,7 @@ class ExportSavedModel:
 
     def __call__(self, _: Any) -> None:
         target = os.fspath(self.file_manager.next_name())
-        if files.is_local(target):
+        if paths.is_local(target):
             self._save_then_rename(target)
         else:  # An object store renames a directory by copying it, file by file.
             self._save(target)
@@ -119,25 +122,25 @@ class ExportSavedModel:
         tf.saved_model.save(self.model, directory, self.signatures, self.options)
 
     def _save_then_rename(self, target: str) -> None:
-        parent, name = os.path.split(files.normalize(target))
+        parent, name = os.path.split(paths.normalize(target))
         # The name has no id in it, so the next export clears away what a killed one left.
-        draft = os.path.join(parent, f".{name.rstrip(string.digits)}partial")
-        files.remove(draft)
+        draft = paths.draft_of(os.path.join(parent, name.rstrip(string.digits)))
+        DEFAULT_STORAGE.remove_tree(draft)
         try:
             self._save(draft)
             _publish(draft, os.path.join(parent, name))
         finally:
-            files.remove(draft)
+            DEFAULT_STORAGE.remove_tree(draft)
 
 
 def _publish(draft: str, target: str) -> None:
-    if not files.exists(target):
-        files.move(draft, target)
+    if not DEFAULT_STORAGE.exists(target):
+        DEFAULT_STORAGE.move(draft, target)
         return
     # An id was used again. Other files there stay. The graph goes first and comes back last, so that a
     # mixture of two exports cannot be loaded.
     graph = tf.saved_model.SAVED_MODEL_FILENAME_PB
-    files.remove(os.path.join(target, graph))
-    for name in sorted(files.names_in(draft), key=lambda name: name == graph):
-        files.remove(os.path.join(target, name))
-        files.move(os.path.join(draft, name), os.path.join(target, name))
+    DEFAULT_STORAGE.remove_tree(os.path.join(target, graph))
+    for name in sorted(DEFAULT_STORAGE.names_in(draft), key=lambda name: name == graph):
+        DEFAULT_STORAGE.remove_tree(os.path.join(target, name))
+        DEFAULT_STORAGE.move(os.path.join(draft, name), os.path.join(target, name))

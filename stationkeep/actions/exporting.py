@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from stationkeep.actions.base import Action
 from stationkeep.actions.run import Run
-from stationkeep.checkpoints import files
 from stationkeep.checkpoints.exports import Exports, NotExported
 from stationkeep.checkpoints.graph import Snapshot
 from stationkeep.checkpoints.lineage import Lineage
+from stationkeep.storage import paths
 
 # The directories that the actions of each open run write to.
 _CLAIMED: weakref.WeakKeyDictionary[Run, set[str]] = weakref.WeakKeyDictionary()
@@ -97,4 +97,4 @@ def directory_argument(name: str, value: Any) -> str:
 
 
 def is_absolute(path: str) -> bool:
-    return os.path.isabs(path) or not files.is_local(path)
+    return os.path.isabs(path) or not paths.is_local(path)

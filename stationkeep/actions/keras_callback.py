@@ -10,7 +10,7 @@ from stationkeep.actions.base import Action, Output
 from stationkeep.actions.callback_memory import CallbackMemory
 from stationkeep.actions.run import Run
 from stationkeep.checkpoints.graph import read
-from stationkeep.optimization.adapters import adapters_in
+from stationkeep.optimization.adapters import rate_holders_in
 from stationkeep.reporting import values
 
 _KERAS_NAMES = {"training_loss": "loss", "validation_loss": "loss"}
@@ -83,7 +83,7 @@ class KerasCallback(Action):
         callback, state = self.callback, self.state
         if keras_of(callback, "CSVLogger"):
             callback.append = True  # It would erase the earlier epochs.
-        rates = [adapter.learning_rate_variable for adapter in adapters_in(run.optimizer)]
+        rates = [adapter.learning_rate_variable for adapter in rate_holders_in(run.optimizer)]
         kept = [(v, read(plain(v))) for v in state["variables"].values()]
         kept += [(rate, read(rate)) for rate in rates if rate is not None]
         callback.on_train_begin({})

@@ -99,6 +99,10 @@ class MagnitudePruning(Action):
             for item, weight in zip(items, weights, strict=True)
         }
         self._adapters = adapters_in(run.optimizer)
+        # An optimizer with `use_ema=True` has averaged a weight before it can be masked.
+        self._built_in = {
+            id(w): [average] for adapter in self._adapters for average, w in adapter.built_in_pairs()
+        }
         # There a worker can average a weight that another has updated and not masked yet.
         self._is_asynchronous = isinstance(
             tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy
@@ -130,7 +134,7 @@ class MagnitudePruning(Action):
 
     def after_update(self, step: tf.Tensor) -> None:
         for mask in self._masks.values():
-            mask.apply()
+            mask.apply(self._built_in.get(id(mask.weight), ()))
 
     def __call__(self, output: Output) -> None:
         if self.run.phase == "train":
@@ -154,4 +158,5 @@ class MagnitudePruning(Action):
         self._pruned = sum(prune(group, self._pattern, sparsity, self._averages_of) for group in groups)
 
     def _averages_of(self, weight: tf.Variable) -> list[tf.Variable]:
-        return [average for adapter in self._adapters for average in adapter.averages_of(weight)]
+        wrapped = [average for adapter in self._adapters for average in adapter.averages_of(weight)]
+        return wrapped + self._built_in.get(id(weight), [])

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from stationkeep import _checks
-from stationkeep.checkpoints import files
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE
 
 
 class NewBestMetric:
@@ -31,7 +32,7 @@ class NewBestMetric:
         self,
         metric: str | Callable[[dict[str, Any]], Any],
         higher_is_better: bool = True,
-        filename: files.PathLike | None = None,
+        filename: paths.PathLike | None = None,
         write_metric: bool = True,
     ) -> None:
         self.metric = metric
@@ -96,10 +97,10 @@ class JSONPersistedValue:
     3
     """
 
-    def __init__(self, initial_value: Any, filename: files.PathLike | None, write_value: bool = True) -> None:
-        path = None if filename is None else files.normalize(filename)
+    def __init__(self, initial_value: Any, filename: paths.PathLike | None, write_value: bool = True) -> None:
+        path = None if filename is None else paths.normalize(filename)
         self._target = path if write_value else None
-        self._value = _load(path) if path and files.exists(path) else None
+        self._value = _load(path) if path and DEFAULT_STORAGE.exists(path) else None
         if self._value is None:
             self.write(initial_value)
 
@@ -111,8 +112,8 @@ class JSONPersistedValue:
         """Replaces the value. If that fails, the old one stays, in memory and in the file."""
         if self._target is not None:
             content = json.dumps(value, default=self._to_json).encode()
-            files.make_directory(os.path.dirname(self._target))
-            files.write(self._target, content)
+            DEFAULT_STORAGE.make_directory(os.path.dirname(self._target))
+            DEFAULT_STORAGE.write(self._target, content)
         self._value = value
 
     def _to_json(self, value: Any) -> Any:
@@ -122,7 +123,7 @@ class JSONPersistedValue:
 
 
 def _load(path: str) -> Any:
-    content = files.read(path)
+    content = DEFAULT_STORAGE.read(path)
     try:
         text = content.decode(json.detect_encoding(content))
         return json.loads(text) if text.strip() else None

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stationkeep.checkpoints import files
 from stationkeep.reporting.summary_manager import SummaryManager
+from stationkeep.storage import paths
 
 
 class PruningAction:
@@ -25,8 +25,8 @@ class PruningAction:
         optimizer: Its `iterations` is the summaries' step.
     """
 
-    def __init__(self, export_dir: files.PathLike, model: Any, optimizer: Any) -> None:
-        self._directory = os.path.join(files.normalize(export_dir), "metrics")
+    def __init__(self, export_dir: paths.PathLike, model: Any, optimizer: Any) -> None:
+        self._directory = os.path.join(paths.normalize(export_dir), "metrics")
         self._optimizer = optimizer
         self._summaries: SummaryManager | None = None
         # Wrappers are known by their attributes: importing their package switches the process to tf_keras.

@@ -9,7 +9,7 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep.actions.base import Action, Output
 from stationkeep.actions.run import SKIP_LIMIT, Run
-from stationkeep.optimization.adapters import Adapter, adapters_in
+from stationkeep.optimization.adapters import Adapter, rate_holders_in
 
 # The loops that a loss is compared with, and how many of them it takes to judge a spike.
 _RECENT_LOOPS, _FEWEST_LOOPS = 32, 5
@@ -72,7 +72,7 @@ class Recovery(Action):
             raise ValueError(
                 "`learning_rate_factor` needs the runner or the checkpoint to have an `optimizer`."
             )
-        self._adapters = adapters_in(run.optimizer)
+        self._adapters = rate_holders_in(run.optimizer)
         self._schedule_scale = tf.Variable(1.0, trainable=False, name="learning_rate_scale")
         for adapter in self._adapters:
             if self.learning_rate_factor != 1 and adapter.learning_rate_variable is None:

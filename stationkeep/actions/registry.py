@@ -19,6 +19,7 @@ from stationkeep.checkpoints.extras import Extras
 _FIRST_STATE = "_state_before_any_run"
 PHASES = ("train", "eval")
 ActionFn = Callable[[Output], Any]
+_Saved = tuple[Any, state.Tensors]
 
 
 @dataclasses.dataclass
@@ -46,12 +47,26 @@ def _within(action: ActionFn, name: str) -> Iterator[tuple[str, Action]]:
 class Registry:
     def __init__(self) -> None:
         self.registrations: list[Registration] = []
-        self._initial: dict[int, tuple[Any, state.Tensors]] = {}
+        # Each built action's first state. It holds on to the action, so that no other gets its id.
+        self._built: dict[int, tuple[Action, _Saved]] = {}
+        # By name, the state of actions that have left, or that a checkpoint has and the run has not added yet.
+        self._unclaimed: dict[str, _Saved] = {}
+        # Whether checkpoints pass that state on.
+        self.keeps_unclaimed = False
+        # The actions between their `begin` and their `end`; None outside a run.
+        self._open: list[Action] | None = None
         self._groups: dict[tuple[str, bool], list[Registration]] = {}
         self._with_hook: dict[str, list[Action]] = {}
         self.stateful: dict[str, Action] = {}
 
     def add(
+        self, action: ActionFn, *, on: Any = None, when: When = None, name: str | None = None
+    ) -> Registration:
+        added = self.registration(action, on=on, when=when, name=name)
+        self.replace([*self.registrations, added])
+        return added
+
+    def registration(
         self, action: ActionFn, *, on: Any = None, when: When = None, name: str | None = None
     ) -> Registration:
         if not callable(action) or isinstance(action, type):
@@ -74,9 +89,7 @@ class Registry:
             when = _own_trigger(action)
         default_name = getattr(action, "__name__", type(action).__name__)
         guard = any(nested.guard for nested in inner)
-        added = Registration(action, phases, Cadence(when), guard, name or default_name, name is not None)
-        self.replace([*self.registrations, added])
-        return added
+        return Registration(action, phases, Cadence(when), guard, name or default_name, name is not None)
 
     def replace(self, registrations: list[Registration]) -> None:
         self.registrations = registrations
@@ -94,6 +107,9 @@ class Registry:
             taken.add(name)
             for path, action in _within(registration.action, name):
                 named.setdefault(id(action), (path, action))
+        for name, action in self.stateful.items():
+            if id(action) in self._built and id(action) not in named:
+                self._unclaimed[name] = self._encode(name, action)
         self.stateful, self._with_hook = dict(named.values()), {}
 
     def group(self, phase: str, *, guards: bool) -> list[Registration]:
@@ -109,15 +125,30 @@ class Registry:
         return min((due for due in steps if due is not None), default=None)
 
     def build(self, run: Run) -> None:
-        """Builds the actions that are new."""
+        """Builds the actions that are new, with any state that waits under their names. In a run, they begin."""
         for name, action in self.stateful.items():
             action.run = run
-            if id(action) not in self._initial:
+            if id(action) not in self._built:
                 if "state" not in vars(action):  # One in the class's body would be shared by all instances.
                     action.state = copy.deepcopy(action.state)
                 self._reset_if_used(name, action)
                 action.build(run)
-                self._initial[id(action)] = self._encode(name, action)
+                self._built[id(action)] = action, self._encode(name, action)
+                if self.keeps_unclaimed and name in self._unclaimed:
+                    self._load(action, self._unclaimed.pop(name))
+        if self._open is not None:
+            self._begin(run)
+
+    def _begin(self, run: Run) -> None:
+        assert self._open is not None
+        present, begun = set(map(id, self.stateful.values())), set(map(id, self._open))
+        gone = [action for action in self._open if id(action) not in present]
+        new = [action for action in self.stateful.values() if id(action) not in begun]
+        self._open = [action for action in self._open if id(action) in present] + new
+        for action in reversed(gone):
+            action.end("completed")
+        for action in new:
+            action.begin(run)
 
     def _reset_if_used(self, name: str, action: Action) -> None:
         """An action that another run has used starts this one as it started that."""
@@ -130,42 +161,51 @@ class Registry:
     @contextlib.contextmanager
     def begun(self, run: Run, outcome: Callable[[], str]) -> Iterator[None]:
         """Calls each `begin`, and each `end` whatever happens, even if another `end` raises."""
-        with contextlib.ExitStack() as ends:
-            for action in self.stateful.values():
+
+        def end_all(*error: Any) -> None:
+            actions, self._open = self._open or [], None
+            ends = contextlib.ExitStack()
+            for action in actions:
                 ends.push(_ending(action, outcome))
+            ends.__exit__(*error)
+
+        with contextlib.ExitStack() as stack:
+            stack.push(end_all)
             for registration in self.registrations:
                 registration.cadence.start()
-            for action in self.stateful.values():
-                action.begin(run)
+            self._open = []
+            self._begin(run)
             yield
 
     @staticmethod
-    def _encode(name: str, action: Action) -> tuple[Any, state.Tensors]:
+    def _encode(name: str, action: Action) -> _Saved:
         if not isinstance(action.state, dict):
             raise TypeError(f"The `state` of {name} must be a dict. Received: {action.state!r}")
         tensors: state.Tensors = {}
         return state.encode(action.state, f"{name}.state", tensors), tensors
 
-    @staticmethod
-    def _load(action: Action, *layers: tuple[Any, state.Tensors]) -> None:
-        """Sets the state from each layer in turn, so that a key which a later one lacks keeps a value."""
+    def _load(self, action: Action, *layers: _Saved) -> None:
+        """Sets the state to its first, then from each layer, so that a key which a later one lacks keeps a value."""
         loaded: dict[str, Any] = {}
-        for saved, tensors in layers:
+        for saved, tensors in (self._built[id(action)][1], *layers):
             loaded |= state.decode(saved, {**loaded, **action.state}, tensors)
         action.state.clear()
         action.state.update(loaded)
 
     def capture(self, extras: Extras) -> None:
-        extras.values["actions"] = {}
-        for name, action in self.stateful.items():
-            extras.values["actions"][name], tensors = self._encode(name, action)
+        states = dict(self._unclaimed) if self.keeps_unclaimed else {}
+        states |= {name: self._encode(name, action) for name, action in self.stateful.items()}
+        extras.values["actions"] = {name: saved for name, (saved, _) in states.items()}
+        for _, tensors in states.values():
             extras.tensors.update(tensors)
 
     def reinstate(self, extras: Extras) -> None:
-        saved = extras.values.get("actions", {})
+        self._unclaimed = {
+            name: (saved, {key: t for key, t in extras.tensors.items() if key.startswith(f"{name}.state")})
+            for name, saved in extras.values.get("actions", {}).items()
+        }
         for name, action in self.stateful.items():
-            layers = [(saved[name], extras.tensors)] if name in saved else []
-            self._load(action, self._initial[id(action)], *layers)
+            self._load(action, *filter(None, [self._unclaimed.pop(name, None)]))
 
     def lasting(self) -> dict[str, Any]:
         """The state that a rollback leaves alone, as JSON."""
@@ -176,10 +216,12 @@ class Registry:
         }
 
     def keep(self, lasting: dict[str, Any]) -> None:
-        for name, action in self.stateful.items():
-            if name in lasting:
-                tensors = {key: _from_text(*text) for key, text in lasting[name]["tensors"].items()}
-                self._load(action, self._initial[id(action)], (lasting[name]["state"], tensors))
+        for name, kept in lasting.items():
+            saved = kept["state"], {key: _from_text(*text) for key, text in kept["tensors"].items()}
+            if name in self.stateful:
+                self._load(self.stateful[name], saved)
+            else:
+                self._unclaimed[name] = saved
 
 
 def _own_trigger(action: Action) -> When:

@@ -2,17 +2,30 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+import re
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from stationkeep._compat.variables import HOST
-from stationkeep.checkpoints import files
+from stationkeep.storage import errors
+from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
+T = TypeVar("T")
 # A tensor's key, or its key and slice specification where it is part of a sharded variable.
 Key = str | tuple[str, str]
 _BYTES_PER_READ = 32 << 20
+_FILE = re.compile(r"(?P<name>.+)\.(index|data-\d{5}-of-\d{5})")
+_SIGNS_OF_DAMAGE = (
+    tf.errors.DataLossError,
+    tf.errors.InternalError,
+    tf.errors.InvalidArgumentError,
+    tf.errors.NotFoundError,
+    tf.errors.OutOfRangeError,
+)
 
 
 class Damaged(Exception):
@@ -27,6 +40,15 @@ def write(prefix: str, tensors: Mapping[Key, tf.Tensor]) -> None:
         )
 
 
+def files_in(directory: str, storage: Storage) -> dict[str, list[str]]:
+    """The file names of each bundle in `directory`, by the bundle's name. An index comes after its data."""
+    found: dict[str, list[str]] = {}
+    for file in storage.names_in(directory):
+        if match := _FILE.fullmatch(file):
+            found.setdefault(match["name"], []).append(file)
+    return found
+
+
 def is_finite(tensor: tf.Tensor) -> bool:
     if not tensor.dtype.is_floating:
         return True
@@ -38,27 +60,58 @@ def is_finite(tensor: tf.Tensor) -> bool:
     return bool(tf.reduce_all(tf.math.is_finite(tensor)))
 
 
-class Bundle:
-    """Reads the files at one prefix. Whatever is wrong with them is raised as `Damaged`."""
+def _parsed(index: bytes, prefix: str) -> tuple[dict[str, list[int]], dict[str, tf.DType]]:
+    """TensorFlow's reader reports an outage as it does damage, so it is given a copy in memory."""
+    copy = f"ram://stationkeep-index-{uuid.uuid4().hex}"
+    with tf.io.gfile.GFile(f"{copy}.index", "wb") as file:
+        file.write(index)
+    try:
+        reader = tf.compat.v1.train.NewCheckpointReader(copy)
+        return reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+    except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
+        raise Damaged(
+            f"its index file cannot be read ({errors.cause_of(error).replace(copy, prefix)})"
+        ) from error
+    finally:
+        tf.io.gfile.remove(f"{copy}.index")
 
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
-        if not files.exists(f"{prefix}.index"):
+
+class Bundle:
+    """Reads the files at one prefix. What is wrong with them is `Damaged`; a failing storage never is.
+
+    Attributes:
+        fingerprint: Identifies the content, since the index holds each tensor's checksum.
+    """
+
+    def __init__(self, prefix: str, storage: Storage = DEFAULT_STORAGE) -> None:
+        self.prefix, self._storage = prefix, storage
+        index = self._read_index()
+        self.fingerprint = hashlib.sha256(index).hexdigest()
+        self.shapes, self.dtypes = storage.retrying(prefix, lambda: _parsed(index, prefix))
+
+    def _read_index(self) -> bytes:
+        index = self._storage.read_if_present(f"{self.prefix}.index")
+        if index is None:
             raise Damaged("its index file is missing")
-        try:
-            # Not `tf.train.load_checkpoint`, which takes a prefix on ram:// for a directory.
-            reader = tf.compat.v1.train.NewCheckpointReader(prefix)
-            self.shapes: dict[str, list[int]] = reader.get_variable_to_shape_map()
-            self.dtypes: dict[str, tf.DType] = reader.get_variable_to_dtype_map()
-        except tf.errors.PermissionDeniedError:
-            raise
-        except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
-            raise Damaged(f"its index file cannot be read ({_first_line(error)})") from error
+        return index
+
+    def reading(self, operation: Callable[[], T]) -> T:
+        """Runs one of TensorFlow's reads of these files, with retries."""
+
+        def attempt() -> T:
+            try:
+                return operation()
+            except _SIGNS_OF_DAMAGE as error:
+                if errors.is_transient(error):
+                    raise
+            # Its ops take a failed listing for a missing file. Only a failure while the storage answers counts.
+            self._read_index()
+            return operation()
+
+        return self._storage.retrying(self.prefix, attempt)
 
     def read(self, keys: list[str]) -> list[tf.Tensor]:
-        if not keys:
-            return []
-        try:
+        def restore() -> list[tf.Tensor]:
             with tf.device(HOST):
                 return tf.raw_ops.RestoreV2(
                     prefix=self.prefix,
@@ -66,10 +119,11 @@ class Bundle:
                     shape_and_slices=[""] * len(keys),
                     dtypes=[self.dtypes[key] for key in keys],
                 )
-        except (tf.errors.PermissionDeniedError, tf.errors.ResourceExhaustedError):
-            raise  # These say nothing about the files.
-        except tf.errors.OpError as error:
-            raise Damaged(f"its data cannot be read ({_first_line(error)})") from error
+
+        try:
+            return self.reading(restore) if keys else []
+        except _SIGNS_OF_DAMAGE as error:
+            raise Damaged(f"its data cannot be read ({errors.cause_of(error)})") from error
 
     def items(self) -> Iterator[tuple[str, tf.Tensor]]:
         """Every tensor, a few at a time, so that reading needs little memory."""
@@ -86,12 +140,3 @@ class Bundle:
         """Reads every tensor, which checks its checksum."""
         for _ in self.items():
             pass
-
-    def fingerprint(self) -> str:
-        """Identifies the content, since the index holds each tensor's checksum."""
-        return hashlib.sha256(files.read(f"{self.prefix}.index")).hexdigest()
-
-
-def _first_line(error: Exception) -> str:
-    text = str(getattr(error, "message", error)).rpartition("}} ")[2]
-    return text.partition("\n")[0].partition(" [Op:")[0]

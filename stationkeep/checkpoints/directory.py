@@ -1,91 +1,99 @@
-"""A directory of checkpoints that stays whole wherever its writer is killed."""
+"""A directory of checkpoints that stays whole wherever its writer is killed, or its storage fails."""
 
 import contextlib
 import dataclasses
 import os
 import re
-import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-import filelock
 import tensorflow as tf
 
-from stationkeep.checkpoints import bundles, files
-from stationkeep.checkpoints.ledger import Entry, Ledger, UnreadableLedger, ledger_path
+from stationkeep.checkpoints import bundles, foreign, state_file
+from stationkeep.checkpoints.ledger import START, Entry, Ledger, UnreadableLedger, ledger_path, step_in
+from stationkeep.storage import lock, paths
+from stationkeep.storage.errors import Unreachable
+from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
-_BUNDLE_FILE = re.compile(r"(?P<name>.+)\.(index|data-\d{5}-of-\d{5})")
-# What TensorFlow and `files.write` leave behind when they are killed.
-_LITTER = re.compile(r"checkpoint\.tmp.*|.+-\d+(_temp.*|\.(index|data-\d{5}-of-\d{5})\.tempstate\d+)")
 # Long enough to outlast a reader that only looks whether the lock is held.
 _LOCK_SECONDS = 0.5
+# The files of each bundle in one folder.
+_Listing = dict[str, list[str]]
 
 
 class CheckpointDirectory:
-    """Lists, publishes and deletes checkpoints. Only the holder of `lock()` may change anything."""
+    """Lists, publishes and deletes checkpoints. Only the holder of `lock()` may change anything.
 
-    def __init__(self, path: files.PathLike, name: str = "ckpt") -> None:
-        self.path = files.normalize(path)
+    Args:
+        name: What the checkpoints' names start with.
+        managed: A `tf.train.CheckpointManager` may have kept this directory. What it listed is then rotated as
+            it would have been, and a checkpoint need not hold `global_step` to count.
+    """
+
+    def __init__(
+        self,
+        path: paths.PathLike,
+        name: str = "ckpt",
+        storage: Storage = DEFAULT_STORAGE,
+        *,
+        managed: bool = True,
+    ) -> None:
+        self.path = paths.normalize(path)
         if found := re.search(r"[*?\[]", self.path):
             raise ValueError(
                 f"TensorFlow reads the {found.group()!r} in {self.path!r} as a glob pattern, so it could not "
                 "restore checkpoints from there. Rename the directory, or use a symlink with a plain name."
             )
-        self.name = name
-        self._private = os.path.join(self.path, files.PRIVATE)
-        self._staging = os.path.join(self.path, files.STAGING)
-        self._shelf = os.path.join(self.path, files.SHELF)
-        self._extras = os.path.join(self._private, "extras")
+        self.name, self.storage, self._managed = name, storage, managed
+        self._staging, self._shelf, self._extras = (
+            os.path.join(self.path, folder) for folder in (paths.STAGING, paths.SHELF, paths.EXTRAS)
+        )
         self.ledger = Ledger()
         # Whether the last `lock()` found that somebody else had saved since this object last looked.
         self.was_overtaken = False
+        # None unless the lock is held.
+        self._check_lock: Callable[[], None] | None = None
+        # A commit failed on the way, so the disk may hold the ledger before it or after it.
+        self._is_unsettled = False
         self.refresh()
 
     def refresh(self) -> None:
-        """Reads the ledger, and adds the checkpoints that other programs wrote."""
-        self._seen = self._signature()
+        """Reads the ledger, and adds the run's checkpoints that other programs wrote."""
+        if self._check_lock:
+            self.finish_commit()
+        visible, content = self._signature()
         try:
-            ledger = Ledger.read(self.path)
+            ledger = Ledger.parse(content, self.path)
         except UnreadableLedger as error:
             warnings.warn(f"{error}. Going by the checkpoint files alone.", stacklevel=2)
             ledger = Ledger()
-        present = _bundles_in(self.path).keys()
-        ledger.entries += self._foreign_entries(ledger, set(present))
+        shelved = self._list(self._shelf)
+        foreign.adopt(ledger, self.path, self.name, set(visible), self.storage, managed=self._managed)
         # A checkpoint with no files at all is a loss only if it is newer than all that remain.
-        remaining = present | _bundles_in(self._shelf).keys() | {ledger.publishing}
+        remaining = {*visible, *shelved, ledger.publishing}
         newest = max((i for i, entry in enumerate(ledger.entries) if entry.name in remaining), default=-1)
         ledger.entries = [e for i, e in enumerate(ledger.entries) if i > newest or e.name in remaining]
-        self.ledger = ledger
+        if (
+            ledger.publishing
+            and not self._check_lock
+            and not _has_index(visible | shelved, ledger.publishing)
+        ):
+            # Until a writer has moved it into place, a reader sees the directory as it was before.
+            ledger.entries = [
+                *(Entry(name, step_in(name), 0.0) for name in ledger.discarded if _has_index(visible, name)),
+                *(entry for entry in ledger.entries if entry.name != ledger.publishing),
+            ]
+        self.ledger, self._seen, self._listings = ledger, (visible, content), (visible, shelved)
 
-    def _signature(self) -> object:
-        ledger = ledger_path(self.path)
-        return _bundles_in(self.path), files.read(ledger) if files.exists(ledger) else None
+    def _list(self, folder: str) -> _Listing:
+        return bundles.files_in(folder, self.storage)
+
+    def _signature(self) -> tuple[_Listing, bytes | None]:
+        return self._list(self.path), self.storage.read_if_present(ledger_path(self.path))
 
     def changed_on_disk(self) -> bool:
         """Whether somebody else has written since this object last looked or wrote."""
         return self._signature() != self._seen
-
-    def _foreign_entries(self, ledger: Ledger, present: set[str]) -> list[Entry]:
-        try:
-            state = tf.train.get_checkpoint_state(self.path)
-        except ValueError:  # An empty file, or one that is not text.
-            state = None
-        listed = [*state.all_model_checkpoint_paths, state.model_checkpoint_path] if state else []
-        order = {os.path.basename(path): rank for rank, path in enumerate(listed)}
-        times = dict(zip(order, state.all_model_checkpoint_timestamps if state else (), strict=False))
-        names = {name for name in present if re.fullmatch(rf"{re.escape(self.name)}-\d+", name)} | set(order)
-        names -= {entry.name for entry in ledger.entries} | set(ledger.discarded)
-        if state and not ledger.last_preserved:
-            ledger.last_preserved = state.last_preserved_timestamp
-        # An unlisted checkpoint was kept on purpose, or its writer died before listing it.
-        newest_listed = _number(listed[-1]) if listed else -1
-        ranks = {
-            name: order.get(name, -1 if _number(name) < newest_listed else len(listed)) for name in names
-        }
-        return [
-            Entry(name, _number(name), times.get(name, time.time()), preserved=ranks[name] < 0)
-            for name in sorted(names, key=lambda name: (ranks[name], _number(name)))
-        ]
 
     @property
     def entries(self) -> list[Entry]:
@@ -97,147 +105,154 @@ class CheckpointDirectory:
         return [entry for entry in self.entries if not (entry.shelved or entry.preserved or entry.damaged)]
 
     def prefix(self, entry: Entry) -> str:
-        """Where a checkpoint's files are, which after a kill may not yet be where the ledger says."""
-        usual, other = (self._shelf, self.path) if entry.shelved else (self.path, self._shelf)
-        moved = files.exists(os.path.join(other, f"{entry.name}.index"))
-        return os.path.join(other if moved else usual, entry.name)
+        """Where a checkpoint's files were last seen, which after a kill may not be where the ledger says."""
+        has_moved = entry.name != START and _has_index(self._listings[not entry.shelved], entry.name)
+        return os.path.join(self._shelf if entry.shelved != has_moved else self.path, entry.name)
 
     def extras_prefix(self, entry: Entry, part: str) -> str:
         return os.path.join(self._extras, f"{part}.{entry.name}")
 
+    def free_name(self, name: str) -> str:
+        """`name`, with zeros before its number if somebody else's files have that name."""
+        ours = {entry.name for entry in self.entries if not entry.foreign}
+        taken = self._list(self.path).keys() - ours - set(self.ledger.discarded)
+        while name != START and name in taken:
+            name = "-0".join(name.rsplit("-", 1))
+        return name
+
     @contextlib.contextmanager
     def lock(self, seconds: float = _LOCK_SECONDS) -> Iterator[None]:
         """Makes this the only writer, and finishes what the last one left. A dead writer holds nothing."""
-        known = self.ledger
-        self.refresh()  # A newer format is refused before anything is touched.
-        files.make_directory(self._private)
-        with contextlib.ExitStack() as stack:
-            if files.is_local(self.path):
-                try:
-                    stack.enter_context(
-                        filelock.FileLock(os.path.join(self.path, files.LOCK), timeout=seconds)
-                    )
-                except filelock.Timeout:
-                    raise RuntimeError(
-                        f"Another run is writing to {self.path} and holds its lock. Wait for it to end, or "
-                        "use another directory."
-                    ) from None
-            self.refresh()
-            self.was_overtaken = _course(self.ledger) != _course(known)
-            if not self.was_overtaken:
-                self.ledger.entries = known.entries  # They remember which ones failed to read.
-            self._settle()
-            yield
+        known, self._is_unsettled = self.ledger, False
+        with contextlib.suppress(UnreadableLedger):  # A newer format is refused before anything is touched.
+            Ledger.read(self.path, self.storage)
+        with lock.locked(self.path, self.storage, seconds) as self._check_lock:
+            try:
+                self.refresh()
+                self.was_overtaken = _course(self.ledger) != _course(known)
+                if not self.was_overtaken:
+                    self.ledger.entries = known.entries  # They remember which ones failed to read.
+                self._settle()
+                yield
+            finally:
+                self._check_lock = None
 
-    def stage(self, name: str, tensors: dict[bundles.Key, tf.Tensor], part: str | None = None) -> str:
-        """Writes, verifies and syncs a checkpoint, or a `part` of its extras, out of every reader's sight.
+    def stage(self, contents: dict[str, dict[bundles.Key, tf.Tensor]]) -> dict[str, str]:
+        """Writes, verifies and syncs bundles out of every reader's sight. Returns their fingerprints.
 
-        It empties `tensors`.
+        It empties each dict of tensors.
         """
-        if self.ledger.publishing:
-            self._settle()
-        files.make_directory(self._staging)
-        staged = f"{part}.{name}" if part else name
-        bundles.write(os.path.join(self._staging, staged), tensors)
-        tensors.clear()  # Before verifying, which reads into memory too.
-        bundle = bundles.Bundle(os.path.join(self._staging, staged))
-        bundle.verify()
-        for file in _bundles_in(self._staging)[staged]:
-            files.sync(os.path.join(self._staging, file))
-        return bundle.fingerprint()
+        self.finish_commit()
+        self._require_lock()
+        self.storage.make_directory(self._staging)
+        return {name: self._stage(os.path.join(self._staging, name), contents[name]) for name in contents}
 
-    def unstage(self) -> None:
-        """Gives back the space of a write that failed before its commit."""
-        if not self.ledger.publishing:
-            files.remove(self._staging)
+    def _stage(self, prefix: str, tensors: dict[bundles.Key, tf.Tensor]) -> str:
+        def write() -> None:
+            bundles.write(prefix, tensors)
+            # A sync that has failed may report success the next time, so it is repeated only with the write.
+            for suffix in ("data-00000-of-00001", "index"):
+                self.storage.without_retries().sync(f"{prefix}.{suffix}")
+
+        self.storage.retrying(prefix, write)
+        tensors.clear()  # Before verifying, which reads into memory too.
+        bundle = bundles.Bundle(prefix, self.storage)
+        bundle.verify()
+        return bundle.fingerprint
+
+    def unstage(self, error: Exception) -> None:
+        """Gives back the space of a write that failed before its commit, if the storage answers."""
+        if not (self.ledger.publishing or isinstance(error, Unreachable)):
+            with contextlib.suppress(OSError):
+                self.storage.without_retries().remove_tree(self._staging)
 
     def commit(self, entries: list[Entry], *, publishing: str | None = None, **changes: object) -> None:
-        """Makes `entries` the directory's checkpoints, in one step, and deletes the others."""
+        """Makes `entries` the directory's checkpoints, in one step, and deletes the others that are ours."""
+        self.finish_commit()
         kept = {entry.name for entry in entries}
-        gone = [entry.name for entry in self.entries if entry.name not in kept]
-        discarded = [name for name in self.ledger.discarded + gone if name not in kept]
-        ledger = dataclasses.replace(
+        gone = [entry for entry in self.entries if entry.name not in kept]
+        if publishing:
+            self.storage.sync(self._staging)
+        self.ledger = dataclasses.replace(
             self.ledger,
             entries=entries,
-            publishing=publishing or self.ledger.publishing,
-            discarded=discarded,
+            publishing=publishing,
+            discarded=[entry.name for entry in gone if not entry.foreign],
+            left_alone=[*self.ledger.left_alone, *(entry.name for entry in gone if entry.foreign)],
             **changes,  # type: ignore[arg-type]
         )
-        if publishing:
-            files.sync(self._staging)
-        files.make_directory(self._private)
-        ledger.write(self.path)
-        self.ledger = ledger
-        self._settle()
+        self._is_unsettled = True
+        self.finish_commit()
+
+    def finish_commit(self) -> None:
+        """Carries through a commit that the storage has interrupted, if there is one."""
+        if self._is_unsettled and self._check_lock:
+            self._require_lock()
+            self._seen = self._seen[0], self.ledger.write(self.path, self.storage)
+            self._settle()
+            self._is_unsettled = False
+
+    def _require_lock(self) -> None:
+        assert self._check_lock is not None
+        self._check_lock()
 
     def _settle(self) -> None:
         """Makes the files agree with the ledger. It can be repeated from any point."""
-        ledger = self.ledger
+        ledger, content = self.ledger, self._seen[1]
         shelved = {entry.name for entry in ledger.entries if entry.shelved}
         visible = {entry.name for entry in ledger.entries} - shelved
+        folders = _Folders(self.storage)
         if ledger.publishing:
-            self._move(self._staging, self._extras, set(_bundles_in(self._staging)) - {ledger.publishing})
+            folders.move(self._staging, self._extras, set(folders[self._staging]) - {ledger.publishing})
             home = self._shelf if ledger.publishing in shelved else self.path
-            self._move(self._staging, home, {ledger.publishing})
-        self._move(self._shelf, self.path, visible)
-        self._write_state_file()
-        self._move(self.path, self._shelf, shelved)
-        for directory in (self.path, self._shelf):
-            self._delete(directory, set(ledger.discarded))
-        owned = shelved | visible
-        self._delete(self._extras, {n for n in _bundles_in(self._extras) if n.partition(".")[2] not in owned})
-        files.remove(self._staging)
-        for litter in filter(_LITTER.fullmatch, files.names_in(self.path)):
-            files.remove(os.path.join(self.path, litter))
+            folders.move(self._staging, home, {ledger.publishing})
+        folders.move(self._shelf, self.path, visible)
+        if self.listed:
+            state_file.write(self.path, self.listed, ledger.last_preserved, self.storage)
+        elif ledger.discarded:
+            self.storage.remove(os.path.join(self.path, state_file.NAME))
+        folders.move(self.path, self._shelf, shelved - {START})
+        folders.delete(self.path, set(ledger.discarded) - {START})  # A `start` there is the user's.
+        folders.delete(self._shelf, set(ledger.discarded))
+        orphans = {name for name in folders[self._extras] if name.partition(".")[2] not in shelved | visible}
+        folders.delete(self._extras, orphans)
+        self.storage.remove_tree(self._staging)
         if ledger.publishing or ledger.discarded:
             ledger.publishing, ledger.discarded = None, []
-            ledger.write(self.path)
-        self._seen = self._signature()
+            content = ledger.write(self.path, self.storage)
+        self._seen, self._listings = (folders[self.path], content), (folders[self.path], folders[self._shelf])
 
-    def _move(self, source: str, target: str, names: set[str]) -> None:
-        moving = [file for name, found in _bundles_in(source).items() if name in names for file in found]
+
+class _Folders(dict[str, _Listing]):
+    """Moves and deletes bundles. It lists a folder once, since each listing may be a round trip."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def __missing__(self, folder: str) -> _Listing:
+        return self.setdefault(folder, bundles.files_in(folder, self._storage))
+
+    def move(self, source: str, target: str, names: set[str]) -> None:
+        moving = sorted(names & self[source].keys())
+        if moving and not self[target]:
+            self._storage.make_directory(target)
+        for name in moving:
+            files = self[source].pop(name)
+            for file in files:  # The index appears last.
+                self._storage.move(os.path.join(source, file), os.path.join(target, file))
+            self[target][name] = sorted({*self[target].get(name, ()), *files})
         if moving:
-            files.make_directory(target)
-            for file in moving:  # An index sorts after its data, so it appears last.
-                files.move(os.path.join(source, file), os.path.join(target, file))
-            files.sync(target)
+            self._storage.sync(target)
 
-    def _delete(self, directory: str, names: set[str]) -> None:
-        for name, found in _bundles_in(directory).items():
-            for file in reversed(found) if name in names else ():
-                files.remove(os.path.join(directory, file))
-
-    def _write_state_file(self) -> None:
-        path, listed = os.path.join(self.path, "checkpoint"), self.listed
-        if not listed:
-            if self.ledger.discarded:
-                files.remove(path)
-            return
-        state = tf.compat.v1.train.generate_checkpoint_state_proto(
-            os.sep,  # An absolute directory leaves the names relative, so that the run can be moved.
-            listed[-1].name,
-            [entry.name for entry in listed],
-            [entry.time for entry in listed],
-            min(self.ledger.last_preserved or listed[0].time, listed[0].time - 1),
-        )
-        content = str(state).encode()
-        if not files.exists(path) or files.read(path) != content:
-            files.write(path, content)
+    def delete(self, folder: str, names: set[str]) -> None:
+        for name in sorted(names & self[folder].keys()):
+            for file in reversed(self[folder].pop(name)):
+                self._storage.remove(os.path.join(folder, file))
 
 
-def _bundles_in(directory: str) -> dict[str, list[str]]:
-    """The file names of each checkpoint in `directory`, by the checkpoint's name."""
-    found: dict[str, list[str]] = {}
-    for file in files.names_in(directory):
-        if match := _BUNDLE_FILE.fullmatch(file):
-            found.setdefault(match["name"], []).append(file)
-    return found
+def _has_index(listing: _Listing, name: str) -> bool:
+    return f"{name}.index" in listing.get(name, ())
 
 
 def _course(ledger: Ledger) -> object:
     return [(entry.name, entry.shelved) for entry in ledger.entries], ledger.rollbacks
-
-
-def _number(name: str) -> int:
-    match = re.search(r"-(\d+)$", name)
-    return int(match[1]) if match else 0

@@ -8,11 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep.checkpoints import bundles, files
+from stationkeep.checkpoints import bundles
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.graph import LiveGraph, Snapshot
 from stationkeep.checkpoints.ledger import Entry
 from stationkeep.checkpoints.lineage import Lineage
+from stationkeep.storage import paths
 
 # From the exports that exist, in the order written, to those shown. The last one shown is "the" export.
 Selection = Callable[[list[Entry]], list[Entry]]
@@ -36,7 +37,7 @@ def finite_snapshot(graph: LiveGraph, snapshot: Snapshot) -> Snapshot:
 class Exports:
     """One directory of exports. A superseded one is shelved for as long as a rollback could revive it."""
 
-    def __init__(self, path: files.PathLike, select: Selection, name: str = "ckpt") -> None:
+    def __init__(self, path: paths.PathLike, select: Selection, name: str = "ckpt") -> None:
         self._path, self._select = path, select
         with self._failing_as_not_exported():
             self.directory = CheckpointDirectory(path, name)
@@ -50,12 +51,13 @@ class Exports:
     def add(self, snapshot: Snapshot, step: int, lineage: Lineage, **info: Any) -> str | None:
         """Writes an export and returns its prefix; None if one that exists already keeps it from being shown."""
         info["rollbacks"] = len(lineage.rollbacks)
-        entry = Entry(f"{self.directory.name}-{step}", step, time.time(), info=info)
         with self._writing():
+            name = self.directory.free_name(f"{self.directory.name}-{step}")
+            entry = Entry(name, step, time.time(), info=info)
             others = [old for old in lineage.surviving(self.directory.entries) if old.name != entry.name]
             entries = self._arranged([*others, entry], lineage)
             if any(kept.name == entry.name for kept in entries):
-                self.directory.stage(entry.name, snapshot)
+                self.directory.stage({entry.name: snapshot})
                 self.directory.commit(entries, publishing=entry.name)
         return self.directory.prefix(entry) if entry in entries else None
 
@@ -65,7 +67,7 @@ class Exports:
         A damaged export must not hold off its successors, so it goes too. Returns the faults of those.
         """
         faults: list[str] = []
-        if not files.exists(self.directory.path):
+        if not self._exists():
             return faults
         with self._writing():
             entries = lineage.surviving(self.directory.entries)
@@ -76,16 +78,20 @@ class Exports:
                 self.directory.commit(entries)
         return faults
 
+    def _exists(self) -> bool:
+        with self._failing_as_not_exported():
+            return self.directory.storage.exists(self.directory.path)
+
     def _fault_of(self, entry: Entry) -> str | None:
         prefix = self.directory.prefix(entry)
         try:
-            bundles.Bundle(prefix).verify()
+            bundles.Bundle(prefix, self.directory.storage).verify()
         except bundles.Damaged as error:
             return f"{prefix}: {error}"
         return None
 
     def _arranged(self, entries: list[Entry], lineage: Lineage) -> list[Entry]:
-        rotating = [entry for entry in entries if not entry.preserved]
+        rotating = [entry for entry in entries if not (entry.preserved or entry.foreign)]
         shown = self._select(rotating)
         needed = {
             entry.name
@@ -93,7 +99,7 @@ class Exports:
             for entry in self._select([entry for entry in rotating if entry.step <= step])
         } - {entry.name for entry in shown}
         return [
-            *(entry for entry in entries if entry.preserved),
+            *(entry for entry in entries if entry.preserved or entry.foreign),
             *(dataclasses.replace(entry, shelved=True) for entry in rotating if entry.name in needed),
             *(dataclasses.replace(entry, shelved=False) for entry in shown),
         ]
@@ -103,8 +109,9 @@ class Exports:
         with self._failing_as_not_exported(), self.directory.lock(_LOCK_SECONDS):
             try:
                 yield
-            finally:
-                self.directory.unstage()
+            except (OSError, tf.errors.OpError, bundles.Damaged) as error:
+                self.directory.unstage(error)
+                raise
 
     @contextlib.contextmanager
     def _failing_as_not_exported(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from stationkeep.checkpoints import bundles, files, ledger
+from stationkeep.checkpoints import bundles, ledger
 from stationkeep.checkpoints.directory import CheckpointDirectory
 
 _STATE, _INPUT = "state", "input"
@@ -20,12 +20,12 @@ class Extras:
     # Each worker's position in the data. It has files of its own, being large and the first to go stale.
     positions: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
 
-    def stage(self, directory: CheckpointDirectory, name: str, fingerprint: str) -> None:
+    def files(self, name: str, fingerprint: str) -> dict[str, Any]:
+        """The tensors of each file that goes with the checkpoint of that name and fingerprint."""
         header = {"format": ledger.FORMAT, "of": fingerprint, "has_input": bool(self.positions)}
         text = tf.constant(json.dumps({**header, "values": self.values}))
-        directory.stage(name, {_JSON_KEY: text, **self.tensors}, _STATE)  # type: ignore[dict-item]
-        if self.positions:
-            directory.stage(name, self.positions, _INPUT)  # type: ignore[arg-type]
+        positions = {f"{_INPUT}.{name}": self.positions} if self.positions else {}
+        return {f"{_STATE}.{name}": {_JSON_KEY: text, **self.tensors}, **positions}
 
     @classmethod
     def read(
@@ -33,10 +33,10 @@ class Extras:
     ) -> "Extras | None":
         """None if another program wrote the checkpoint, perhaps over one of ours."""
         prefix = directory.extras_prefix(entry, _STATE)
-        if not entry.has_extras and not files.exists(f"{prefix}.index"):
+        if not entry.has_extras and not directory.storage.exists(f"{prefix}.index"):
             return None
         try:
-            tensors = dict(bundles.Bundle(prefix).items())
+            tensors = dict(bundles.Bundle(prefix, directory.storage).items())
             document = json.loads(tensors.pop(_JSON_KEY).numpy())
             if document["format"] > ledger.FORMAT:
                 raise ledger.newer_format(directory.path, document["format"])
@@ -45,7 +45,7 @@ class Extras:
             positions = {}
             if with_input and document["has_input"]:
                 prefix = directory.extras_prefix(entry, _INPUT)
-                positions = dict(bundles.Bundle(prefix).items())
+                positions = dict(bundles.Bundle(prefix, directory.storage).items())
         except bundles.Damaged as error:
             raise bundles.Damaged(f"the state saved with it, {prefix}, is damaged: {error}") from error
         return cls(document["values"], tensors, positions)

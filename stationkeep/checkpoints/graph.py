@@ -11,10 +11,12 @@ from stationkeep._compat.layers import keras_of
 from stationkeep._compat.mesh_values import to_host
 from stationkeep._compat.variables import HOST, is_undistributed, is_variable, plain
 from stationkeep.checkpoints import bundles
+from stationkeep.checkpoints.layer_constants import LayerConstants
 from stationkeep.optimization.adapters import adapt, is_optimizer
 
 Snapshot = dict[bundles.Key, tf.Tensor]
-SLOT_OWNER = "_slot_owner-"
+# Edges of our own from an optimizer's node, which TensorFlow passes over.
+SLOT_OWNER, OPTIMIZER_CLASS = "_slot_owner-", "_optimizer_class-"
 _LOCAL_HOST = f"/job:localhost/replica:0/task:0{HOST}"
 _VALUE_SUFFIX = "/.ATTRIBUTES/"
 
@@ -90,7 +92,8 @@ class LiveGraph:
         self.metric_nodes = self._owned_by(
             {n for n, item in enumerate(self.objects) if keras_of(item, "Metric")}
         )
-        self._tie_slots_to_their_variables()
+        self._describe_optimizers()
+        self.constants = LayerConstants(self.objects)
         self._serialized = tf.constant(self.proto.SerializeToString())
 
     def _owned_by(self, owners: Collection[int]) -> set[int]:
@@ -103,16 +106,20 @@ class LiveGraph:
             if (slots[node] in owners if node in slots else node not in reached)
         }
 
-    def _tie_slots_to_their_variables(self) -> None:
-        """Slots that restore by position get an edge to their variable, so that a new order shows."""
+    def _describe_optimizers(self) -> None:
+        """Records each one's class, and the variables of slots that restore by position, so a new order shows."""
         nodes = {id(value.variable): node for node, value in self.values.items()}
         variables = [value.variable for value in self.values.values() if value.variable is not None]
         for node, optimizer in self.optimizers.items():
-            for position, (_, variable) in enumerate(adapt(optimizer).slot_owners(variables)):
+            adapter, edges = adapt(optimizer), self.proto.nodes[node].children
+            if adapter.ema is not None:  # The optimizer inside has a node of its own.
+                continue
+            edges.add(node_id=node, local_name=f"{OPTIMIZER_CLASS}{adapter.class_name}")
+            # Other slots are tied to their variables already, and a restore creates them in another order.
+            owners = adapter.slot_owners(variables) if adapter.restores_by_position else ()
+            for position, (_, variable) in enumerate(owners):
                 if id(variable) in nodes:
-                    self.proto.nodes[node].children.add(
-                        node_id=nodes[id(variable)], local_name=f"{SLOT_OWNER}{position}"
-                    )
+                    edges.add(node_id=nodes[id(variable)], local_name=f"{SLOT_OWNER}{position}")
 
     @property
     def only_variables(self) -> bool:
@@ -121,6 +128,7 @@ class LiveGraph:
 
     def snapshot(self) -> Snapshot:
         tensors: Snapshot = {compat.GRAPH_KEY: self._serialized}
+        tensors.update(self.constants.read().items())
         for value in self.values.values():
             if value.variable is not None:
                 tensors[value.keys[0]] = read(value.variable)

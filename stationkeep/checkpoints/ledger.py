@@ -7,11 +7,15 @@ next finishes what a kill interrupted.
 import dataclasses
 import json
 import os
+import re
 from typing import Any
 
-from stationkeep.checkpoints import files
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 FORMAT = 1
+# The state before the first step. It is always shelved: only a rollback returns to it, never a resume.
+START = "start"
 
 
 class UnreadableLedger(Exception):
@@ -35,6 +39,8 @@ class Entry:
     damaged: bool = False
     # What an export is known by, such as its score.
     info: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Another program wrote it, so its files are never deleted or replaced.
+    foreign: bool = False
 
 
 @dataclasses.dataclass
@@ -49,24 +55,43 @@ class Ledger:
     rollbacks: list[int] = dataclasses.field(default_factory=list)
     # What the last rollback carried back with it.
     carried: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Foreign checkpoints that no longer count. Their files stay.
+    left_alone: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def read(cls, directory: str) -> "Ledger":
+    def read(cls, directory: str, storage: Storage = DEFAULT_STORAGE) -> "Ledger":
         """The ledger of `directory`; an empty one if it has none."""
+        return cls.parse(storage.read_if_present(ledger_path(directory)), directory)
+
+    @classmethod
+    def parse(cls, content: bytes | None, directory: str) -> "Ledger":
+        if content is None:
+            return cls()
         try:
-            fields = json.loads(files.read(ledger_path(directory)))
+            fields = json.loads(content)
             version = int(fields.pop("format"))
             if version <= FORMAT:
                 return cls(entries=[Entry(**entry) for entry in fields.pop("entries")], **fields)
-        except FileNotFoundError:
-            return cls()
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UnreadableLedger(f"{ledger_path(directory)} is damaged ({error})") from error
         raise newer_format(directory, version)
 
-    def write(self, directory: str) -> None:
-        content = json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1)
-        files.write(ledger_path(directory), content.encode())
+    def write(self, directory: str, storage: Storage = DEFAULT_STORAGE) -> bytes:
+        """Returns what it wrote."""
+        fields = dataclasses.asdict(self, dict_factory=_without_unset_options)
+        content = json.dumps({"format": FORMAT, **fields}, indent=1).encode()
+        storage.write(ledger_path(directory), content)
+        return content
+
+
+def _without_unset_options(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The first release takes a field that it does not know for damage, and may be reading a live run."""
+    return {name: value for name, value in fields if value or name not in ("foreign", "left_alone")}
+
+
+def step_in(name: str) -> int:
+    match = re.search(r"-(\d+)$", name)
+    return int(match[1]) if match else 0
 
 
 def newer_format(directory: str, version: int) -> ValueError:
@@ -77,4 +102,4 @@ def newer_format(directory: str, version: int) -> ValueError:
 
 
 def ledger_path(directory: str) -> str:
-    return os.path.join(directory, files.PRIVATE, "ledger.json")
+    return os.path.join(directory, paths.PRIVATE, "ledger.json")

@@ -5,7 +5,14 @@ from collections.abc import Collection, Iterable, Sequence
 
 from stationkeep._compat import checkpoints as compat
 from stationkeep.checkpoints import bundles
-from stationkeep.checkpoints.graph import SLOT_OWNER, LiveGraph, Value, reached_from, values_of
+from stationkeep.checkpoints.graph import (
+    OPTIMIZER_CLASS,
+    SLOT_OWNER,
+    LiveGraph,
+    Value,
+    reached_from,
+    values_of,
+)
 
 # Where Keras keeps a compiled model's optimizer and metrics, which are not part of its weights.
 _COMPILED_EDGES = ("optimizer", "keras_api")
@@ -15,13 +22,17 @@ _NAMES_SHOWN = 8
 class Match:
     """How the checkpoint in `bundle` lines up with the objects of `live`."""
 
-    def __init__(self, live: LiveGraph, bundle: bundles.Bundle) -> None:
+    def __init__(
+        self, live: LiveGraph, bundle: bundles.Bundle, proto: compat.TrackableObjectGraph | None = None
+    ) -> None:
         self.live, self.bundle = live, bundle
         if compat.GRAPH_KEY not in bundle.shapes:
             raise ValueError(
                 f"{bundle.prefix} is not an object-based checkpoint, as tf.train.Checkpoint writes."
             )
-        self.proto = compat.TrackableObjectGraph.FromString(bundle.read([compat.GRAPH_KEY])[0].numpy())
+        self.proto = proto or compat.TrackableObjectGraph.FromString(
+            bundle.read([compat.GRAPH_KEY])[0].numpy()
+        )
         self.saved = values_of(self.proto)
         self.pairs = {0: 0}  # From a live node to a saved one.
         self._reordered: dict[int, Value] = {}
@@ -139,7 +150,11 @@ class Match:
         reached = set(queue)
         for node in queue:
             proto = self.proto.nodes[node]
-            edges = [c for c in proto.children if not c.local_name.startswith((*_COMPILED_EDGES, SLOT_OWNER))]
+            edges = [
+                c
+                for c in proto.children
+                if not c.local_name.startswith((*_COMPILED_EDGES, OPTIMIZER_CLASS, SLOT_OWNER))
+            ]
             found = {c.node_id for c in edges} | {slot.slot_variable_node_id for slot in proto.slot_variables}
             queue += found - reached
             reached |= found

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep.checkpoints import bundles, files
+from stationkeep.checkpoints import bundles
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.graph import LiveGraph, read
 from stationkeep.checkpoints.ledger import Entry
@@ -20,6 +20,8 @@ from stationkeep.checkpoints.lineage import Lineage
 from stationkeep.checkpoints.matching import Match
 from stationkeep.checkpoints.weights import load_prefix, require_built
 from stationkeep.optimization import posthoc
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE
 
 DIRECTORY = "posthoc"
 # With the default averages at 20 times, the fit is within this from sigma_rel 0.025 to 0.24.
@@ -31,7 +33,7 @@ def average_key(index: int, weight_key: bundles.Key) -> str:
 
 
 def load_posthoc_average(
-    model: Any, model_dir: files.PathLike, sigma_rel: float, step: int | None = None
+    model: Any, model_dir: paths.PathLike, sigma_rel: float, step: int | None = None
 ) -> int:
     """Loads the power average that a run would have kept with `PowerDecay(sigma_rel)`.
 
@@ -58,10 +60,10 @@ def load_posthoc_average(
 class Snapshots:
     """A run's snapshots, less those that a rollback abandoned and those found damaged."""
 
-    def __init__(self, model: Any, model_dir: files.PathLike) -> None:
+    def __init__(self, model: Any, model_dir: paths.PathLike) -> None:
         require_built(model)
-        self.model_dir = files.normalize(model_dir)
-        if not files.exists(self.model_dir):
+        self.model_dir = paths.normalize(model_dir)
+        if not DEFAULT_STORAGE.exists(self.model_dir):
             raise FileNotFoundError(f"There is no directory {self.model_dir}.")
         self._model, self.graph = model, LiveGraph(tf.train.Checkpoint(model=model))
         self._list()

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from stationkeep import _checks
-from stationkeep.checkpoints import files
 from stationkeep.checkpoints.posthoc import Snapshots
 from stationkeep.optimization.posthoc import checked_sigma_rels
 from stationkeep.optimization.variables import Stash, distinct
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class PostHocSweep:
 
 def sweep_posthoc_average(
     model: Any,
-    model_dir: files.PathLike,
+    model_dir: paths.PathLike,
     score: Callable[[Any], Any],
     *,
     metric: str,
@@ -86,9 +87,9 @@ def sweep_posthoc_average(
     assert step is not None
     sweep = PostHocSweep(step, metric, mode, results)
     content = json.dumps(
-        {"format": files.SWEEP_FORMAT, **dataclasses.asdict(sweep)}, indent=1, allow_nan=False
+        {"format": paths.SWEEP_FORMAT, **dataclasses.asdict(sweep)}, indent=1, allow_nan=False
     )
-    files.write(os.path.join(snapshots.model_dir, files.SWEEP_FILE), content.encode())
+    DEFAULT_STORAGE.write(os.path.join(snapshots.model_dir, paths.SWEEP_FILE), content.encode())
     values = {result["value"] for result in results}
     if len(results) > 2 and len(values) == 1 and None not in values:
         warnings.warn(

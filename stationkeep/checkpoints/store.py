@@ -12,13 +12,11 @@ from stationkeep.checkpoints import bundles
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.graph import LiveGraph, Snapshot, Value
-from stationkeep.checkpoints.ledger import Entry
+from stationkeep.checkpoints.ledger import START, Entry
 from stationkeep.checkpoints.matching import Match
+from stationkeep.checkpoints.optimizer_identity import require_same_optimizers
 from stationkeep.distribute.team import Team
 from stationkeep.optimization.update import all_finite
-
-# The state before the first step. Only a rollback returns to it, never a resume.
-START = "start"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +53,8 @@ class CheckpointStore:
         self._in_flight: concurrent.futures.Future[Written] | None = None
         self._finished: list[Written] = []
         self.step_in_flight: int | None = None
+        # False where the optimizer's state will not be used.
+        self.trains = True
         self._weights_are_finite: Callable[[], Any] | None = None
 
     def graph(self) -> LiveGraph:
@@ -65,7 +65,13 @@ class CheckpointStore:
     def note_what_is_finite(self) -> None:
         """Exempts variables that hold an infinity or a NaN on purpose, such as an attention mask."""
         graph = self.graph()
-        exempt = {value.node for value in graph.non_finite(graph.snapshot())}
+        snapshot = graph.snapshot()
+        exempt = {
+            value.node
+            for value in graph.non_finite(snapshot)
+            # A NaN in what is trained is never meant: an earlier run has diverged with this model.
+            if not (value.variable.trainable and tf.reduce_any(tf.math.is_nan(snapshot[value.keys[0]])))  # type: ignore[union-attr]
+        }
         for value in graph.weights():
             self._began_finite.setdefault(value.keys[0], value.node not in exempt)
 
@@ -124,16 +130,20 @@ class CheckpointStore:
         writer.shutdown(wait=False)
 
     def _publish(self, entry: Entry, snapshot: Snapshot, extras: Extras) -> Written:
+        directory = self.directory
         try:
-            extras.stage(self.directory, entry.name, self.directory.stage(entry.name, snapshot))
+            directory.finish_commit()
+            entry.name = directory.free_name(entry.name)
+            fingerprint = directory.stage({entry.name: snapshot})[entry.name]
+            directory.stage(extras.files(entry.name, fingerprint))
             entries, last_preserved = self._retained_with(entry)
-            self.directory.commit(entries, publishing=entry.name, last_preserved=last_preserved)
+            directory.commit(entries, publishing=entry.name, last_preserved=last_preserved)
         except (OSError, tf.errors.OpError, bundles.Damaged) as error:
-            self.directory.unstage()
-            return Written(entry, self.directory.prefix(entry), error.with_traceback(None))
+            directory.unstage(error)
+            return Written(entry, directory.prefix(entry), error.with_traceback(None))
         finally:
             snapshot.clear()
-        return Written(entry, self.directory.prefix(entry), None)
+        return Written(entry, directory.prefix(entry), None)
 
     def _retained_with(self, new: Entry) -> tuple[list[Entry], float]:
         entries = [
@@ -166,9 +176,11 @@ class CheckpointStore:
 
     def verify(self, prefix: str) -> Match:
         """Raises `Damaged` for files that cannot be trusted, and ValueError for another model's."""
-        bundle = bundles.Bundle(prefix)
+        bundle = bundles.Bundle(prefix, self.directory.storage)
         suspects = {key: tensor for key, tensor in bundle.items() if not bundles.is_finite(tensor)}
         match = Match(self.graph(), bundle)
+        if self.trains:
+            require_same_optimizers(match)
         match.check(complete=self._complete)
         partners = {partner.keys[0]: v for v in match.live.values.values() if (partner := match.partner(v))}
         for key, tensor in suspects.items():
@@ -186,12 +198,13 @@ class CheckpointStore:
                 f"{match.bundle.prefix} holds nothing for {fresh[0]}; the optimizer keeps its own state there."
             )
         # The match has found whatever matters. What is left over waits for variables yet to be built.
-        self.checkpoint.read(match.bundle.prefix).expect_partial()
+        with match.live.constants.restored(match.bundle, match.pairs, warn):
+            match.bundle.reading(lambda: self.checkpoint.read(match.bundle.prefix).expect_partial())
 
     def check_again(self, match: Match) -> None:
         """Checks the variables that were built after the restore."""
         if not self._complete:
-            Match(self.graph(), match.bundle).check(complete=False)
+            Match(self.graph(), match.bundle, match.proto).check(complete=False)
 
     def abandon_after(self, step: int, carried: dict[str, Any]) -> None:
         """Commits a rollback: later checkpoints are gone from here on, whatever happens next."""

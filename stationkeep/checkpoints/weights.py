@@ -11,14 +11,17 @@ import tensorflow as tf
 
 from stationkeep import _checks
 from stationkeep._compat.layers import keras_of
-from stationkeep.checkpoints import bundles, files
+from stationkeep._compat.optimizers import BUILT_FOR, BUILT_IN_AVERAGES
+from stationkeep.checkpoints import bundles
 from stationkeep.checkpoints.choosing import choose, newest_first
 from stationkeep.checkpoints.directory import CheckpointDirectory
-from stationkeep.checkpoints.graph import LiveGraph, Value
+from stationkeep.checkpoints.graph import SLOT_OWNER, LiveGraph, Value
 from stationkeep.checkpoints.ledger import Entry
 from stationkeep.checkpoints.lineage import Lineage, best_last
 from stationkeep.checkpoints.matching import Match
 from stationkeep.optimization.ema_config import LIVE
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE
 
 BEST = "best"
 _AVERAGE_SLOT = "average"
@@ -31,7 +34,7 @@ def times_loaded(model: Any) -> int:
 
 
 def load_weights(
-    model: Any, model_dir: files.PathLike, which: str | int = "latest", averaged: bool | str = False
+    model: Any, model_dir: paths.PathLike, which: str | int = "latest", averaged: bool | str = False
 ) -> int:
     """Loads weights from a run's directory into `model`. It takes no lock, so the run may be live.
 
@@ -53,8 +56,8 @@ def load_weights(
     require_built(model)
     directory = run = CheckpointDirectory(model_dir)
     candidates: Callable[[CheckpointDirectory], list[Entry]]
-    if not files.exists(run.path):
-        if not files.exists(f"{run.path}.index"):
+    if not DEFAULT_STORAGE.exists(run.path):
+        if not DEFAULT_STORAGE.exists(f"{run.path}.index"):
             raise FileNotFoundError(f"There is no directory or checkpoint {run.path}.")
         if which != "latest":
             raise ValueError(f"{run.path} is one checkpoint, so leave out `which`. Received: {which!r}")
@@ -105,7 +108,7 @@ def _joined(directory: str, path: str) -> str:
     first, _, rest = path.partition("/")
     if first == os.pardir:
         return _joined(os.path.dirname(directory), rest)
-    return os.path.join(directory, path) if files.is_local(path) else path
+    return os.path.join(directory, path) if paths.is_local(path) else path
 
 
 def load_prefix(model: Any, prefix: str, averaged: bool | str = False) -> None:
@@ -125,10 +128,13 @@ def load_prefix(model: Any, prefix: str, averaged: bool | str = False) -> None:
         if value.variable is not None and value.node not in ignored and (saved := match.partner(value))
     ]
     tensors = bundle.read([key for _, key in sources])
-    if not match.live.only_variables:  # Lookup tables and the like restore themselves.
-        checkpoint.read(prefix).expect_partial()
-    for (variable, _), tensor in zip(sources, tensors, strict=True):
-        variable.assign(tf.cast(tensor, variable.dtype))
+    with match.live.constants.restored(
+        bundle, match.pairs, lambda message: warnings.warn(message, stacklevel=2)
+    ):
+        if not match.live.only_variables:  # Lookup tables and the like restore themselves.
+            bundle.reading(lambda: checkpoint.read(prefix).expect_partial())
+        for (variable, _), tensor in zip(sources, tensors, strict=True):
+            variable.assign(tf.cast(tensor, variable.dtype))
     for part in tf.nest.flatten(model):
         _LOADS[part] = _LOADS.get(part, 0) + 1
 
@@ -145,25 +151,43 @@ def _averages(match: Match, averaged: bool | str) -> dict[int, Value]:
         }
         names += slots
         found |= slots.get(averaged if isinstance(averaged, str) else next(iter(slots), ""), {})
+    if not names and (built_in := _built_in_averages(match)):
+        names, found = [_AVERAGE_SLOT], built_in if averaged in (True, _AVERAGE_SLOT) else {}
     if not names:
         raise ValueError(
             f"{match.bundle.prefix} holds no averages. They are saved when the optimizer is an "
-            "`ExponentialMovingAverage` on which `shadow_copy` was called."
+            "`ExponentialMovingAverage` on which `shadow_copy` was called, or has `use_ema=True`."
         )
     if not found:
         raise ValueError(f"{match.bundle.prefix} has no average named {averaged!r}. It has {names}.")
     return found
 
 
-def warm_start(model: Any, source: files.PathLike) -> None:
+def _built_in_averages(match: Match) -> dict[int, Value]:
+    """Those of `use_ema=True`, which are in a list, in the order of the optimizer's variables."""
+
+    def children(node: int) -> dict[str, int]:
+        return {child.local_name: child.node_id for child in match.proto.nodes[node].children}
+
+    found: dict[int, Value] = {}
+    for edges in map(children, range(len(match.proto.nodes))):
+        if BUILT_IN_AVERAGES in edges:
+            owners = {name.removeprefix(SLOT_OWNER): node for name, node in edges.items()}
+            owners |= children(edges[BUILT_FOR]) if BUILT_FOR in edges else {}
+            averages = children(edges[BUILT_IN_AVERAGES])
+            found |= {owners[index]: match.saved[node] for index, node in averages.items() if index in owners}
+    return found
+
+
+def warm_start(model: Any, source: paths.PathLike) -> None:
     """Loads `init_checkpoint`: a run's directory, a checkpoint prefix, or a Keras weights or model file."""
-    path = files.normalize(source).removesuffix(".index")
+    path = paths.normalize(source).removesuffix(".index")
     try:
-        if path.endswith((".h5", ".keras")) and files.exists(path):
+        if path.endswith((".h5", ".keras")) and DEFAULT_STORAGE.exists(path):
             _load_keras_file(model, path)
-        elif files.exists(f"{path}.index"):
+        elif DEFAULT_STORAGE.exists(f"{path}.index"):
             load_prefix(model, path)
-        elif files.exists(path):
+        elif DEFAULT_STORAGE.exists(path):
             load_weights(model, path)
         else:
             raise FileNotFoundError(

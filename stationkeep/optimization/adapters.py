@@ -10,12 +10,14 @@ import tensorflow as tf
 from stationkeep._compat import optimizers as compat
 from stationkeep._compat.variables import is_variable, plain
 from stationkeep.optimization.averages import Averages
+from stationkeep.optimization.built_in_average import BuiltInAverage
 from stationkeep.optimization.ema import averages_in, update_averages
 from stationkeep.optimization.nesting import unwrap
 from stationkeep.optimization.variables import distinct, scope_of
 
 # tf_keras's optimizers do not keep the variables that they were built for.
 _BUILT_FOR: weakref.WeakKeyDictionary[Any, list[tf.Variable]] = weakref.WeakKeyDictionary()
+_BUILT_IN = "_stationkeep_average"
 
 
 def is_optimizer(value: Any) -> bool:
@@ -32,8 +34,15 @@ def adapters_in(optimizers: Any) -> list["Adapter"]:
     return [adapt(each) for each in tf.nest.flatten(optimizers) if is_optimizer(each)]
 
 
+def rate_holders_in(optimizers: Any) -> list["Adapter"]:
+    """One for each optimizer that has a learning rate of its own."""
+    return [part for adapter in adapters_in(optimizers) for part in adapter.parts()]
+
+
 def emas_in(optimizers: Any) -> list[Any]:
-    return [adapter.ema for adapter in adapters_in(optimizers) if adapter.ema is not None]
+    """Whatever keeps averages and can show them."""
+    found = (adapter.ema or adapter.built_in_average for adapter in adapters_in(optimizers))
+    return [ema for ema in found if ema is not None]
 
 
 @contextlib.contextmanager
@@ -60,6 +69,25 @@ class Adapter:
         self._family, self._core, self._scaler = nesting.family, nesting.core, nesting.scaler
         self.optimizer, self.ema, self.keras = optimizer, nesting.ema, nesting.family.keras
         self.expects_scaled_gradients = nesting.family is compat.KERAS3
+        self.restores_by_position = nesting.family is not compat.LEGACY
+        self.class_name = compat.class_name(nesting.core)
+
+    def parts(self) -> list["Adapter"]:
+        """Those inside a `MultiOptimizer`, or else this one."""
+        return [self if part is self._core else Adapter(part) for part in compat.parts_of(self._core)]
+
+    def built_in_pairs(self, candidates: Iterable[Any] = ()) -> list[tuple[tf.Variable, tf.Variable]]:
+        """The averages of `use_ema=True`, each with its weight. `candidates` is as for `slot_owners`."""
+        averages = {id(plain(each)) for part in self.parts() for each in compat.built_in_averages(part._core)}
+        slots = (pair for part in self.parts() for pair in part.slot_owners(candidates)) if averages else ()
+        return [(slot, owner) for slot, owner in slots if id(slot) in averages]
+
+    @property
+    def built_in_average(self) -> BuiltInAverage | None:
+        """It is kept on the optimizer, since it knows which weights the model holds."""
+        if _BUILT_IN not in vars(self._core) and (pairs := self.built_in_pairs()):
+            vars(self._core)[_BUILT_IN] = BuiltInAverage(pairs)
+        return vars(self._core).get(_BUILT_IN)
 
     @property
     def iterations(self) -> tf.Variable:
@@ -126,13 +154,15 @@ class Adapter:
         """Sets the averages to the weights."""
         for averages in self._averages:
             averages.reset()
+        if self.built_in_average is not None and not self.iterations.numpy():
+            self.built_in_average.reset()
 
     def averages_of(self, variable: Any) -> list[tf.Variable]:
         return [average for averages in self._averages if (average := averages.of(variable)) is not None]
 
     def learning_rate(self) -> tf.Tensor:
-        """The rate of the next update, in float32."""
-        return tf.cast(tf.convert_to_tensor(self._family.rate(self._core)), tf.float32)
+        """The rate of the next update, in float32. Of a `MultiOptimizer`'s, the first."""
+        return tf.cast(tf.convert_to_tensor(self._family.rate(self.parts()[0]._core)), tf.float32)
 
     @property
     def rate_source(self) -> Any:

@@ -135,9 +135,10 @@ class Mask:
                     _hold_at_zero(part, factor)
         return pruned
 
-    def apply(self) -> None:
+    def apply(self, followers: Iterable[tf.Variable] = ()) -> None:
         """Zeroes the pruned weights, in the graph. For cross-replica context."""
-        strategy_of(self.weight).extended.update(self.weight, _hold_at_zero, (self._factor,), group=False)
+        for variable in (self.weight, *followers):
+            strategy_of(variable).extended.update(variable, _hold_at_zero, (self._factor,), group=False)
 
 
 def prune(

@@ -7,10 +7,11 @@ import json
 import math
 import os
 
-from stationkeep.checkpoints import files
 from stationkeep.reporting import values
 from stationkeep.reporting.events import rewinds_to, with_floats
 from stationkeep.reporting.run_directory import RunDirectory
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE
 
 
 class Curve:
@@ -93,9 +94,9 @@ class Sweep:
 def read_sweep(run: RunDirectory) -> Sweep | None:
     """None if the run has none. Raises ValueError for one that cannot be read."""
     try:
-        fields = json.loads(files.read(os.path.join(run.path, files.SWEEP_FILE)))
-        if fields["format"] != files.SWEEP_FORMAT:
-            raise ValueError(f"it has format {fields['format']}, and this release reads {files.SWEEP_FORMAT}")
+        fields = json.loads(DEFAULT_STORAGE.read(os.path.join(run.path, paths.SWEEP_FILE)))
+        if fields["format"] != paths.SWEEP_FORMAT:
+            raise ValueError(f"it has format {fields['format']}, and this release reads {paths.SWEEP_FORMAT}")
         points = [
             (float(result["sigma_rel"]), math.nan if result["value"] is None else float(result["value"]))
             for result in fields["results"]
@@ -105,4 +106,4 @@ def read_sweep(run: RunDirectory) -> Sweep | None:
         return None
     except (ValueError, KeyError, TypeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{files.SWEEP_FILE} cannot be read: {cause}") from error
+        raise ValueError(f"{paths.SWEEP_FILE} cannot be read: {cause}") from error

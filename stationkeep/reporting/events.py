@@ -10,8 +10,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from stationkeep.checkpoints import files
 from stationkeep.reporting.reporter import Event, Sink, flush_seconds_for
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 FILE_NAME = "events.jsonl"
 
@@ -32,53 +33,35 @@ def strict_json(value: Any) -> str:
 class EventLog(Sink):
     """Appends events to a file. What a full disk refuses is kept, and written once there is room."""
 
-    def __init__(self, path: files.PathLike) -> None:
-        self._path = files.normalize(path)
+    def __init__(self, path: paths.PathLike, storage: Storage = DEFAULT_STORAGE) -> None:
+        # Training must not wait for the log, and the next flush tries again.
+        self._path, self._storage = paths.normalize(path), storage.without_retries()
         # A local write takes microseconds, so every line goes out at once and a kill loses none.
         self.flush_seconds = flush_seconds_for(self._path, local=0.0)
         self._unwritten = bytearray()
-        self._file: io.FileIO | None = None
+        self._has_looked = False
 
     def write(self, event: Event) -> None:
         self._unwritten += f"{strict_json(event)}\n".encode()
 
     def flush(self) -> None:
         while self._unwritten:
-            count = self._append_locally() if files.is_local(self._path) else self._append_remotely()
-            del self._unwritten[:count]
+            if not self._has_looked:
+                self._storage.make_directory(os.path.dirname(self._path))
+                self._end_torn_line()
+            # An upload that fails may have stored a part. A local write tells how far it got.
+            self._has_looked = paths.is_local(self._path)
+            del self._unwritten[: self._storage.append(self._path, bytes(self._unwritten))]
+            self._has_looked = True
 
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-
-    def _append_locally(self) -> int:
-        if self._file is None:
-            files.make_directory(os.path.dirname(self._path))
-            self._file = io.FileIO(self._path, "a+")
-            self._end_torn_line(self._file)
-        return self._file.write(self._unwritten)
-
-    def _append_remotely(self) -> int:
-        import tensorflow as tf
-
-        files.make_directory(os.path.dirname(self._path))
-        if files.exists(self._path):
-            with tf.io.gfile.GFile(self._path, "rb") as file:
-                self._end_torn_line(file)
-        # Some file systems show readers nothing until the file is closed.
-        with tf.io.gfile.GFile(self._path, "ab") as file:
-            file.write(bytes(self._unwritten))
-        return len(self._unwritten)
-
-    def _end_torn_line(self, file: Any) -> None:
-        if size := files.size(self._path):
-            file.seek(size - 1)
-            if file.read(1) != b"\n":
-                self._unwritten[:0] = b"\n"
+    def _end_torn_line(self) -> None:
+        size = self._storage.size(self._path) if self._storage.exists(self._path) else 0
+        if size and self._storage.read(self._path, size - 1) != b"\n":
+            self._unwritten[:0] = b"\n"
 
 
 def read_events(
-    path: files.PathLike, *, skim: bool = False, on_garbled: Callable[[str], None] = lambda _: None
+    path: paths.PathLike, *, skim: bool = False, on_garbled: Callable[[str], None] = lambda _: None
 ) -> Iterator[Event]:
     """Yields a log's events as they were written, passing over lines that are blank, torn or not events.
 
@@ -88,9 +71,9 @@ def read_events(
         skim: Leaves out most `train` and `save` lines, unparsed, but never the last of each in a `fit`.
         on_garbled: Is given each line that no kill explains: a whole object that is no event, or a lone field.
     """
-    path = files.normalize(path)
+    path = paths.normalize(path)
     with (
-        open(path, "rb") if files.is_local(path) else io.BytesIO(files.read(path)) as binary,
+        DEFAULT_STORAGE.open(path) as binary,
         io.TextIOWrapper(binary, encoding="utf-8-sig", errors="replace") as text,
     ):
         while block := text.read(1 << 18) + text.readline():

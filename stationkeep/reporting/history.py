@@ -4,10 +4,10 @@ import bisect
 from collections.abc import Sequence
 from typing import Any
 
-from stationkeep.checkpoints import files
 from stationkeep.reporting import values
 from stationkeep.reporting.events import read_events, rewinds_to, with_floats
 from stationkeep.reporting.reporter import Event
+from stationkeep.storage import paths
 
 
 def abandoned_by(events: Sequence[Event]) -> list[int | None]:
@@ -43,7 +43,7 @@ def columns(event: Event) -> dict[str, Any]:
     return named
 
 
-def read_history(path: files.PathLike) -> list[dict[str, Any]]:
+def read_history(path: paths.PathLike) -> list[dict[str, Any]]:
     """One row a step, in order and without abandoned stretches, ready for `pandas.DataFrame`."""
     try:
         events = list(read_events(path))

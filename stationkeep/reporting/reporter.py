@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from stationkeep.checkpoints import files
 from stationkeep.reporting import values
+from stationkeep.storage import paths
 
 Event = dict[str, Any]
 
@@ -37,7 +37,7 @@ class Sink:
 
 def flush_seconds_for(path: str, *, local: float) -> float:
     """An object store uploads a file at each flush, so it gets few of them."""
-    return local if files.is_local(path) else 30.0
+    return local if paths.is_local(path) else 30.0
 
 
 class Reporter:

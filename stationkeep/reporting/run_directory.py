@@ -5,30 +5,31 @@ import heapq
 import os
 from collections.abc import Iterable, Iterator
 
-from stationkeep.checkpoints import files
 from stationkeep.checkpoints.ledger import Entry, Ledger, UnreadableLedger, ledger_path
 from stationkeep.reporting import events
 from stationkeep.reporting.reporter import Event
+from stationkeep.storage import lock, paths
+from stationkeep.storage.storage import DEFAULT_STORAGE
 
 _LATEST_TIME = 1e11
 _QUOTED = 80
 
 
 class RunDirectory:
-    def __init__(self, path: files.PathLike) -> None:
-        self.path = files.normalize(path)
-        self._private = os.path.join(self.path, files.PRIVATE)
+    def __init__(self, path: paths.PathLike) -> None:
+        self.path = paths.normalize(path)
+        self._private = os.path.join(self.path, paths.PRIVATE)
         # A Controller's log, and a Trainer's. A run that moved from one to the other has both.
         logs = [os.path.join(directory, events.FILE_NAME) for directory in (self._private, self.path)]
-        self._logs = list(filter(files.exists, logs))
+        self._logs = list(filter(DEFAULT_STORAGE.exists, logs))
         # What is wrong with each ledger or log that has been read, by its path.
         self.faults: dict[str, str] = {}
-        if not files.exists(self.path):
-            if files.exists(f"{self.path}.index"):
+        if not DEFAULT_STORAGE.exists(self.path):
+            if DEFAULT_STORAGE.exists(f"{self.path}.index"):
                 raise ValueError(f"{self.path} is a checkpoint, not a run. Give the run's directory.")
             raise FileNotFoundError(f"{self.path} does not exist.")
         self.ledger(self.path)  # A newer format is refused before its log is misread.
-        if not files.exists(self._private) and next(self.events(), None) is None:
+        if not DEFAULT_STORAGE.exists(self._private) and next(self.events(), None) is None:
             lack = (
                 "holds no events (lines of UTF-8 JSON with an integer `step` and a `kind`)"
                 if self._logs
@@ -54,22 +55,7 @@ class RunDirectory:
         )
 
     def has_writer(self) -> bool | None:
-        """Whether a run holds the lock. None where there is no such lock to look at."""
-        if not files.is_local(self.path) or os.name != "posix":
-            return None
-        import fcntl
-
-        # Not `filelock`, which would create the file. The look is shared, so onlookers do not see each other.
-        try:
-            with open(os.path.join(self.path, files.LOCK), "rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            return False
-        except OSError:
-            return None
-        return False
+        return lock.has_writer(self.path, DEFAULT_STORAGE)
 
     def ledger(self, directory: str) -> Ledger:
         try:
@@ -82,17 +68,17 @@ class RunDirectory:
 
     def export_ledgers(self, logged: Iterable[str]) -> dict[str, Ledger]:
         """This run's export directories. `logged` are those its log names, perhaps from before it was moved."""
-        inside = {os.path.join(self.path, name) for name in files.names_in(self.path)}
+        inside = {os.path.join(self.path, name) for name in DEFAULT_STORAGE.names_in(self.path)}
         outside = set()
         for directory in logged:
             parts = [part for part in directory.split("/") if part]
             inside.update(os.path.join(self.path, *parts[start:]) for start in range(len(parts)))
             # A log must not send a look at a local run to a server.
-            if files.is_local(directory) or not files.is_local(self.path):
+            if paths.is_local(directory) or not paths.is_local(self.path):
                 outside.add(directory)
         found = {}
         for directory in sorted(inside | outside):
-            if not files.exists(ledger_path(directory)):
+            if not DEFAULT_STORAGE.exists(ledger_path(directory)):
                 continue
             ledger = self.ledger(directory)
             if directory in inside:
@@ -112,9 +98,9 @@ class RunDirectory:
 
 def prefix_of(directory: str, entry: Entry) -> str | None:
     """Where a checkpoint's files are; None if they are gone, or not yet in place."""
-    homes = (directory, os.path.join(directory, files.SHELF))
+    homes = (directory, os.path.join(directory, paths.SHELF))
     prefixes = (os.path.join(home, entry.name) for home in homes)
-    return next((prefix for prefix in prefixes if files.exists(f"{prefix}.index")), None)
+    return next((prefix for prefix in prefixes if DEFAULT_STORAGE.exists(f"{prefix}.index")), None)
 
 
 def time_of(event: Event) -> float | None:

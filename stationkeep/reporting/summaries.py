@@ -13,10 +13,11 @@ from typing import Any
 import tensorflow as tf
 from tensorboard.compat.proto import event_pb2
 
-from stationkeep.checkpoints import files
 from stationkeep.reporting import values
 from stationkeep.reporting.events import rewinds_to
 from stationkeep.reporting.reporter import Event, Sink, flush_seconds_for
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 _FILE_STAMP = re.compile(r"events\.out\.tfevents\.(\d+)")
 
@@ -24,12 +25,13 @@ _FILE_STAMP = re.compile(r"events\.out\.tfevents\.(\d+)")
 class Summaries(Sink):
     """Writes train metrics under `train/`, and eval metrics under `validation/`."""
 
-    def __init__(self, model_dir: files.PathLike) -> None:
-        directory = files.normalize(model_dir)
+    def __init__(self, model_dir: paths.PathLike, storage: Storage = DEFAULT_STORAGE) -> None:
+        self._storage = storage = storage.without_retries()  # Training must not wait for summaries.
+        directory = paths.normalize(model_dir)
         self.flush_seconds = flush_seconds_for(directory, local=2.0)
         self._folders = {
-            "train": _Folder(os.path.join(directory, "train")),
-            "eval": _Folder(os.path.join(directory, "validation")),
+            "train": _Folder(os.path.join(directory, "train"), storage),
+            "eval": _Folder(os.path.join(directory, "validation"), storage),
         }
 
     def write(self, event: Event) -> None:
@@ -38,7 +40,7 @@ class Summaries(Sink):
         elif rewinds_to(event) is not None:
             for folder in self._folders.values():
                 # A run that never evaluates gets no empty `validation/`.
-                if folder.waiting or files.exists(folder.directory):
+                if folder.waiting or self._storage.exists(folder.directory):
                     folder.waiting.append(event)
 
     def flush(self) -> None:
@@ -53,8 +55,8 @@ class Summaries(Sink):
 class _Folder:
     """One of TensorBoard's runs. Events wait, since encoding many at once is cheaper than one a step."""
 
-    def __init__(self, directory: str) -> None:
-        self.directory = directory
+    def __init__(self, directory: str, storage: Storage) -> None:
+        self.directory, self._storage = directory, storage
         self.waiting: list[Event] = []
         self._writer: Any = None
 
@@ -80,7 +82,7 @@ class _Folder:
             writer.close()
 
     def _open(self, first_step: int) -> None:
-        files.make_directory(self.directory)
+        self._storage.make_directory(self.directory)
         path = self._next_path()
         try:
             self._writer = tf.io.TFRecordWriter(path)
@@ -90,13 +92,15 @@ class _Folder:
                 self._writer.write(record.SerializeToString())
             self._writer.flush()
         except tf.errors.OpError:
-            files.remove(path)  # Or a full disk would collect an empty file at each attempt.
+            self._storage.remove(path)  # Or a full disk would collect an empty file at each attempt.
             raise
 
     def _next_path(self) -> str:
         """Readers go by name, so it sorts after every other, whatever the clock says."""
         taken = [
-            int(match[1]) for name in files.names_in(self.directory) if (match := _FILE_STAMP.match(name))
+            int(match[1])
+            for name in self._storage.names_in(self.directory)
+            if (match := _FILE_STAMP.match(name))
         ]
         stamp = max(int(time.time()), max(taken, default=0) + 1)
         return os.path.join(self.directory, f"events.out.tfevents.{stamp:010d}.stationkeep")

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep.checkpoints import files
+from stationkeep.storage import paths
 
 
 class SummaryManagerInterface(abc.ABC):
@@ -40,11 +40,11 @@ class SummaryManager(SummaryManagerInterface):
 
     def __init__(
         self,
-        summary_dir: files.PathLike | None,
+        summary_dir: paths.PathLike | None,
         summary_fn: Callable[..., Any],
         global_step: tf.Variable | None = None,
     ) -> None:
-        self._summary_dir = None if summary_dir is None else files.normalize(summary_dir)
+        self._summary_dir = None if summary_dir is None else paths.normalize(summary_dir)
         self._summary_fn = summary_fn
         self._global_step = tf.summary.experimental.get_step() if global_step is None else global_step
         self._writers: dict[str, tf.summary.SummaryWriter] = {}

@@ -4,10 +4,12 @@ import dataclasses
 import os
 import warnings
 
-from stationkeep.checkpoints import bundles, files
+from stationkeep.checkpoints import bundles
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.ledger import Entry
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE
 
 
 @dataclasses.dataclass
@@ -44,13 +46,13 @@ def _fault_of(directory: CheckpointDirectory, entry: Entry) -> str | None:
     try:
         bundle = bundles.Bundle(directory.prefix(entry))
         bundle.verify()
-        Extras.read(directory, entry, bundle.fingerprint(), with_input=True)
-    except (bundles.Damaged, FileNotFoundError) as error:
+        Extras.read(directory, entry, bundle.fingerprint, with_input=True)
+    except bundles.Damaged as error:
         return str(error)
     return None
 
 
 def _is_on_its_way(directory: CheckpointDirectory, entry: Entry) -> bool:
     """It was verified and committed, and this writer or the next has yet to move its files into place."""
-    staged = os.path.join(directory.path, files.STAGING, f"{entry.name}.index")
-    return entry.name == directory.ledger.publishing and files.exists(staged)
+    staged = os.path.join(directory.path, paths.STAGING, f"{entry.name}.index")
+    return entry.name == directory.ledger.publishing and DEFAULT_STORAGE.exists(staged)

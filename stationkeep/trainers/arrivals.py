@@ -44,8 +44,8 @@ def _restore_newest(
     directory.refresh()
     for prefix in [directory.prefix(entry) for entry in newest_first(directory)]:
         key = prefix, "unreadable"
-        with contextlib.suppress(bundles.Damaged, FileNotFoundError):
-            key = prefix, bundles.Bundle(prefix).fingerprint()
+        with contextlib.suppress(bundles.Damaged):
+            key = prefix, bundles.Bundle(prefix, directory.storage).fingerprint
         if verdicts.get(key):
             return False
         if key not in verdicts:

@@ -7,9 +7,10 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep._compat.variables import is_variable, plain
 from stationkeep.actions.registry import ActionFn
-from stationkeep.checkpoints import bundles, files
+from stationkeep.checkpoints import bundles
 from stationkeep.distribute.team import team_of
 from stationkeep.reporting.summary_manager import SummaryManager, SummaryManagerInterface
+from stationkeep.storage import paths
 from stationkeep.trainers.arrivals import arrivals
 from stationkeep.trainers.managed import Adoption
 from stationkeep.trainers.outer_loop import Plan
@@ -56,8 +57,8 @@ class Controller:
         checkpoint_manager: tf.train.CheckpointManager | None = None,
         enable_async_checkpointing: bool = False,
         summary_interval: int | None = None,
-        summary_dir: files.PathLike | None = None,
-        eval_summary_dir: files.PathLike | None = None,
+        summary_dir: paths.PathLike | None = None,
+        eval_summary_dir: paths.PathLike | None = None,
         summary_manager: SummaryManagerInterface | None = None,
         eval_summary_manager: SummaryManagerInterface | None = None,
     ) -> None:
@@ -162,7 +163,7 @@ class Controller:
             return False
         return True
 
-    def restore_checkpoint(self, checkpoint_path: files.PathLike | None = None) -> str | None:
+    def restore_checkpoint(self, checkpoint_path: paths.PathLike | None = None) -> str | None:
         """Restores a checkpoint, by default the newest that verifies, and returns its path.
 
         With no checkpoint at all, it calls the manager's `init_fn` and returns None.
@@ -175,7 +176,7 @@ class Controller:
             else:
                 try:
                     with adoption.keeper.together():
-                        adoption.keeper.restore(restored := files.normalize(checkpoint_path))
+                        adoption.keeper.restore(restored := paths.normalize(checkpoint_path))
                 except bundles.Damaged as error:
                     raise bundles.Damaged(f"{restored} cannot be restored: {error}.") from error
                 adoption.note_restore(restored)
@@ -199,6 +200,7 @@ class Controller:
         self._require("checkpoint_manager", method)
         adoption = self._outer_loop.adopted()
         assert adoption is not None
+        self._outer_loop.update_actions()
         return adoption
 
 

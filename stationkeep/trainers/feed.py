@@ -55,6 +55,18 @@ class Feed:
             return batch
         raise self.empty_error()
 
+    def first_pass(self, warn: Callable[[str], None], *, is_whole: bool) -> tf.data.Dataset:
+        """The dataset in the order of its first pass, so that every evaluation scores the same batches."""
+        varies = f"Each evaluation scores other batches, also after a resume, because `{self.name}`"
+        if not is_whole and any(map(compat.is_unseeded, compat.stages(self.dataset))):
+            warn(f"{varies} has an unseeded shuffle. Pass `seed=` to it, or remove it.")
+        try:
+            return compat.first_pass(self.dataset)
+        except (tf.errors.OpError, ValueError):
+            if not is_whole:
+                warn(f"{varies} is shuffled and cannot be copied. Pass `reshuffle_each_iteration=False`.")
+            return self.dataset
+
     def deal(
         self, iterator: tf.data.Iterator, stop: tf.Tensor, use: Callable[[Shards], Any], otherwise: Any
     ) -> tuple[Any, tf.Tensor, tf.Tensor]:

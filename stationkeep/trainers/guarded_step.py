@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from stationkeep._compat.optimizers import takes_gradient_as_value
 from stationkeep._compat.variables import plain
 from stationkeep.distribute.replicas import Replicas, Shards, when
 from stationkeep.optimization.adapters import Adapter
@@ -78,7 +79,9 @@ class ReplicaScope(threading.local):
             # It would square a repeated row's parts one by one, and so differ from the dense update.
             gradients = list(map(each_row_once, gradients))
         if adapters[name].expects_scaled_gradients:
-            gradients = adapters[name].unscale_gradients(gradients)
+            unscaled = adapters[name].unscale_gradients(gradients)
+            rows = zip(variables, gradients, unscaled, strict=True)
+            gradients = [given if takes_gradient_as_value(v) else own for v, given, own in rows]
         self.receive(
             Call(name, adapters[name], variables), gradients, tf.reduce_mean(tf.cast(loss, tf.float32))
         )
@@ -186,10 +189,12 @@ class GuardedStep:
         def judge() -> tf.Tensor:
             if not self.hooks.before_update:
                 return apply(summed[1:])
-            update = Update(call.name, loss, gradients, call.variables)
+            real = [i for i, variable in enumerate(call.variables) if not takes_gradient_as_value(variable)]
+            update = Update(call.name, loss, [gradients[i] for i in real], [call.variables[i] for i in real])
             for rule in self.hooks.before_update:
                 rule(update)
-            return tf.cond(update.skipped, refuse, lambda: apply(update.gradients))
+            judged = dict(enumerate(gradients)) | dict(zip(real, update.gradients, strict=True))
+            return tf.cond(update.skipped, refuse, lambda: apply(list(judged.values())))
 
         finite = all_finite(local)
         attempt.results.append((call, loss, finite))

@@ -94,7 +94,8 @@ class TrainLoop:
         def may_go_on(
             done: tf.Tensor, has_data: tf.Tensor, stopped: tf.Tensor, in_a_row: tf.Tensor
         ) -> tf.Tensor:
-            return (done < steps) & has_data & ~stopped & (in_a_row < SKIP_LIMIT)
+            # A new loop always tries one step, or a second `fit` after that limit could never move.
+            return (done < steps) & has_data & ~stopped & ((in_a_row < SKIP_LIMIT) | (done < is_new))
 
         def step(done: tf.Tensor, *_: tf.Tensor) -> list[tf.Tensor]:
             return [done + 1, *self._step(self._stop.read_value()), self._tally.skipped_in_a_row()]
@@ -131,9 +132,9 @@ class EvalLoop:
         signature = tf.data.IteratorSpec(feed.dataset.element_spec), tf.TensorSpec([2], tf.int64)
         self._run = driver.loop(self._loop, *signature)
 
-    def __call__(self, steps: int, *, interruptible: bool) -> Output | None:
+    def __call__(self, dataset: tf.data.Dataset, steps: int, *, interruptible: bool) -> Output | None:
         """None if a signal cut it short."""
-        results = self._parcel.unpack(self._run(iter(self._feed.dataset), _orders(steps, interruptible)))
+        results = self._parcel.unpack(self._run(iter(dataset), _orders(steps, interruptible)))
         rows, total = results.pop(_TALLY)
         if results.pop(_STOPPED):
             return None

@@ -8,13 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep.actions.run import Rollback
-from stationkeep.checkpoints import bundles, files
 from stationkeep.checkpoints.choosing import choose, newest_first
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras, Part
-from stationkeep.checkpoints.ledger import Entry
+from stationkeep.checkpoints.ledger import START, Entry
 from stationkeep.checkpoints.matching import Match
-from stationkeep.checkpoints.store import START, CheckpointStore
+from stationkeep.checkpoints.store import CheckpointStore
 from stationkeep.distribute.team import Team
 from stationkeep.trainers.journal import Journal
 
@@ -53,6 +52,10 @@ class Keeper:
         # The step of the checkpoint that holds the present state, or will once it is written.
         self.saved_at: int | None = None
         self.failure: Exception | None = None
+        # The name of the last checkpoint that this worker wrote.
+        self.saved_as: str | None = None
+        # A restore or a rollback has failed on the way, so what is in memory is no state of the run.
+        self.needs_restore = False
         self._locked = False
         self._restored: Match | None = None
 
@@ -77,13 +80,6 @@ class Keeper:
         if self._locked:
             yield
             return
-        if not files.is_local(self.directory.path):
-            self._journal.warn(
-                self._step,
-                f"{self.directory.path} is not a local path, so two guarantees lapse: there is no lock to "
-                "refuse a second writer, and checkpoints are published atomically and durably only as far as "
-                "that file system's own renames and writes are. They are still verified before use.",
-            )
         with self.directory.lock() if self._team.is_chief else contextlib.nullcontext():
             self._locked = True
             try:
@@ -101,6 +97,8 @@ class Keeper:
         self.collect(wait=True)
         self.directory.refresh()
         loaded = self._choose(newest_first, with_input)
+        if not loaded and self.needs_restore:
+            loaded = self._choose(lambda directory: directory.entries, with_input)
         self.rollbacks = list(self.directory.ledger.rollbacks)
         lasting = self._lasting() if in_run else self.directory.ledger.carried
         # A kill may have come after a rollback and before the next save.
@@ -128,8 +126,9 @@ class Keeper:
 
     def roll_back(self, request: Rollback, adjust: Callable[[Rollback], None]) -> None:
         """Returns to an earlier checkpoint. `adjust` may then change what lasts, before that is stored."""
-        step = self._step
+        step, self.needs_restore = self._step, True
         self.collect(wait=True)
+        self.directory.finish_commit()
 
         def candidates(directory: CheckpointDirectory) -> list[Entry]:
             earlier = sorted((e for e in directory.entries if e.step <= step), key=lambda entry: entry.step)
@@ -138,9 +137,11 @@ class Keeper:
 
         loaded = self._choose(candidates, with_input=True)
         if loaded is None:
+            self.needs_restore = False
+            cause = f" The last save failed: {self.failure}" if self.failure else ""
             raise RuntimeError(
                 f"A rollback was requested at step {step} ({request.reason}), but {self.directory.path} has no "
-                "checkpoint to return to yet."
+                f"checkpoint to return to yet.{cause}"
             )
         lasting = self._lasting()
         self._restore(*loaded)
@@ -148,7 +149,9 @@ class Keeper:
             self._global_step.assign(loaded[0].step)
         self._keep(lasting)
         adjust(request)
+        self.needs_restore = True
         self.abandon_later(step, request.reason)
+        self.needs_restore = False
 
     def abandon_later(self, from_step: int, reason: str) -> None:
         """Makes a return to the present step permanent."""
@@ -191,6 +194,7 @@ class Keeper:
                     "are intact, and saving is tried again at the next interval."
                 )
             elif written.entry.name != START:
+                self.saved_as = written.entry.name
                 self._journal.emit("save", step, path=written.prefix)
 
     def is_saved(self) -> bool:
@@ -233,27 +237,22 @@ class Keeper:
 
     def _load(self, entry: Entry, with_input: bool) -> _Loaded:
         match = self.store.verify(self.directory.prefix(entry))
-        try:
-            fingerprint = match.bundle.fingerprint()
-        except FileNotFoundError as error:  # A live run deleted it under this reader.
-            raise bundles.Damaged("its index file is missing") from error
-        return (
-            entry,
-            match,
-            Extras.read(self.directory, entry, fingerprint, with_input=with_input) or Extras(),
-        )
+        extras = Extras.read(self.directory, entry, match.bundle.fingerprint, with_input=with_input)
+        return entry, match, extras or Extras()
 
     def _passed_over(self, prefix: str, fault: str) -> None:
         self._journal.emit("damaged", self._step, path=prefix, reason=fault)
         self._journal.alert(f"Passing over the damaged checkpoint {prefix}: {fault}.")
 
     def _restore(self, entry: Entry | None, match: Match, extras: Extras) -> None:
+        self.needs_restore = True
         self.store.restore(match, lambda message: self._journal.warn(self._step, message))
         self._restored = match
         self.marks = Marks(**extras.values.get("marks", {}))
         for part in self.parts.values():
             part.reinstate(extras)
         self.saved_at, self.failure = None if entry is None or entry.shelved else self._step, None
+        self.needs_restore = False
 
     def _lasting(self) -> dict[str, Any]:
         return {name: part.lasting() for name, part in self.parts.items()}

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from stationkeep.checkpoints.extras import Extras, Part
-from stationkeep.optimization.adapters import adapt
+from stationkeep.optimization.adapters import rate_holders_in
 
 
 class LearningRates(Part):
     """A checkpoint records the rate that the code asked for, since actions may have moved the real one."""
 
     def __init__(self, optimizers: list[Any], warn: Callable[[str], None], cure: str) -> None:
-        variables = (adapt(optimizer).learning_rate_variable for optimizer in optimizers)
+        variables = (adapter.learning_rate_variable for adapter in rate_holders_in(optimizers))
         self._variables = list({id(v): v for v in variables if v is not None}.values())
         self._warn, self._cure = warn, cure
         self._asked = self._last_seen = self._current()

@@ -76,6 +76,9 @@ class LoopBase(abc.ABC):
     def interrupt(self) -> None:  # noqa: B027
         """Ends the running inner loop early, from another thread."""
 
+    def update_actions(self) -> None:  # noqa: B027
+        """Brings the registry in line with lists that the user may have edited."""
+
     def writing(self) -> contextlib.AbstractContextManager[Any]:
         return self.keeper.writing() if self.keeper else contextlib.nullcontext()
 

@@ -73,7 +73,7 @@ class Adoption:
                     f"{name} was not saved, because these are not finite: {'; '.join(spoiled[:8])}."
                 )
             self.keeper.require_saved()
-        return os.path.join(self.keeper.directory.path, name)
+        return os.path.join(self.keeper.directory.path, self.keeper.saved_as or name)
 
     def restore_or_initialize(self) -> str | None:
         with self.keeper.together():

@@ -7,10 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.layers import keras_of
+from stationkeep._compat.layers import is_built_in, keras_of, mask_of
 from stationkeep._compat.tracing import with_autograph
 from stationkeep._compat.variables import plain
 from stationkeep.trainers import outputs
+from stationkeep.trainers.label_shapes import LabelShapes
 
 _RESERVED = ("training_loss", "validation_loss", "learning_rate", "skipped_steps")
 
@@ -19,7 +20,7 @@ class Metrics:
     """Training and evaluation share the objects: an evaluation puts their state back when it is done."""
 
     def __init__(self, metrics: Any, model: Any, keras: Any) -> None:
-        self._model = model
+        self._model, self._labels = model, LabelShapes()
         # By the name in the output.
         self.named: dict[str, Any] = {}
         self._by_output: dict[str, list[Any]] | None = None
@@ -65,8 +66,16 @@ class Metrics:
         for group, labels, predicted, weights in lined_up.values():
             for metric in filter(compares, group):
                 if only is None or any(metric is other for other in only):
-                    with_autograph(metric.update_state)(labels, predicted, sample_weight=weights)
-                    self._updated.add(id(metric))
+                    self._update(metric, labels, predicted, weights)
+
+    def _update(self, metric: Any, y: Any, prediction: Any, weight: Any) -> None:
+        if not is_built_in(metric):
+            y = self._labels.fitted(metric, metric.update_state, y, prediction)
+        # Keras 3's metrics look for the mask themselves. In tf_keras, `fit` puts it into the weights.
+        if keras_of(metric, "Metric") == "tf_keras" and (mask := mask_of(prediction)) is not None:
+            weight = tf.cast(mask, tf.float32) if weight is None else outputs.product(mask, weight)
+        with_autograph(metric.update_state)(y, prediction, sample_weight=weight)
+        self._updated.add(id(metric))
 
     def _copy_for_each_output(self, y: Any, prediction: Any) -> None:
         labelled = outputs.by_name("labels", y, outputs.names_of(self._model, prediction))

@@ -5,9 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.layers import keras_of, per_replica_loss
+from stationkeep._compat.layers import is_built_in, keras_of, mask_of, per_replica_loss
 from stationkeep._compat.tracing import with_autograph
 from stationkeep.trainers import outputs
+from stationkeep.trainers.label_shapes import LabelShapes
 
 
 class Objective:
@@ -19,6 +20,7 @@ class Objective:
 
     def __init__(self, loss: Any, model: Any, keras: Any, share: Callable[[], tf.Tensor | None]) -> None:
         self._model, self._share = model, share
+        self._labels = LabelShapes()
         self._loss = tf.nest.map_structure(lambda item: _resolved(item, keras), loss)
 
     @tf.autograph.experimental.do_not_convert
@@ -31,6 +33,8 @@ class Objective:
 
     def _one(self, loss: Any, y: Any, prediction: Any, weight: Any) -> tf.Tensor:
         if keras_of(loss, "Loss"):
+            if not is_built_in(loss):
+                y = self._labels.fitted(loss, per_replica_loss(loss), y, prediction)
             value = tf.reduce_mean(
                 tf.cast(with_autograph(per_replica_loss(loss))(y, prediction, weight), tf.float32)
             )
@@ -41,19 +45,21 @@ class Objective:
                 if loss.reduction == "sum" and share is not None
                 else value
             )
-        values = tf.cast(
-            with_autograph(loss)(y, tf.nest.map_structure(_at_least_float32, prediction)), tf.float32
-        )
-        if weight is None:
+        mask, prediction = mask_of(prediction), tf.nest.map_structure(_at_least_float32, prediction)
+        y = self._labels.fitted(loss, loss, y, prediction)
+        values = tf.cast(with_autograph(loss)(y, prediction), tf.float32)
+        if weight is not None:
+            if values.shape.rank == 0 or not outputs.is_single(weight):
+                raise ValueError(
+                    "The data has sample weights, so a `loss` function must return one value per example, to be "
+                    f"multiplied by one tensor of weights. It returned the shape {values.shape}."
+                )
+            values = outputs.product(values, weight)
+        # A function that has reduced over the positions has dealt with the padding itself.
+        if mask is None or (values.shape.rank or 0) < mask.shape.rank:
             return tf.reduce_mean(values)
-        if values.shape.rank == 0 or not outputs.is_single(weight):
-            raise ValueError(
-                "The data has sample weights, so a `loss` function must return one value per example, to be "
-                f"multiplied by one tensor of weights. It returned the shape {values.shape}."
-            )
-        weight = tf.cast(weight, tf.float32)
-        rank = max(values.shape.rank, weight.shape.rank)
-        return tf.reduce_mean(_with_rank(values, rank) * _with_rank(weight, rank))
+        kept = tf.reduce_mean(tf.cast(mask, tf.float32))
+        return tf.math.divide_no_nan(tf.reduce_mean(outputs.product(values, mask)), kept)
 
 
 def _resolved(loss: Any, keras: Any) -> Any:
@@ -70,14 +76,10 @@ def _resolved(loss: Any, keras: Any) -> Any:
             y_pred = _at_least_float32(y_pred)  # Or the cast would round class numbers.
             y_true = tf.cast(y_true, y_pred.dtype)
             return function(
-                _with_rank(y_true, y_pred.shape.rank) if y_pred.shape[-1] == 1 else y_true, y_pred
+                outputs.with_rank(y_true, y_pred.shape.rank) if y_pred.shape[-1] == 1 else y_true, y_pred
             )
 
     return Named()
-
-
-def _with_rank(tensor: tf.Tensor, rank: int) -> tf.Tensor:
-    return tensor[(..., *[tf.newaxis] * (rank - tensor.shape.rank))]
 
 
 def _at_least_float32(value: Any) -> Any:

@@ -15,6 +15,8 @@ from stationkeep.reporting import values
 from stationkeep.trainers.loop_base import LoopBase
 from stationkeep.trainers.requests import Requests
 
+_REPLAY_LIMIT = 100
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -45,6 +47,7 @@ class OuterLoop(LoopBase):
     def train(self, plan: Plan) -> str:
         """Trains to the plan's target, and returns the outcome."""
         outcome = None
+        self._furthest, self._replays = 0, 0
         self.evaluates = plan.eval_steps is not None
         self.eval_steps = -1 if plan.eval_steps is None else plan.eval_steps
         with self._signals.held(self.interrupt), self._opened(training=True):
@@ -107,6 +110,7 @@ class OuterLoop(LoopBase):
     def reading(self) -> Iterator[None]:
         """Frames a call that only evaluates, unless it is part of another."""
         if self._is_open:
+            self.update_actions()
             self.team.meet()
             yield
             return
@@ -147,11 +151,15 @@ class OuterLoop(LoopBase):
 
     def _advance(self, plan: Plan) -> str | None:
         """One inner loop and its boundary. Returns the outcome if the run ends there."""
+        before = self.step, dataclasses.replace(self.marks)
+        self.update_actions()
         try:
             exhausted = self._has_steps_left(plan) and not self.marks.evaluation_owed and self._train(plan)
             if self.marks.evaluation_owed and not self._agree().signalled:
                 self._evaluation_phase()
             outcome = self._outcome(plan, self._agree(), exhausted)
+            if outcome is None and (self.step, self.marks) == before:
+                raise RuntimeError(f"The run makes no progress: a loop from step {self.step} took no step.")
             self._save_if_due(plan, outcome)
         except _Rewind as rewind:
             self._rewind(rewind.request)
@@ -282,7 +290,19 @@ class OuterLoop(LoopBase):
         if self.keeper:
             self.keeper.saved_at = None
 
+    def _count_replay(self, request: Rollback | None) -> None:
+        """A rollback that leaves batches out makes progress through the data. One that replays may never."""
+        is_replay = request is None or (request.replay and not request.skip_batches)
+        self._replays = self._replays + 1 if is_replay and self.step <= self._furthest else 0
+        self._furthest = max(self._furthest, self.step)
+        if self._replays >= _REPLAY_LIMIT:
+            raise RuntimeError(
+                f"The run makes no progress: it has gone back {_REPLAY_LIMIT} times without getting past step "
+                f"{self._furthest}{f' ({request.reason})' if request else ''}."
+            )
+
     def _rewind(self, request: Rollback | None) -> None:
+        self._count_replay(request)
         self.requests = Requests(signalled=self.requests.signalled)
         if self.keeper and request:
             self.keeper.roll_back(request, self.skip_batches)

@@ -54,5 +54,15 @@ def lined_up(
     return {name: (item, labels[name], predictions[name], weights.get(name)) for name, item in chosen.items()}
 
 
+def with_rank(tensor: tf.Tensor, rank: int) -> tf.Tensor:
+    return tensor[(..., *[tf.newaxis] * (rank - tensor.shape.rank))]
+
+
+def product(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    """In float32, with the leading axes lined up."""
+    rank = max(first.shape.rank, second.shape.rank)
+    return with_rank(tf.cast(first, tf.float32), rank) * with_rank(tf.cast(second, tf.float32), rank)
+
+
 def is_single(prediction: Any) -> bool:
     return not tf.nest.is_nested(prediction)

@@ -1,6 +1,6 @@
 """A run's place in its training data: saving it, returning to it, and the batches that rollbacks leave out."""
 
-import hashlib
+import json
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +8,15 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import data as compat
+from stationkeep._compat.iterator_state import with_moved_paths
 from stationkeep.actions.run import Rollback
 from stationkeep.checkpoints.extras import Extras
+from stationkeep.storage.storage import DEFAULT_STORAGE
+from stationkeep.trainers import pipeline
 from stationkeep.trainers.feed import Feed
 
 # A position costs enough to mention when it is over either, and larger than the rest of the checkpoint.
 _NOTABLE_BYTES, _NOTABLE_SECONDS = 32 << 20, 0.5
-_ELEMENTS_COMPARED = 16
 _INEXACT = (
     "A resumed or rolled-back run will not see the same batches as an unbroken one, because `train_data`"
 )
@@ -24,7 +26,7 @@ class Position:
     """It counts batches from the start of the run, those left out included."""
 
     def __init__(self, feed: Feed, worker: int, warn: Callable[[str], None], *, is_saved: bool) -> None:
-        self._feed, self._key, self._warn = feed, f"{worker}/iterator", warn
+        self._feed, self._worker, self._warn = feed, worker, warn
         self.iterator = feed.iterator
         self.drawn = 0
         # Tried in turn: `exact`, then not, since a random map spoils only the exactness. Empty saves nothing.
@@ -33,22 +35,14 @@ class Position:
         self._drawn_before_rollback = 0
         self._has_warned_of_cost = False
         self.state_bytes = 0
-        stages = list(compat.stages(feed.dataset))
-        self._pipeline: dict[str, Any] = {
-            "stages": [[compat.stage_name(stage), compat.stage_size(stage)] for stage in stages],
-            "elements": [
-                f"{leaf.dtype.name} {leaf.shape}"
-                for leaf in tf.nest.flatten(feed.dataset.element_spec)
-                if leaf
-            ],
-            "replicas": [feed.replicas.workers, feed.replicas.count] if feed.is_per_replica else None,
-        }
         self._drop = tf.function(self._dropped, autograph=False)
         if is_saved:
-            self._warn_if_inexact(stages)
-        # A position brings a cache's contents back, which would hide changed data for the rest of the run.
-        if self._modes == [True, False] and (cached := compat.cached_inputs(feed.dataset)):
-            self._pipeline["cached"] = [_digest_of_start(source) for source in cached]
+            self._warn_if_inexact(list(compat.stages(feed.dataset)))
+        outline = pipeline.outline(feed.dataset, with_caches=self._modes == [True, False])
+        outline["replicas"] = [feed.replicas.workers, feed.replicas.count] if feed.is_per_replica else None
+        details = pipeline.details(feed.dataset, DEFAULT_STORAGE) if self._modes else []
+        self._pipeline = {"outline": outline, "details": details}
+        self._described = tf.constant(json.dumps(self._pipeline))
 
     def _warn_if_inexact(self, stages: list[Any]) -> None:
         self._saved()
@@ -79,11 +73,15 @@ class Position:
         saved = self._saved()
         extras.values["input"] = {
             "drawn": self.drawn,
-            "pipeline": self._pipeline,
+            "pipeline": self._pipeline["outline"],
             "left_out": self._left_out[:],
         }
         if saved is not None:
-            extras.positions[self._key] = saved
+            # Workers may read different files.
+            extras.positions |= {
+                f"{self._worker}/iterator": saved,
+                f"{self._worker}/pipeline": self._described,
+            }
             self._warn_if_costly(int(tf.strings.length(saved)), time.perf_counter() - began)
 
     def _warn_if_costly(self, size: int, seconds: float) -> None:
@@ -100,14 +98,23 @@ class Position:
     def reinstate(self, extras: Extras) -> None:
         self._drawn_before_rollback = self.drawn
         record = extras.values.get("input")
-        saved = extras.positions.get(self._key, extras.positions.get("0/iterator"))
+        worker = self._worker if f"{self._worker}/iterator" in extras.positions else 0
+        saved, described = (extras.positions.get(f"{worker}/{name}") for name in ("iterator", "pipeline"))
         if record and saved is not None and self._modes:
-            if record["pipeline"] == self._pipeline and self._moved_to(saved):
+            before = {"outline": record["pipeline"]} if described is None else json.loads(described.numpy())
+            changes = pipeline.compare(before, self._pipeline)
+            if not changes.obstacle and self._moved_to(saved, changes.moves):
                 self.drawn, self._left_out = record["drawn"], list(record["left_out"])
+                if changes.edits:
+                    self._warn(
+                        f"`train_data` has changed since the checkpoint: {'; '.join(changes.edits)}. It goes on "
+                        "from the saved position, with the saved shuffle order and what its buffers held."
+                    )
                 return
             self._warn(
-                "The saved position in `train_data` does not carry over, because the input pipeline or its "
-                "number of replicas has changed. The data starts from its beginning; all else is restored."
+                "The saved position in `train_data` does not carry over, because "
+                f"{changes.obstacle or 'the input pipeline has changed'}. The data starts from its beginning; all "
+                "else is restored."
             )
         elif self._modes == [True, False] and not self.drawn:
             self._warn(
@@ -117,9 +124,9 @@ class Position:
         ends = [end for _, end in self._left_out + (record["left_out"] if record else [])]
         self.drawn = max([self.drawn, record["drawn"] if record else 0, *ends])
 
-    def _moved_to(self, saved: tf.Tensor) -> bool:
+    def _moved_to(self, saved: tf.Tensor, moves: dict[str, str]) -> bool:
         try:
-            compat.load_position(self.iterator, saved)
+            compat.load_position(self.iterator, with_moved_paths(saved, moves) if moves else saved)
         except tf.errors.OpError:
             compat.restart(self.iterator, self._feed.dataset)  # The failure has left it at an end.
             return False
@@ -153,11 +160,3 @@ class Position:
             return [done + 1]
 
         tf.while_loop(lambda done: done < count, drop, [0], parallel_iterations=1)
-
-
-def _digest_of_start(dataset: tf.data.Dataset) -> str:
-    digest = hashlib.sha256()
-    for element in dataset.take(_ELEMENTS_COMPARED):
-        for leaf in filter(tf.is_tensor, tf.nest.flatten(element, expand_composites=True)):
-            digest.update(tf.io.serialize_tensor(leaf).numpy())
-    return digest.hexdigest()

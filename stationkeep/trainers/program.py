@@ -7,18 +7,27 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from stationkeep._compat import checkpoints, layers
+from stationkeep._compat import checkpoints, layers, preprocessing
 from stationkeep._compat.variables import is_variable, plain
 from stationkeep.actions.base import Output
 from stationkeep.checkpoints.graph import variables_by_path
 from stationkeep.distribute.replicas import Shards
+from stationkeep.optimization.adapters import rate_holders_in
+from stationkeep.optimization.variables import distinct
 from stationkeep.trainers import discovery
 from stationkeep.trainers.accumulation import Accumulation
 from stationkeep.trainers.guarded_step import Call, GuardedStep, Hooks, reported_scalars, scalar_names
 from stationkeep.trainers.inner_loops import EvalLoop, Step, TrainLoop
 from stationkeep.trainers.metrics import compares
 from stationkeep.trainers.position import Position
-from stationkeep.trainers.side_effects import LooseVariables, Undo, seeds_in, statistics_in
+from stationkeep.trainers.side_effects import (
+    EvaluationSeeds,
+    LooseVariables,
+    Undo,
+    named_by_use,
+    seeds_in,
+    statistics_in,
+)
 from stationkeep.trainers.tally import Tally
 
 if TYPE_CHECKING:
@@ -34,6 +43,7 @@ class Program:
         self._reported: list[str] = []
         self._rates: list[Any] = []
         self.random_ops: set[str] = set()
+        self._written: list[tf.Variable] = []
         self._train_step, self._train_metrics = self._discover(
             recipe.train_step, recipe.dry_train_step, "train"
         )
@@ -50,14 +60,29 @@ class Program:
             path: v for path, v in statistics.items() if path not in ("global_step", "save_counter")
         }
         seeds = {f"seeds/{path}": seed for path, seed in seeds_in(self.checkpoint).items()}
-        self._state = Undo([*statistics.values(), *seeds.values(), *metrics.values()])
+        listed = [*statistics.values(), *seeds.values(), *metrics.values()]
+        written = [variable for variable in distinct(self._written) if variable is not recipe.global_step]
+        saved = [*listed, *variables_by_path(self.checkpoint).values()]
+        saved += [variable for adapter in recipe.adapters.values() for variable in adapter.variables()]
+        saved_ids = set(map(id, distinct(saved)))
+        found = named_by_use(variable for variable in written if id(variable) not in saved_ids)
+        self._state = Undo([*listed, *written])
+        # A metric that the user keeps outside the trainer is there to be read after an evaluation.
+        totals = {id(v) for v in found.values() if v.aggregation == tf.VariableAggregation.SUM}
+        self._eval_state = Undo(v for v in self._state.variables if id(v) not in totals)
+        self._eval_seeds = EvaluationSeeds(self._state.variables)
         for metric in recipe.metrics.named.values():
             metric.reset_state()
         self._metric_state = Undo(metrics.values())
         self._fresh_metrics = self._metric_state.read()
         self._tally = Tally(scalar_names(self._calls, self._reported))
-        loose = {"tally": self._tally.variable, **seeds, **{f"metrics/{k}": v for k, v in metrics.items()}}
-        self.loose = LooseVariables(loose, statistics, recipe.replicas)
+        loose = {
+            "tally": self._tally.variable,
+            **seeds,
+            **found,
+            **{f"metrics/{k}": v for k, v in metrics.items()},
+        }
+        self.loose = LooseVariables(loose, statistics, recipe.replicas, warn)
         self._guarded = GuardedStep(
             self._train_step, self._calls, self._state.variables, recipe.scope, recipe.replicas,
             recipe.global_step, self._tally, ends_with_update=recipe.ends_with_update,
@@ -98,14 +123,10 @@ class Program:
                 self._calls, self._reported = calls, list(reported_scalars(returned))
 
         with recipe.metrics.noting_updates() as updated, recipe.driver.dry_run():
-            if recipe.run_eagerly:
-                root = tf.train.Checkpoint(
-                    model=recipe.model, trainer=checkpoints.as_trackable(recipe.attributes())
-                )
-                state = statistics_in(root) | seeds_in(root) | recipe.metrics.variables()
-                discovery.executed(on_replica, feed, list(state.values()))
-            else:
-                self.random_ops |= discovery.traced(on_replica, feed)
+            effects = (discovery.executed if recipe.run_eagerly else discovery.traced)(on_replica, feed)
+        self.random_ops |= effects.random_ops
+        if phase != "eval":
+            self._written += effects.written
         return updated
 
     def _check_what_was_found(self) -> None:
@@ -169,6 +190,8 @@ class Program:
                     )
                 )
                 shadowed.append(adapter)
+            elif adapter.ema is None and adapter.built_in_average is not None:
+                shadowed.append(adapter)
         return shadowed
 
     def _checkpoint(self) -> tf.train.Checkpoint:
@@ -204,7 +227,7 @@ class Program:
 
     def has_new_rates(self) -> bool:
         """Whether a learning rate has been replaced, by a schedule for one, since the step was traced."""
-        adapters = self._recipe.adapters.values()
+        adapters = rate_holders_in(self._recipe.optimizer)
         return any(
             adapter.rate_source is not traced for adapter, traced in zip(adapters, self._rates, strict=False)
         )
@@ -224,7 +247,7 @@ class Program:
         """It is traced again only if an action with a hook in the step was added, or a schedule."""
         if self._train_loop is None or hooks != self._guarded.hooks or self.has_new_rates():
             self._guarded.hooks, recipe = hooks, self._recipe
-            self._rates = [adapter.rate_source for adapter in recipe.adapters.values()]
+            self._rates = [adapter.rate_source for adapter in rate_holders_in(recipe.optimizer)]
             with recipe.replicas.strategy.scope():
                 self._train_loop = TrainLoop(
                     self._one_step(position), self._reset_metrics, self._train_results, self._tally,
@@ -265,9 +288,19 @@ class Program:
     def evaluate(self, steps: int, *, interruptible: bool = False) -> Output | None:
         recipe = self._recipe
         feed = recipe.required_eval_feed(steps)
-        with recipe.replicas.strategy.scope():
+        dataset = feed.first_pass(self._warn, is_whole=steps == -1)
+        with (
+            recipe.replicas.strategy.scope(),
+            self._eval_seeds.put_back(is_new=self._eval_loop is None) as read,
+        ):
             self._eval_loop = self._eval_loop or EvalLoop(
                 self._eval_step, self._reset_metrics, lambda: recipe.metrics.results(self._eval_metrics),
-                feed, recipe.scope, self._state, recipe.stop, recipe.driver,
+                feed, recipe.scope, self._eval_state, recipe.stop, recipe.driver,
             )  # fmt: skip
-            return self._eval_loop(steps, interruptible=interruptible)
+            read()
+            return self._eval_loop(dataset, steps, interruptible=interruptible)
+
+    def forget_traces(self) -> None:
+        """For when a layer computes with other constants than it was traced with."""
+        self._train_loop = self._eval_loop = None
+        preprocessing.forget_traces(self._recipe)

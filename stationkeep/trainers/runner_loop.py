@@ -12,12 +12,12 @@ from stationkeep._compat.checkpoints import ManagerFields
 from stationkeep.actions.base import Action, Output
 from stationkeep.actions.registry import Registration
 from stationkeep.actions.run import Rollback
-from stationkeep.checkpoints import files
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.store import CheckpointStore
 from stationkeep.optimization.adapters import is_optimizer
 from stationkeep.reporting import events, wording
 from stationkeep.reporting.reporter import Event, Sink
+from stationkeep.storage import paths
 from stationkeep.trainers.common import get_value
 from stationkeep.trainers.keeper import Keeper
 from stationkeep.trainers.late_variables import LateVariables
@@ -48,6 +48,7 @@ class RunnerLoop(OuterLoop):
     def __init__(self, controller: "Controller") -> None:
         super().__init__(controller.global_step, controller.strategy)
         self._controller = controller
+        self.registry.keeps_unclaimed = True
         self.adoption: Adoption | None = None
         self.last_evaluation: Output | None = None
         self._registered: dict[tuple[str, int, int], Registration] = {}
@@ -61,8 +62,7 @@ class RunnerLoop(OuterLoop):
         if not all(map(is_optimizer, tf.nest.flatten(self.optimizer))):
             self.optimizer = None  # Actions can adjust only Keras's.
         self.adopted()
-        with self.strategy.scope():
-            self._register_actions()
+        self.update_actions()
 
     def adopted(self) -> Adoption | None:
         """Takes charge of the controller's present manager."""
@@ -82,7 +82,7 @@ class RunnerLoop(OuterLoop):
 
     def _adopt(self, manager: tf.train.CheckpointManager) -> None:
         fields = ManagerFields(manager)
-        self.model_dir = self.team.from_chief(files.normalize(manager.directory))
+        self.model_dir = self.team.from_chief(paths.normalize(manager.directory))
         manager.checkpoint.save_counter  # noqa: B018  Made on first use, which has to precede the restore.
         store = CheckpointStore(
             manager.checkpoint,
@@ -95,6 +95,7 @@ class RunnerLoop(OuterLoop):
             cure = "assign `optimizer.learning_rate = {rate}` after constructing the `Controller`"
             rates = LearningRates(list(store.graph().optimizers.values()), self.warn, cure)
             self.keeper.parts |= {"actions": self.registry, "learning_rates": rates}
+        store.trains = self._controller.trainer is not None
         store.note_what_is_finite()
         self._late = LateVariables(store, self.strategy, self.global_step, self.warn)
         self.adoption = Adoption(manager, self.keeper, lambda: self.is_training, self._note_restore)
@@ -111,30 +112,39 @@ class RunnerLoop(OuterLoop):
                 "step now, and add `global_step=` to the `tf.train.Checkpoint` of a new run."
             )
 
-    def _register_actions(self) -> None:
+    def update_actions(self) -> None:
         lists = {"train": self._controller.train_actions, "eval": self._controller.eval_actions}
         listed = {(on, i, id(action)): action for on in lists for i, action in enumerate(lists[on])}
         for (_, index, _), action in list(listed.items()):  # One that needs both outputs may be listed once.
             needed = action.on if isinstance(action, Action) and isinstance(action.on, tuple) else ()
             listed |= {(on, index, id(action)): action for on in needed if action not in lists[on]}
-        if listed.keys() != self._registered.keys():
-            self.registry.replace([])
-            self._registered = {key: self.registry.add(action, on=key[0]) for key, action in listed.items()}
+        if listed.keys() == self._registered.keys():
+            return
+        registered = {
+            key: self._registered.get(key) or self.registry.registration(action, on=key[0])
+            for key, action in listed.items()
+        }
+        self.registry.replace(list(registered.values()))
         for action in self.registry.with_hook("before_update") + self.registry.with_hook("after_update"):
             raise ValueError(
                 f"`{type(action).__name__}` works inside the training step, and a runner's step is its own. Use "
                 "it with `stationkeep.Trainer`."
             )
-        self.registry.build(self.run)
+        with self.strategy.scope():
+            self.registry.build(self.run)
+        self._registered = registered
 
     def prepare(self) -> None:
         self.adopted()
-        with self.strategy.scope():
-            self._register_actions()
-        if self.is_training and self.keeper and self.team.from_chief(self.keeper.directory.was_overtaken):
+        self.update_actions()
+        was_overtaken = (
+            self.is_training and self.keeper and self.team.from_chief(self.keeper.directory.was_overtaken)
+        )
+        if was_overtaken:
             self.warn(
                 f"Another run has written to {self.model_dir} since this one restored; resuming from that."
             )
+        if self.keeper and (was_overtaken or self.keeper.needs_restore):
             with self.strategy.scope():
                 if self.adoption and (prefix := self.keeper.resume()):
                     self.adoption.restart_interval()
@@ -146,7 +156,7 @@ class RunnerLoop(OuterLoop):
         if self.model_dir is None:
             return [_Logged()]
         # Not beside the checkpoints, where programs look for TensorBoard's files as `events.*`.
-        return [events.EventLog(os.path.join(self.model_dir, files.PRIVATE, events.FILE_NAME)), _Logged()]
+        return [events.EventLog(os.path.join(self.model_dir, paths.PRIVATE, events.FILE_NAME)), _Logged()]
 
     def loop_end(self, step: int) -> int:
         return step + _checks.integer("steps_per_loop", get_value(self._controller.steps_per_loop), minimum=1)

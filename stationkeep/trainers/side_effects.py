@@ -1,15 +1,19 @@
 """The variables that a forward pass changes: statistics, seeds and metrics."""
 
-from collections.abc import Iterable
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat import checkpoints, layers
+from stationkeep._compat import checkpoints, layers, variable_use
 from stationkeep._compat.variables import copies, plain
 from stationkeep.checkpoints.extras import Extras, Part
 from stationkeep.checkpoints.graph import read, variables_by_path
 from stationkeep.distribute.replicas import Replicas
+
+_FOUND = "found/"
 
 
 class Undo:
@@ -45,6 +49,44 @@ def seeds_in(root: Any) -> dict[str, tf.Variable]:
     }
 
 
+class EvaluationSeeds:
+    """Generators that only evaluation draws from. Each evaluation gets the same numbers, as after a resume."""
+
+    def __init__(self, known: Iterable[tf.Variable]) -> None:
+        self._known = {id(copy) for variable in known for copy in copies(variable)}
+        self._seeds: list[tf.Variable] = []
+
+    @contextlib.contextmanager
+    def put_back(self, *, is_new: bool) -> Iterator[Callable[[], None]]:
+        """Frames an evaluation, and looks for them if it `is_new`. Call what it yields between trace and run."""
+        with contextlib.ExitStack() as stack:
+
+            def read() -> None:
+                with tf.init_scope():
+                    for seed in filter(variable_use.has_value, self._seeds):
+                        stack.callback(seed.assign, seed.read_value())
+
+            def note(variable: tf.Variable) -> None:
+                if variable_use.is_seed(variable) and id(variable) not in self._known:
+                    self._known.add(id(variable))
+                    self._seeds.append(variable)
+                    read()
+
+            with variable_use.noting_use(note) if is_new else contextlib.nullcontext():
+                yield read
+
+
+def named_by_use(variables: Iterable[tf.Variable]) -> dict[str, tf.Variable]:
+    """Names for variables that have no path, which are the same in every process that traces the same step."""
+    counts: collections.Counter[str] = collections.Counter()
+    named = {}
+    for variable in variables:
+        kind = f"{_FOUND}{variable.dtype.name}{variable.shape}"
+        named[f"{kind}/{counts[kind]}"] = variable
+        counts[kind] += 1
+    return named
+
+
 class LooseVariables(Part):
     """Saves beside a checkpoint the variables that it leaves out, and each replica's own copy of a variable.
 
@@ -52,8 +94,13 @@ class LooseVariables(Part):
     """
 
     def __init__(
-        self, loose: dict[str, tf.Variable], in_checkpoint: dict[str, tf.Variable], replicas: Replicas
+        self,
+        loose: dict[str, tf.Variable],
+        in_checkpoint: dict[str, tf.Variable],
+        replicas: Replicas,
+        warn: Callable[[str], None],
     ) -> None:
+        self._warn = warn
         self._loose = {f"loose/{name}": variable for name, variable in loose.items()}
         self._initial = {name: read(variable) for name, variable in self._loose.items()}
         self._copies = {
@@ -71,6 +118,11 @@ class LooseVariables(Part):
         for name, variable in self._loose.items():
             saved = extras.tensors.get(name)
             variable.assign(saved if _fits(saved, variable) else self._initial[name])
+            if saved is None and name.startswith(f"loose/{_FOUND}"):
+                self._warn(
+                    f"The step changes the variable {variable.name.partition(':')[0]!r}, and the checkpoint holds "
+                    "nothing for it. It starts afresh, and is saved from now on."
+                )
         for name, copy in self._copies.items():
             if _fits(saved := extras.positions.get(name), copy):
                 copy.assign(saved)

@@ -10,8 +10,8 @@ from stationkeep._compat.layers import strategy_of_model
 from stationkeep._compat.tracing import with_autograph
 from stationkeep.actions.registry import ActionFn
 from stationkeep.actions.triggers import When
-from stationkeep.checkpoints import files
 from stationkeep.reporting import history
+from stationkeep.storage import paths
 from stationkeep.trainers import outputs
 from stationkeep.trainers.feed import Data
 from stationkeep.trainers.objective import Objective
@@ -73,13 +73,13 @@ class Trainer:
         metrics: Any = (),
         train_data: Data | None = None,
         eval_data: Data | None = None,
-        model_dir: files.PathLike | None = None,
+        model_dir: paths.PathLike | None = None,
         actions: Iterable[ActionFn] = (),
         strategy: tf.distribute.Strategy | None = None,
         steps_per_loop: int = 100,
         checkpoint_interval: int | None = 1000,
         max_to_keep: int | None = 5,
-        init_checkpoint: files.PathLike | None = None,
+        init_checkpoint: paths.PathLike | None = None,
         accumulation_steps: int = 1,
         jit_compile: bool = False,
         run_eagerly: bool = False,

@@ -12,14 +12,16 @@ import tensorflow as tf
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
 from stationkeep.actions.triggers import next_multiple
-from stationkeep.checkpoints import files
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Part
-from stationkeep.checkpoints.store import START, CheckpointStore
+from stationkeep.checkpoints.ledger import START
+from stationkeep.checkpoints.store import CheckpointStore
 from stationkeep.checkpoints.weights import times_loaded, warm_start
 from stationkeep.optimization.adapters import emas_in, showing
 from stationkeep.reporting import events, progress, summaries
 from stationkeep.reporting.reporter import Sink
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE
 from stationkeep.trainers.guarded_step import Hooks
 from stationkeep.trainers.inner_loops import TrainLoop
 from stationkeep.trainers.keeper import Keeper
@@ -35,11 +37,11 @@ _NEW_RATE = "add an `Action` whose `begin` assigns `run.optimizer.learning_rate 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    model_dir: files.PathLike | None
+    model_dir: paths.PathLike | None
     steps_per_loop: int
     checkpoint_interval: int | None
     max_to_keep: int | None
-    init_checkpoint: files.PathLike | None
+    init_checkpoint: paths.PathLike | None
     progress: bool
     save_data_position: bool
 
@@ -52,15 +54,15 @@ class TrainerLoop(OuterLoop):
         self._recipe, self._settings = recipe, settings
         self.model, self.optimizer = recipe.model, recipe.optimizer
         if settings.model_dir is not None:
-            self.model_dir = path = self.team.from_chief(files.normalize(settings.model_dir))
+            self.model_dir = path = self.team.from_chief(paths.normalize(settings.model_dir))
         elif self.team.size > 1:
             raise ValueError("Several workers need a `model_dir` that all of them can read.")
         else:  # Rollbacks and the history still need somewhere to live.
             path = tempfile.mkdtemp(prefix="stationkeep-")
-            weakref.finalize(self, files.remove, path)
-        if files.is_local(path) and os.path.isfile(path):
+            weakref.finalize(self, DEFAULT_STORAGE.remove_tree, path)
+        if paths.is_local(path) and os.path.isfile(path):
             raise NotADirectoryError(f"`model_dir` must be a directory, and {path} is a file.")
-        self.directory = CheckpointDirectory(path)
+        self.directory = CheckpointDirectory(path, managed=False)
         self.log_path = os.path.join(path, events.FILE_NAME)
         self._program: Program | None = None
         self._position: Position | None = None
@@ -120,20 +122,27 @@ class TrainerLoop(OuterLoop):
             program.check_unchanged()
             keeper.parts["input"] = self.position
             self.position.state_bytes = keeper.store.state_bytes()
-        if self._scores_loaded_weights():
-            return
+        if not self._scores_loaded_weights():
+            self._restore()
+        if keeper.store.graph().constants.have_changed():
+            program.forget_traces()
+        if self.is_training:
+            self._warn_of_random_ops()
+            self._trace()
+
+    def _restore(self) -> None:
+        keeper = self._kept()
         # With no directory, or after a `fit` that only an evaluation follows, memory has the latest state.
         has_trained = self._train_loop is not None
         is_current = has_trained and (self.model_dir is None or not self.is_training)
+        is_current &= not keeper.needs_restore
+        keeper.store.trains = self.is_training
         with self.strategy.scope():
             if is_current or keeper.resume(with_input=self.is_training):
                 self._has_weights = True
             else:
                 self.start_afresh()
         self._own_loads = times_loaded(self.model)
-        if self.is_training:
-            self._warn_of_random_ops()
-            self._trace()
 
     def _trace(self) -> None:
         # Under a strategy, reading a weight may take communication that only a guard should pay for.
@@ -179,7 +188,11 @@ class TrainerLoop(OuterLoop):
         marks.evaluation_owed |= (
             is_last_step and plan.eval_steps is not None and marks.evaluated_at != self.step
         )
-        needs_start = self.team.from_chief(all(entry.shelved for entry in self.directory.entries))
+        entries = self.directory.entries
+        # A second try goes on from memory, which may have diverged. The start that the first one saved stays.
+        needs_start = self.team.from_chief(
+            not entries or (self.step == 0 and all(e.shelved for e in entries))
+        )
         if needs_start and (spoiled := keeper.save(START)):
             raise ValueError(
                 f"Training cannot start, because these are not finite: {'; '.join(spoiled[:8])}."
@@ -208,11 +221,16 @@ class TrainerLoop(OuterLoop):
             piece = end - step if clear is None else min(end - step, -(-clear // batches))
             taken = self._train_loop(piece, is_new=is_new)
             position.drawn += (taken.step - step) * batches
-            step, is_new = taken.step, False
+            has_moved, step, is_new = taken.step > step, taken.step, False
             self.skipped_in_a_row, self.known_finite = taken.skipped_in_a_row, taken.known_finite
             if not taken.has_data and not position.drawn:
                 raise self._recipe.required_train_feed().empty_error()
-            if step >= end or taken.stopped or not taken.has_data or self.skipped_in_a_row >= SKIP_LIMIT:
+            if (
+                step >= end
+                or taken.stopped
+                or not (has_moved and taken.has_data)
+                or self.skipped_in_a_row >= SKIP_LIMIT
+            ):
                 return InnerLoop(taken.output, step, exhausted=not taken.has_data)
 
     def interrupt(self) -> None:

@@ -161,13 +161,11 @@ def test_a_given_checkpoint_restores_or_raises_with_nothing_changed(halfway):
     np.testing.assert_array_equal(job.model.kernel, kernel)
 
 
-def test_a_gfile_path_works_with_one_warning(unbroken):
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_gfile_path_works(unbroken):
     directory = f"ram://{uuid.uuid4().hex}/run"
-    with pytest.warns(UserWarning, match="there is no lock") as caught:
-        Job(directory).trained(15).trained(25)
-    assert len(caught) == 1
-    with pytest.warns(UserWarning, match="there is no lock"):
-        assert Job(directory).trained(40).boundaries == [30, 35, 40]
+    Job(directory).trained(15).trained(25)
+    assert Job(directory).trained(40).boundaries == [30, 35, 40]
     jobs.assert_equal_runs(directory, unbroken)
 
 

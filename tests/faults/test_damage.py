@@ -242,14 +242,11 @@ def test_odd_paths(keras, tmp_path, monkeypatch):
     assert toy.trainer(keras, tmp_path / "plain")
 
 
-def test_a_gfile_path_resumes_exactly_with_one_warning(runs, tmp_path):
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_gfile_path_resumes_exactly(runs, tmp_path):
     directory = f"ram://{tmp_path.name}/run"
     for steps in (20, 40):
-        with pytest.warns(UserWarning, match="two guarantees lapse") as caught:
-            result = protected(runs.keras, directory, seed=steps - 20, max_to_keep=2).fit(
-                steps, eval_interval=10
-            )
-        assert len([warning for warning in caught if warning.category is UserWarning]) == 1
+        result = protected(runs.keras, directory, seed=steps - 20, max_to_keep=2).fit(steps, eval_interval=10)
     reader = tf.compat.v1.train.NewCheckpointReader(tf.train.latest_checkpoint(directory))
     for key in reader.get_variable_to_shape_map().keys() - {"_CHECKPOINTABLE_OBJECT_GRAPH"}:
         np.testing.assert_array_equal(reader.get_tensor(key), runs.unbroken[key])

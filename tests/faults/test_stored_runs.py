@@ -9,9 +9,11 @@ import pytest
 import stationkeep as sk
 from stationkeep.checkpoints.ledger import FORMAT
 from tests import toy
+from tests.controller import jobs
 from tests.fixtures import make_runs
 
-STORED = sorted((pathlib.Path(make_runs.__file__).parent).glob("format*/*"))
+FIXTURES = pathlib.Path(make_runs.__file__).parent
+STORED = sorted(FIXTURES.glob("format*/*keras*"))
 
 
 def test_the_present_format_has_its_fixtures():
@@ -32,3 +34,25 @@ def test_a_stored_run_resumes_as_if_it_had_just_been_trained(stored, tmp_path):
     assert resumed.keys() == fresh.keys()
     for key in fresh:  # Another processor rounds differently, which Adam's early steps magnify.
         np.testing.assert_allclose(resumed[key], fresh[key], rtol=1e-3, atol=1e-4, err_msg=key)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_controllers_run_whose_slots_a_restore_creates_in_another_order(tmp_path):
+    old = shutil.copytree(FIXTURES / "format1/legacy_controller", tmp_path / "old")
+    resumed, fresh = make_runs.legacy_job(old), make_runs.legacy_job(tmp_path / "new").trained(15)
+    resumed.optimizer._create_all_weights(resumed.model.weights[::-1])
+    resumed.trained(15)
+    assert resumed.boundaries == [10, 15]
+    for key, value in jobs.saved(fresh.manager.directory).items():
+        np.testing.assert_allclose(jobs.saved(old)[key], value, rtol=1e-3, atol=1e-4, err_msg=key)
+
+
+def test_a_run_that_lacks_its_layers_constants_and_the_state_found_in_its_step(tmp_path):
+    resumed = make_runs.adapted_trainer(
+        shutil.copytree(FIXTURES / "format1/adapted", tmp_path / "old"), adapts=False
+    )
+    with pytest.warns(UserWarning, match="changes the variable 'calls', and the checkpoint holds nothing"):
+        resumed.fit(20)
+    (fresh := make_runs.adapted_trainer(tmp_path / "new")).fit(20)
+    x = toy.arrays()[0]
+    np.testing.assert_allclose(resumed.model(x), fresh.model(x), rtol=1e-3, atol=1e-4)

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from stationkeep.checkpoints import files
 from stationkeep.reporting.events import EventLog, read_events
 from stationkeep.reporting.reporter import Reporter, Sink
+from stationkeep.storage.storage import DEFAULT_STORAGE
 
 
 @pytest.fixture(params=["local", "ram"])
@@ -29,7 +29,7 @@ def log(path, *steps, **fields):
 
 
 def replace(path, content):
-    files.remove(path)  # In TensorFlow 2.20, opening a ram:// file for writing does not empty it.
+    DEFAULT_STORAGE.remove(path)  # In TensorFlow 2.20, opening a ram:// file for writing does not empty it.
     with tf.io.gfile.GFile(path, "wb") as file:
         file.write(content)
 
@@ -39,7 +39,9 @@ def steps_in(path):
 
 
 def strictly(path):
-    return [json.loads(line, parse_constant=pytest.fail) for line in files.read(str(path)).splitlines()]
+    return [
+        json.loads(line, parse_constant=pytest.fail) for line in DEFAULT_STORAGE.read(str(path)).splitlines()
+    ]
 
 
 class Unprintable:
@@ -85,7 +87,7 @@ def test_fields_cannot_replace_the_records_own(tmp_path):
 
 def test_a_line_torn_anywhere_harms_neither_readers_nor_the_next_writer(path):
     log(path, 1, 2, nested={"a": [1, "b"]})
-    whole = files.read(path)
+    whole = DEFAULT_STORAGE.read(path)
     for end in range(whole.index(b"\n") + 1, len(whole) + 1):
         replace(path, whole[:end])
         survivors = [1, 2] if end >= len(whole) - 1 else [1]
@@ -97,7 +99,7 @@ def test_a_line_torn_anywhere_harms_neither_readers_nor_the_next_writer(path):
 def test_a_log_saved_by_an_editor_reads_the_same(path):
     log(path, 1, 2, text="é")
     before = list(read_events(path))
-    replace(path, b"\xef\xbb\xbf" + files.read(path).replace(b"\n", b"\r\n \r\n"))
+    replace(path, b"\xef\xbb\xbf" + DEFAULT_STORAGE.read(path).replace(b"\n", b"\r\n \r\n"))
     assert list(read_events(path)) == before
     log(path, 3)
     assert steps_in(path) == [1, 2, 3]

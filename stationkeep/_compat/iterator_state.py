@@ -1,0 +1,55 @@
+"""The inside of a saved iterator: a list of variants, each of which holds one compressed list of tensors."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.internal.decoder import _DecodeVarint
+from tensorflow.core.framework.dataset_pb2 import CompressedElement
+from tensorflow.core.framework.tensor_pb2 import TensorProto, VariantTensorDataProto
+
+
+def with_moved_paths(position: tf.Tensor, moves: dict[str, str]) -> tf.Tensor:
+    """A position names the files that are open or waiting in a buffer. Each key of `moves` starts such a name."""
+    targets = {
+        old.encode(errors="surrogateescape"): new.encode(errors="surrogateescape")
+        for old, new in moves.items()
+    }
+    pattern = re.compile(b"|".join(b"^" + re.escape(old) for old in sorted(targets, key=len, reverse=True)))
+    moved = np.frompyfunc(lambda text: pattern.sub(lambda found: targets[found[0]], text), 1, 1)
+    state = TensorProto.FromString(position.numpy())
+    parts = list(_variants(state))
+    for part in parts:
+        [packed] = part.tensors
+        dtypes = [
+            each.dtype
+            for each in CompressedElement.FromString(packed.variant_val[0].metadata).component_metadata
+        ]
+        if tf.string in dtypes:
+            tensors = tf.raw_ops.UncompressElement(
+                compressed=tf.io.parse_tensor(packed.SerializeToString(), tf.variant),
+                output_types=dtypes,
+                output_shapes=[None] * len(dtypes),
+            )
+            tensors = [
+                tf.constant(moved(np.array(t.numpy(), object)), tf.string) if t.dtype == tf.string else t
+                for t in tensors
+            ]
+            packed.ParseFromString(
+                tf.io.serialize_tensor(tf.raw_ops.CompressElement(components=tensors)).numpy()
+            )
+    return tf.constant(
+        TensorProto(dtype=state.dtype, tensor_shape=state.tensor_shape, variant_val=parts).SerializeToString()
+    )
+
+
+def _variants(state: TensorProto) -> Iterator[VariantTensorDataProto]:
+    """The content is the length of each, and then each."""
+    content, start, lengths = state.tensor_content, 0, []
+    for _ in range(state.tensor_shape.dim[0].size):
+        length, start = _DecodeVarint(content, start)
+        lengths.append(length)
+    for length in lengths:
+        yield VariantTensorDataProto.FromString(content[start : start + length])
+        start += length

@@ -1,0 +1,77 @@
+"""Which variables some code uses and writes, wherever they are held."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework.auto_control_deps_utils import get_read_only_resource_input_indices_graph
+from tensorflow.python.ops import resource_variable_ops as resources
+
+
+@contextlib.contextmanager
+def noting_use(
+    on_first_use: Callable[[tf.Variable], None] = lambda _: None,
+) -> Iterator[dict[int, tf.Variable]]:
+    """Yields the variables that are used inside, eagerly or in a trace, by the id of each handle.
+
+    Of a distributed variable, these are the copies. A graph's own list will not do: it leaves out the state
+    of a `tf.random.Generator`.
+    """
+    used: dict[int, tf.Variable] = {}
+    original = resources.BaseResourceVariable.handle
+
+    def handle(part: Any) -> tf.Tensor:
+        value = original.fget(part)
+        # An assignment returns a second object for the same handle.
+        if id(value) not in used and not tf.is_symbolic_tensor(value):
+            used[id(value)] = part
+            on_first_use(part)
+        return value
+
+    resources.BaseResourceVariable.handle = property(handle)
+    try:
+        yield used
+    finally:
+        resources.BaseResourceVariable.handle = original
+
+
+def whole(variable: tf.Variable) -> tf.Variable:
+    """The distributed variable that it is a copy of, or else itself."""
+    container = getattr(variable, "_distributed_container", lambda: None)()
+    return variable if container is None else container
+
+
+def has_value(variable: tf.Variable) -> bool:
+    """False for one that a `tf.function` has created in a trace which is not finished."""
+    with tf.init_scope():
+        return bool(variable.is_initialized())
+
+
+def written_handles(function: Any) -> list[tf.Tensor]:
+    """The resources that a concrete function may change, in the order of their first use."""
+    graph = function.graph
+    read_only = {id(graph.inputs[index]) for index in get_read_only_resource_input_indices_graph(graph)}
+    return [
+        outer for outer, inner in graph.captures if outer.dtype == tf.resource and id(inner) not in read_only
+    ]
+
+
+def variable_of(handle: tf.Tensor) -> tf.Variable | None:
+    """A variable for a handle that a function captured when it was traced earlier; None for a table or the like."""
+    data = getattr(handle, "_handle_data", None)
+    if data is None or len(data.shape_and_type) != 1:
+        return None
+    [held] = data.shape_and_type
+    return resources.BaseResourceVariable(
+        trainable=False,
+        shape=tf.TensorShape(held.shape),
+        dtype=held.dtype,
+        handle=handle,
+        handle_name="state",
+    )
+
+
+def is_seed(variable: tf.Variable) -> bool:
+    """Whether it is the state of a `keras.random.SeedGenerator` or a `tf.random.Generator`."""
+    return "seed_generator_state" in variable.name or "StateVar" in variable.name

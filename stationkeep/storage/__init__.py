@@ -1,0 +1,1 @@
+"""Bytes in a directory: publishing, retries and the writer's lock. Internal."""

@@ -1,0 +1,37 @@
+"""Tells a storage that does not answer from one that answers no."""
+
+import errno
+import sys
+
+_TRANSIENT_ERRNOS = {
+    getattr(errno, name)
+    for name in (
+        *("EAGAIN", "EBUSY", "EIO", "EPIPE", "EREMOTEIO", "ESTALE", "ETIMEDOUT"),
+        *("ECONNABORTED", "ECONNREFUSED", "ECONNRESET", "ENOTCONN"),
+        *("EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETRESET", "ENETUNREACH"),
+    )
+    if hasattr(errno, name)
+}
+
+
+class Unreachable(OSError):
+    """The storage failed at every try. That says nothing about the files in it."""
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether another try may succeed. It takes Python's errors and TensorFlow's."""
+    if isinstance(error, OSError):
+        return error.errno in _TRANSIENT_ERRNOS or isinstance(error, ConnectionError | TimeoutError)
+    tf = sys.modules.get("tensorflow")
+    if tf is None or not isinstance(error, tf.errors.OpError):
+        return False
+    codes = tf.errors
+    if error.error_code == codes.INTERNAL:  # Object stores give it for any failure, and a bad index does too.
+        return "corrupt" not in error.message
+    return error.error_code in (codes.ABORTED, codes.DEADLINE_EXCEEDED, codes.UNAVAILABLE, codes.UNKNOWN)
+
+
+def cause_of(error: BaseException) -> str:
+    """The error's first line, without the names of TensorFlow's function and op."""
+    text = str(getattr(error, "message", error)).rpartition("}} ")[2]
+    return text.partition("\n")[0].partition(" [Op:")[0]

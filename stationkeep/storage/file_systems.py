@@ -1,0 +1,168 @@
+"""The kinds of storage. Each method is one attempt, and a failure is an `OSError`."""
+
+import contextlib
+import errno
+import io
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any, BinaryIO, Protocol
+
+from stationkeep.storage import errors, paths
+
+# A file system that cannot sync says so in one of these ways. Windows refuses to open a directory.
+_CANNOT_SYNC = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP}
+
+
+class FileSystem(Protocol):
+    def size(self, path: str) -> int:
+        """Raises `FileNotFoundError` if nothing is there."""
+
+    def exists(self, path: str) -> bool: ...
+    def names_in(self, directory: str) -> list[str]: ...
+    def make_directory(self, path: str) -> None: ...
+    def read(self, path: str, start: int, count: int) -> bytes:
+        """A `count` of -1 reads to the end."""
+
+    def open(self, path: str) -> BinaryIO:
+        """For reading."""
+
+    def write(self, path: str, content: bytes) -> None: ...
+    def append(self, path: str, content: bytes) -> int:
+        """Returns how many of the bytes it took."""
+
+    def sync(self, path: str) -> None:
+        """Forces a file, or a directory's list of names, onto the disk, as far as the file system can."""
+
+    def move(self, source: str, target: str) -> None: ...
+    def remove(self, path: str) -> None: ...
+    def remove_tree(self, path: str) -> None:
+        """Takes a file too."""
+
+
+def file_system_of(path: str) -> FileSystem:
+    return _Local() if paths.is_local(path) else _GFile()
+
+
+class _Local:
+    """It does not import TensorFlow."""
+
+    def size(self, path: str) -> int:
+        return os.stat(path).st_size
+
+    def exists(self, path: str) -> bool:
+        try:  # `os.path.exists` answers False for a mount that is down.
+            os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def names_in(self, directory: str) -> list[str]:
+        return os.listdir(directory)
+
+    def make_directory(self, path: str) -> None:
+        os.makedirs(path, exist_ok=True)
+
+    def read(self, path: str, start: int, count: int) -> bytes:
+        with self.open(path) as file:
+            file.seek(start)
+            return file.read(count)
+
+    def open(self, path: str) -> BinaryIO:
+        return open(path, "rb")
+
+    def write(self, path: str, content: bytes) -> None:
+        with open(path, "wb") as file:
+            file.write(content)
+
+    def append(self, path: str, content: bytes) -> int:
+        with io.FileIO(path, "a") as file:
+            return file.write(content)
+
+    def sync(self, path: str) -> None:
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno not in _CANNOT_SYNC:
+                raise
+
+    def move(self, source: str, target: str) -> None:
+        os.replace(source, target)
+
+    def remove(self, path: str) -> None:
+        os.remove(path)
+
+    def remove_tree(self, path: str) -> None:
+        (shutil.rmtree if os.path.isdir(path) else os.remove)(path)
+
+
+@contextlib.contextmanager
+def _gfile() -> Iterator[Any]:
+    import tensorflow as tf
+
+    try:
+        yield tf.io.gfile
+    except tf.errors.NotFoundError as error:
+        raise FileNotFoundError(error.message) from error
+    except tf.errors.OpError as error:
+        raise (ConnectionError if errors.is_transient(error) else OSError)(error.message) from error
+
+
+class _GFile:
+    """Any URL that `tf.io.gfile` takes."""
+
+    def size(self, path: str) -> int:
+        with _gfile() as gfile:
+            return int(gfile.stat(path).length)
+
+    def exists(self, path: str) -> bool:
+        with _gfile() as gfile:
+            return bool(gfile.exists(path))
+
+    def names_in(self, directory: str) -> list[str]:
+        with _gfile() as gfile:
+            return list({name.rstrip("/") for name in gfile.listdir(directory)})
+
+    def make_directory(self, path: str) -> None:
+        with _gfile() as gfile:
+            gfile.makedirs(path)
+
+    def read(self, path: str, start: int, count: int) -> bytes:
+        with _gfile() as gfile, gfile.GFile(path, "rb") as file:
+            if start:
+                file.seek(start)
+            return bytes(file.read(count))
+
+    def open(self, path: str) -> BinaryIO:
+        return io.BytesIO(self.read(path, 0, -1))
+
+    def write(self, path: str, content: bytes) -> None:
+        if path.startswith("ram://"):  # It appends to a file that exists.
+            with contextlib.suppress(FileNotFoundError):
+                self.remove(path)
+        with _gfile() as gfile, gfile.GFile(path, "wb") as file:
+            file.write(content)
+
+    def append(self, path: str, content: bytes) -> int:
+        with _gfile() as gfile, gfile.GFile(path, "ab") as file:
+            file.write(content)
+        return len(content)
+
+    def sync(self, path: str) -> None:
+        """Closing a file has stored it."""
+
+    def move(self, source: str, target: str) -> None:
+        with _gfile() as gfile:
+            gfile.rename(source, target, overwrite=True)
+
+    def remove(self, path: str) -> None:
+        with _gfile() as gfile:
+            gfile.remove(path)
+
+    def remove_tree(self, path: str) -> None:
+        with _gfile() as gfile:
+            (gfile.rmtree if gfile.isdir(path) else gfile.remove)(path)

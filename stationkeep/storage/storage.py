@@ -1,0 +1,126 @@
+"""`Storage`: every file operation, with its retries."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import BinaryIO, TypeVar
+
+import tenacity
+
+from stationkeep.storage import errors, paths
+from stationkeep.storage.file_systems import FileSystem, file_system_of
+
+T = TypeVar("T")
+# Each wait is twice the last, so nine tries span 25 seconds.
+TRIES, FIRST_WAIT_SECONDS = 9, 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """Tries an operation again while its failure may pass, and then raises `Unreachable`.
+
+    Attributes:
+        retries: False tries once, for work that must not hold training up or that is repeated anyway.
+    """
+
+    file_system_of: Callable[[str], FileSystem] = file_system_of
+    retries: bool = True
+
+    def without_retries(self) -> "Storage":
+        return dataclasses.replace(self, retries=False)
+
+    def retrying(self, path: str, operation: Callable[[], T]) -> T:
+        """Runs an operation on `path` that is safe to repeat, such as one of TensorFlow's checkpoint ops."""
+        if not self.retries:
+            return operation()
+        try:
+            return tenacity.Retrying(
+                retry=tenacity.retry_if_exception(errors.is_transient),
+                stop=tenacity.stop_after_attempt(TRIES),
+                wait=tenacity.wait_exponential(FIRST_WAIT_SECONDS),
+            )(operation)
+        except tenacity.RetryError as error:
+            cause = error.last_attempt.exception()
+            assert cause is not None
+            raise errors.Unreachable(
+                f"The storage at {path} could not be reached in {TRIES} tries ({errors.cause_of(cause)})"
+            ) from cause
+
+    def _on(self, path: str, operation: Callable[[FileSystem], T]) -> T:
+        return self.retrying(path, lambda: operation(self.file_system_of(path)))
+
+    def exists(self, path: str) -> bool:
+        return self._on(path, lambda files: files.exists(path))
+
+    def size(self, path: str) -> int:
+        return self._on(path, lambda files: files.size(path))
+
+    def names_in(self, directory: str) -> list[str]:
+        """Sorted; none if the directory does not exist."""
+        try:
+            return sorted(self._on(directory, lambda files: files.names_in(directory)))
+        except FileNotFoundError:
+            return []
+
+    def make_directory(self, path: str) -> None:
+        self._on(path, lambda files: files.make_directory(path))
+
+    def read(self, path: str, start: int = 0, count: int = -1) -> bytes:
+        return self._on(path, lambda files: files.read(path, start, count))
+
+    def read_if_present(self, path: str) -> bytes | None:
+        try:
+            return self.read(path)
+        except FileNotFoundError:
+            return None
+
+    def open(self, path: str) -> BinaryIO:
+        """For reading a file that may be too large to hold."""
+        return self._on(path, lambda files: files.open(path))
+
+    def write(self, path: str, content: bytes, *, draft: str | None = None) -> None:
+        """Replaces a file in one step, durably."""
+        draft = draft or paths.draft_of(path)
+
+        def replace(files: FileSystem) -> None:
+            files.write(draft, content)
+            files.sync(draft)
+            files.move(draft, path)
+            files.sync(os.path.dirname(path))
+
+        self._on(path, replace)
+
+    def append(self, path: str, content: bytes) -> int:
+        """Returns how many of the bytes were taken. It tries once, since a repeat could add them twice."""
+        return self.file_system_of(path).append(path, content)
+
+    def sync(self, path: str) -> None:
+        self._on(path, lambda files: files.sync(path))
+
+    def move(self, source: str, target: str) -> None:
+        tries: list[None] = []
+
+        def move(files: FileSystem) -> None:
+            tries.append(None)
+            try:
+                files.move(source, target)
+            except FileNotFoundError:
+                # An earlier try may have worked, and only its answer was lost.
+                if len(tries) == 1 or not files.exists(target):
+                    raise
+
+        self._on(source, move)
+
+    def remove(self, path: str) -> None:
+        """Removes a file, if it exists."""
+        with contextlib.suppress(FileNotFoundError):
+            self._on(path, lambda files: files.remove(path))
+
+    def remove_tree(self, path: str) -> None:
+        """Removes a file or a whole directory, if it exists."""
+        with contextlib.suppress(FileNotFoundError):
+            self._on(path, lambda files: files.remove_tree(path))
+
+
+DEFAULT_STORAGE = Storage()
