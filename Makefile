@@ -1,8 +1,9 @@
 PYTHON ?= python3
 
 KILLS ?= 50
+CASES ?= 150
 
-.PHONY: demo test test-interop lint chaos bench docs
+.PHONY: demo test test-interop lint sweep chaos bench docs
 
 demo: .venv/.examples
 	.venv/bin/python examples/quickstart.py
@@ -14,6 +15,9 @@ test: .venv/.test
 # Model Garden pins an older TensorFlow, so it gets an environment of its own.
 test-interop: .venv-interop/.orbit
 	.venv-interop/bin/python -m pytest tests/interop
+
+sweep: .venv/.test
+	CASES=$(CASES) .venv/bin/python -m pytest -n 2 tests -k same_as_fit
 
 chaos: .venv/.examples
 	.venv/bin/python benchmarks/chaos.py --kills $(KILLS)

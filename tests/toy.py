@@ -1,5 +1,6 @@
 """A tiny model with Dropout and BatchNorm, seeded data, and ways to compare whole runs."""
 
+import importlib
 import json
 import pathlib
 
@@ -12,6 +13,16 @@ import stationkeep as sk
 
 KERAS = {"tf_keras": tf_keras, "keras3": keras3}
 FEATURES, CLASSES, BATCH = 6, 3, 8
+
+
+def keras_hub():
+    """keras-hub 0.32 imports two private names from a module that Keras 3.16 has moved them out of."""
+    from keras.src import backend
+    from keras.src.backend.common import masking
+
+    for name in ("get_keras_mask", "set_keras_mask"):
+        vars(backend).setdefault(name, getattr(masking, name))
+    return importlib.import_module("keras_hub")
 
 
 def arrays(rows=96, seed=0):

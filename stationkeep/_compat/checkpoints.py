@@ -55,6 +55,9 @@ def reachable(root: Any, avoiding: Callable[[Any], bool] = lambda _: False) -> d
     for path, node in queue:
         if keras_of(node, "Layer") == "keras":
             _track_containers(node)
+        elif keras_of(node, "MultiOptimizer"):  # Keras leaves the state of its parts out, too.
+            for index, part in enumerate(node.optimizers):
+                node._track_trackable(part, f"optimizer-{index}", overwrite=True)
         for name, child in tf.train.TrackableView.children(node).items():
             if id(child) not in seen and not avoiding(child):
                 seen.add(id(child))

@@ -48,7 +48,7 @@ def noting_shapes() -> Iterator[list[list[int | None]]]:
     """Yields the shape of every tensor that this thread computes or traces inside."""
     shapes: list[list[int | None]] = []
 
-    def note(op_type: str, inputs: Any, attrs: Any, outputs: Any, **_: Any) -> None:
+    def note(op_type: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
         shapes.extend(output.shape.as_list() for output in outputs or () if output.shape.rank)
 
     op_callbacks.add_op_callback(note)

@@ -38,8 +38,10 @@ class Replicas:
     def differs_by_replica(self, variable: tf.Variable) -> bool:
         # Keras 3 declares its statistics mirrored, and yet each replica assigns its own.
         is_statistic = variable.aggregation == tf.VariableAggregation.NONE and variable.dtype.is_floating
-        return self.count > 1 and (
-            _is_combined_on_read(variable) or (is_statistic and not variable.trainable)
+        return (
+            self.count > 1
+            and isinstance(variable, tf.distribute.DistributedValues)
+            and (_is_combined_on_read(variable) or (is_statistic and not variable.trainable))
         )
 
     def saved_value(self, variable: tf.Variable) -> tf.Tensor:

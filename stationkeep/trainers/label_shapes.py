@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from stationkeep._compat.layers import is_built_in
 from stationkeep._compat.tracing import noting_shapes, with_autograph
 
 # No other axis is likely to have this length.
@@ -24,6 +25,9 @@ class LabelShapes:
         """`y` as it is, unless `compare`, which belongs to `owner`, then fails or pairs every row with every other."""
         if not all(isinstance(each, tf.Tensor) and each.shape.rank for each in (y, prediction)):
             return y
+        if is_built_in(owner):  # tf_keras's own would take the mean over the rows for that over the outputs.
+            is_vector = (y.shape.rank, prediction.shape[1:]) == (1, [1])
+            return y[:, tf.newaxis] if is_vector else y
         forms = [_as_given]
         longer, shorter = sorted((y.shape, prediction.shape), key=len, reverse=True)
         if len(longer) == len(shorter) + 1 and longer[-1] == 1:

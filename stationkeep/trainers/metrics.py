@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.layers import is_built_in, keras_of, mask_of
+from stationkeep._compat.layers import keras_of, mask_of
 from stationkeep._compat.tracing import with_autograph
 from stationkeep._compat.variables import plain
 from stationkeep.trainers import outputs
@@ -69,8 +69,7 @@ class Metrics:
                     self._update(metric, labels, predicted, weights)
 
     def _update(self, metric: Any, y: Any, prediction: Any, weight: Any) -> None:
-        if not is_built_in(metric):
-            y = self._labels.fitted(metric, metric.update_state, y, prediction)
+        y = self._labels.fitted(metric, metric.update_state, y, prediction)
         # Keras 3's metrics look for the mask themselves. In tf_keras, `fit` puts it into the weights.
         if keras_of(metric, "Metric") == "tf_keras" and (mask := mask_of(prediction)) is not None:
             weight = tf.cast(mask, tf.float32) if weight is None else outputs.product(mask, weight)

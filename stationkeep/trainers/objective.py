@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.layers import is_built_in, keras_of, mask_of, per_replica_loss
+from stationkeep._compat.layers import keras_of, mask_of, per_replica_loss
 from stationkeep._compat.tracing import with_autograph
 from stationkeep.trainers import outputs
 from stationkeep.trainers.label_shapes import LabelShapes
@@ -33,8 +33,7 @@ class Objective:
 
     def _one(self, loss: Any, y: Any, prediction: Any, weight: Any) -> tf.Tensor:
         if keras_of(loss, "Loss"):
-            if not is_built_in(loss):
-                y = self._labels.fitted(loss, per_replica_loss(loss), y, prediction)
+            y = self._labels.fitted(loss, per_replica_loss(loss), y, prediction)
             value = tf.reduce_mean(
                 tf.cast(with_autograph(per_replica_loss(loss))(y, prediction, weight), tf.float32)
             )

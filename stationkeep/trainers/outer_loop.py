@@ -163,6 +163,7 @@ class OuterLoop(LoopBase):
             self._save_if_due(plan, outcome)
         except _Rewind as rewind:
             self._rewind(rewind.request)
+            OuterLoop.take_up(self, plan)  # The checkpoint may be one at which an earlier call was stopped.
             return None
         finally:
             self._spoiled, self.known_finite = [], False

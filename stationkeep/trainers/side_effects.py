@@ -106,7 +106,8 @@ class LooseVariables(Part):
         self._copies = {
             f"{replica} of {replicas.count}/{name}": copy
             for name, variable in (loose | in_checkpoint).items()
-            if replicas.count > 1  # Keras 3 declares its statistics mirrored, and yet they differ.
+            # Keras 3 declares its statistics mirrored, and yet they differ.
+            if replicas.count > 1 and isinstance(variable, tf.distribute.DistributedValues)
             for replica, copy in zip(replicas.ids, copies(variable), strict=True)
         }
 

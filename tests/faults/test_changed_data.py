@@ -106,7 +106,7 @@ def shuffled_for_evaluation(seed=4):
 
 def test_a_shuffled_evaluation_scores_the_same_batches_after_a_resume(keras, tmp_path):
     def fit(directory, steps):
-        plateau = actions.KerasCallback(keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=0.03))
+        plateau = actions.KerasCallback(keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=0.2))
         trainer = toy.trainer(keras, directory, eval_data=shuffled_for_evaluation(), actions=[plateau])
         return trainer.fit(steps, eval_interval=5, eval_steps=2)
 
@@ -115,7 +115,8 @@ def test_a_shuffled_evaluation_scores_the_same_batches_after_a_resume(keras, tmp
     assert result == fit(tmp_path / "unbroken", 40) and result.history[-1]["learning_rate"] < 0.009
     sk.load_weights(model := toy.model(keras), tmp_path / "broken", averaged=True)
     model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    expected = model.evaluate(shuffled_for_evaluation().take(2), verbose=0)
+    x, y = map(np.concatenate, zip(*shuffled_for_evaluation().take(2), strict=True))
+    expected = model.evaluate(x, y, verbose=0)
     np.testing.assert_allclose(result.metrics["validation_loss"], expected, rtol=1e-5)
 
 

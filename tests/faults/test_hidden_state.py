@@ -57,6 +57,8 @@ def generator_in_the_loss(directory, is_traced_already=False, **arguments):
     def loss(y, logits):
         return tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits + noise())
 
+    loss.generator = generator  # A traced function does not keep it alive.
+
     return toy.trainer(tf_keras, directory, loss=loss, **arguments)
 
 
@@ -109,9 +111,8 @@ def test_a_skip_an_evaluation_a_rollback_and_a_resume_leave_no_trace_in_it(case,
             **arguments,
         )
         broken.fit(steps, eval_interval=5)
-    assert (
-        len(toy.events(tmp_path / "broken", "rollback")) == len(toy.events(tmp_path / "broken", "skip")) == 1
-    )
+    assert [event["to_step"] for event in toy.events(tmp_path / "broken", "rollback")] == [10]
+    assert toy.events(tmp_path / "broken", "skip")[0]["step"] == 5
     np.testing.assert_equal(broken.model.get_weights(), unbroken.model.get_weights())
 
 

@@ -110,18 +110,18 @@ def test_and_so_does_a_keras_file_of_it(keras, case, tmp_path):
 
 
 def test_traces_from_before_the_load_are_dropped(keras, tmp_path):
-    class Compiled(keras.Model):
+    class Plain(keras.Model):
         def __init__(self, norm):
             super().__init__()
             self.norm, self.dense = norm, keras.layers.Dense(1)
 
-        @tf.function
         def call(self, x, training=False):
             return self.dense(self.norm(x))
 
-    expected = trainer(
-        keras, Compiled(adapted(keras.layers.Normalization(), NUMBERS)), NUMBERS, tmp_path
-    ).fit(5)
+    class Compiled(Plain):  # Keras 3 cannot train it.
+        call = tf.function(Plain.call)
+
+    expected = trainer(keras, Plain(adapted(keras.layers.Normalization(), NUMBERS)), NUMBERS, tmp_path).fit(5)
     (norm := keras.layers.Normalization()).build((None, 2))
     reader = trainer(keras, Compiled(norm), NUMBERS, None)
     assert reader.evaluate() != expected.metrics

@@ -26,10 +26,10 @@ def mobilenet():
 def efficientnet():
     """It has a `Normalization` layer, squeeze-and-excite blocks and stochastic depth."""
     options = {"weights": None, "classes": 3, "classifier_activation": None, "input_shape": (32, 32, 3)}
-    block = {"kernel_size": 3, "filters_in": 8, "expand_ratio": 2, "id_skip": True, "se_ratio": 0.25}
+    block = {"kernel_size": 3, "expand_ratio": 2, "id_skip": True, "se_ratio": 0.25}
     blocks = [
-        block | {"repeats": 2, "filters_out": 8, "strides": 1},
-        block | {"repeats": 1, "filters_out": 16, "strides": 2},
+        block | {"repeats": 2, "filters_in": 32, "filters_out": 8, "strides": 1},
+        block | {"repeats": 1, "filters_in": 8, "filters_out": 16, "strides": 2},
     ]
     from keras.src.applications.efficientnet import EfficientNet  # The public names fix the size.
 
@@ -37,8 +37,7 @@ def efficientnet():
 
 
 def bert():
-    import keras_hub
-
+    keras_hub = toy.keras_hub()
     backbone = keras_hub.models.BertBackbone(50, 1, 2, 16, 16, max_sequence_length=8)
     inputs = {"token_ids": TOKENS, "segment_ids": TOKENS * 0, "padding_mask": (TOKENS > 5).astype("int32")}
     return keras_hub.models.BertTextClassifier(backbone, num_classes=3, preprocessor=None), inputs

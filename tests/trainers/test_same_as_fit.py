@@ -49,9 +49,9 @@ def dataset(choice):
     x = generator.integers(1, 9, (ROWS, LENGTH)) * (np.arange(LENGTH) < generator.integers(1, 6, (ROWS, 1)))
     y = (x if choice["model"] == "masked steps" else x[:, 0]) % 2
     weights = [generator.uniform(0.5, 2, y.shape).astype("float32")] if choice["weights"] else []
-    y = {"flat": y.astype("float32"), "column": y[..., None].astype("float32"), "integer": y}[
-        choice["labels"]
-    ]
+    if choice["labels"] == "column" or y.ndim == 2:  # `fit` refuses a masked sequence's labels without it.
+        y = y[..., None]
+    y = y if choice["labels"] == "integer" else y.astype("float32")
     x = (x / 4).astype("float32") if choice["model"] in ("dense", "normalized") else x.astype("int32")
     return tf.data.Dataset.from_tensor_slices((x, y, *weights)).batch(ROWS // STEPS)
 
@@ -92,6 +92,13 @@ def assert_same_as_fit(keras, make_model, make_optimizer, loss, data, directory,
     theirs, ours = make_model(), make_model()
     metrics = lambda: [keras.metrics.BinaryAccuracy("accuracy"), keras.metrics.MeanAbsoluteError("mae")]  # noqa: E731
     theirs.compile(make_optimizer(), loss, weighted_metrics=metrics(), jit_compile=False)
+    if (
+        keras is keras3
+    ):  # Its sparse update squares a repeated row's parts one by one. `Trainer` sums them first.
+        apply = theirs.optimizer.apply
+        theirs.optimizer.apply = lambda grads, variables: apply(
+            list(map(tf.convert_to_tensor, grads)), variables
+        )
     theirs.fit(data, shuffle=False, verbose=0)
     expected = theirs.evaluate(data, verbose=0, return_dict=True)
     trainer = sk.Trainer(
@@ -181,8 +188,8 @@ def test_each_of_them_is_resumed_and_slowed_by_a_rollback(tmp_path, strategy):
             steps
         )
     toy.assert_same_state(tmp_path / "broken", tmp_path / "unbroken")
-    assert [float(part.learning_rate) for part in optimizer.optimizers] == pytest.approx([0.025, 0.1])
-    assert [int(part.iterations) for part in optimizer.optimizers] == [20, 20]
+    assert [part.learning_rate.numpy() for part in optimizer.optimizers] == pytest.approx([0.025, 0.1])
+    assert [part.iterations.numpy() for part in optimizer.optimizers] == [20, 20]
 
 
 def test_the_optimizers_own_average_is_scored_exported_and_pruned(keras, tmp_path):
