@@ -1,0 +1,101 @@
+"""Every file name and key that a run writes is in names_on_disk.txt, so that a rename in the code cannot change one.
+
+A line there is part of the format. Add lines; to change or remove one takes a new format version.
+"""
+
+import json
+import pathlib
+import re
+
+import tensorflow as tf
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+
+import stationkeep as sk
+from stationkeep import actions
+from tests import toy
+from tests.controller.jobs import Job
+
+PINNED = pathlib.Path(__file__).with_name("names_on_disk.txt")
+
+
+def keys_in(value, path=""):
+    if isinstance(value, dict) and value:
+        return {key for name, item in value.items() for key in keys_in(item, f"{path}.{name}")}
+    if isinstance(value, list) and value:
+        return {key for item in value for key in keys_in(item, f"{path}[]")}
+    return {path}
+
+
+def keys_of_bundle(prefix):
+    """The paths below `model` and `optimizer` are Keras's to choose."""
+    reader, found = tf.train.load_checkpoint(str(prefix)), set()
+    for key in reader.get_variable_to_shape_map():
+        if key == "json":
+            found |= keys_in(json.loads(reader.get_tensor(key)), key)
+        elif key == "_CHECKPOINTABLE_OBJECT_GRAPH":
+            nodes = TrackableObjectGraph.FromString(reader.get_tensor(key)).nodes
+            edges = {child.local_name for node in nodes for child in node.children}
+            found |= {f"edge {edge}" for edge in edges if re.match("_slot_owner|_optimizer_class|ema_", edge)}
+            found |= {f"slot {slot.slot_name}" for node in nodes for slot in node.slot_variables}
+        else:
+            found.add(re.sub(r"\b(model|optimizer)/.*", r"\1/...", key))
+    return found
+
+
+def names_in(root):
+    found = set()
+    for file in filter(pathlib.Path.is_file, root.rglob("*")):
+        keys = set()
+        if file.suffix == ".index":
+            keys = keys_of_bundle(file.with_suffix(""))
+        elif file.suffix == ".json":
+            keys = keys_in(json.loads(file.read_text()))
+        elif file.suffix == ".jsonl":
+            events = map(json.loads, file.read_text().splitlines())
+            keys = {key for event in events for key in keys_in(event, event["kind"])}
+        name = file.relative_to(root)
+        found |= {f"{name}", *(f"{name}: {key}" for key in keys)}
+    return {re.sub(r"(?<![a-z\d])\d+\b", "N", line) for line in found}
+
+
+class Noisy(sk.Trainer):
+    def compute_loss(self, batch, training):
+        return super().compute_loss((batch[0] + self.noise(), batch[1]), training)
+
+
+def train(directory):
+    keras, strategy = toy.KERAS["keras3"], tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
+    with strategy.scope():
+        model = keras.Sequential(
+            [keras.Input((6,)), keras.layers.Normalization(mean=1, variance=2), toy.model(keras)]
+        )
+        generator, kept = tf.random.Generator.from_seed(0), tf.Variable(0.0, trainable=False)
+    added = [
+        actions.Recovery(),
+        actions.SkipSpikes(),
+        actions.ZClip(),
+        actions.MagnitudePruning(0.5, begin_step=0, end_step=5),
+        actions.ExportBest("validation_loss", "min"),
+        actions.EMACheckpointing(),
+        actions.PostHocSnapshots(10),
+        actions.EarlyStopping("accuracy", "max", 100),
+        actions.KerasCallback(keras.callbacks.EarlyStopping(patience=100, restore_best_weights=True)),
+        toy.Once(15, lambda run: run.request_rollback("test", skip_batches=1)),
+        toy.Once(15, lambda run: run.warn("test"), on="eval"),
+    ]
+    data = toy.train_data(lambda i: i == 2)
+    trainer = toy.trainer(
+        keras, directory, cls=Noisy, model=model, strategy=strategy, actions=added, train_data=data
+    )
+    trainer.noise, trainer.kept = lambda: generator.normal([6]) / 100, kept
+    trainer.fit(20, eval_interval=5)
+    trainer.fit(30, eval_interval=5)
+    sk.sweep_posthoc_average(
+        model, directory, lambda _: trainer.evaluate(), metric="accuracy", mode="max", sigma_rels=[0.05]
+    )
+
+
+def test_they_are_the_pinned_ones(tmp_path):
+    train(tmp_path / "trainer")
+    Job(tmp_path / "controller", actions=lambda job: [actions.Recovery()]).controller.train_and_evaluate(10)
+    assert sorted(names_in(tmp_path)) == PINNED.read_text().splitlines()
