@@ -7,6 +7,11 @@ import numpy as np
 from stationkeep._compat.variables import host_variable
 
 
+def attributes_set_at_each_start(callback: Any) -> set[str]:
+    """Keras 3 negates `min_delta` once per process, when it settles which way is better."""
+    return {"params", "min_delta"} if hasattr(callback, "monitor_op") else {"params"}
+
+
 class CallbackModel:
     """Stands for a model, which stays uncompiled: an optimizer set on it would be saved and exported with it."""
 

@@ -86,6 +86,14 @@ def read_slices(value: Any) -> Iterator[tuple[str, tf.Tensor]]:
             yield specification, tf.convert_to_tensor(tensor() if callable(tensor) else tensor)
 
 
+def override_methods(manager: tf.train.CheckpointManager, methods: type) -> None:
+    """Changes a manager's class in place. A subclass's own methods stay in front, and reach these by `super()`."""
+    if not isinstance(manager, methods):
+        base = type(manager)
+        bases = (methods,) if base is tf.train.CheckpointManager else (base, methods)
+        manager.__class__ = type(base.__name__, bases, {})
+
+
 class ManagerFields:
     """A `CheckpointManager`'s settings and its memory of the last save."""
 

@@ -1,7 +1,8 @@
 """What Keras layers and losses keep to themselves, in both versions."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -44,6 +45,31 @@ def mask_of(prediction: Any) -> tf.Tensor | None:
 def is_built_in(item: Any) -> bool:
     """Whether its class is one of Keras's own."""
     return type(item).__module__.partition(".")[0] in ("keras", "tf_keras")
+
+
+@contextlib.contextmanager
+def noting_calls(item: Any, method: str, note: Callable[[], None]) -> Iterator[None]:
+    original = getattr(item, method)
+
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        note()
+        return original(*args, **kwargs)
+
+    with replaced(item, **{method: noted}):
+        yield
+
+
+@contextlib.contextmanager
+def replaced(item: Any, **attributes: Any) -> Iterator[None]:
+    """Sets attributes of one Keras object for a while, out of sight of its tracking."""
+    own = {name: value for name, value in vars(item).items() if name in attributes}
+    vars(item).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            vars(item).pop(name, None)
+        vars(item).update(own)
 
 
 def per_replica_loss(loss: Any) -> Callable[..., tf.Tensor]:

@@ -14,6 +14,17 @@ from tensorflow.python.distribute.mirrored_strategy import MirroredExtended
 from stationkeep import _checks
 
 
+def init_with_rows(strategy: tf.distribute.MirroredStrategy, rows: list[list[str]]) -> None:
+    """Takes the place of MirroredStrategy's constructor, which would install its own `extended`."""
+    tf.distribute.Strategy.__init__(strategy, RowExtended(strategy, rows))
+
+
+def scope_of_device(strategy: tf.distribute.Strategy, index: int) -> contextlib.AbstractContextManager | None:
+    """None if the strategy's replicas have one device each."""
+    choose = getattr(strategy.extended, "experimental_logical_device", None)
+    return choose and choose(index)
+
+
 class _Choice(threading.local):
     """The logical device in force. Each replica is traced in a thread of its own."""
 

@@ -38,7 +38,8 @@ def noting_use(
 
 def whole(variable: tf.Variable) -> tf.Variable:
     """The distributed variable that it is a copy of, or else itself."""
-    container = getattr(variable.handle, "_distributed_container", lambda: None)()
+    on_servers = getattr(variable, "_aggregating_container", lambda: None)
+    container = getattr(variable.handle, "_distributed_container", on_servers)()
     return variable if container is None else container
 
 

@@ -23,7 +23,7 @@ class UnknownMetric(ValueError):
 
 
 class Action:
-    """Something done between inner loops. Only `__call__` is required, and so is no `super().__init__()`.
+    """Something done between inner loops. A subclass defines `__call__`, and need not call `super().__init__()`.
 
     ```python
     class StopAbove(actions.Action):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from stationkeep._compat.callback_model import attributes_set_at_each_start
 from stationkeep._compat.variables import HOST
 
 _ABSENT = object()
@@ -30,8 +31,7 @@ class CallbackMemory:
 
     def __init__(self, callback: Any) -> None:
         self._attributes = vars(callback)
-        # Keras 3 negates `min_delta` once per process, when it settles which way is better.
-        self._ignored = {"params", "min_delta"} if hasattr(callback, "monitor_op") else {"params"}
+        self._ignored = attributes_set_at_each_start(callback)
         self._seen: dict[str, Any] = {}
         # What each saved attribute was before, for a rollback to a time when it had not changed yet.
         self._original: dict[str, Any] = {}

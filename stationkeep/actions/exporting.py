@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +13,6 @@ from stationkeep.checkpoints.exports import Exports, NotExported
 from stationkeep.checkpoints.graph import Snapshot
 from stationkeep.checkpoints.lineage import Lineage
 from stationkeep.storage import paths
-
-# The directories that the actions of each open run write to.
-_CLAIMED: weakref.WeakKeyDictionary[Run, set[str]] = weakref.WeakKeyDictionary()
 
 
 class ExportingAction(Action):
@@ -44,21 +40,17 @@ class ExportingAction(Action):
         return tf.train.Checkpoint(model=run.model)
 
     def begin(self, run: Run) -> None:
-        claimed = _CLAIMED.setdefault(run, set())
+        claimed = [other._path for other in run._actions_before(self) if isinstance(other, ExportingAction)]
         if self._path in claimed or self._path == run.model_dir:
             raise ValueError(
                 f"`{type(self).__name__}` needs a directory to itself, and {self._path} is taken by the run or "
                 f"by another of its actions. Pass another `{self._directory_argument}`."
             )
-        claimed.add(self._path)
         if run.is_training:
             self._tidy(run)
 
     def after_rollback(self, run: Run) -> None:
         self._tidy(run)
-
-    def end(self, outcome: str) -> None:
-        _CLAIMED.pop(self.run, None)
 
     def _tidy(self, run: Run) -> None:
         with self._warning_of_failure():

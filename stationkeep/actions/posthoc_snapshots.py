@@ -1,7 +1,6 @@
 """Keeps what it takes to choose the length of an average after the run."""
 
 import os
-import weakref
 from collections.abc import Iterable
 
 import tensorflow as tf
@@ -18,8 +17,6 @@ from stationkeep.checkpoints.posthoc import DIRECTORY, average_key
 from stationkeep.optimization.averages import Averages
 from stationkeep.optimization.decay import PowerDecay
 from stationkeep.optimization.posthoc import checked_sigma_rels
-
-_RUNS_WITH_ONE: weakref.WeakSet[Run] = weakref.WeakSet()
 
 
 class PostHocSnapshots(ExportingAction):
@@ -50,11 +47,10 @@ class PostHocSnapshots(ExportingAction):
     def build(self, run: Run) -> None:
         if run.model_dir is None:
             raise ValueError("`PostHocSnapshots` has nowhere to write, because the run has no `model_dir`.")
-        if run in _RUNS_WITH_ONE:
+        if any(isinstance(other, PostHocSnapshots) for other in run._actions_before(self)):
             raise ValueError(
                 "A run takes one `PostHocSnapshots`. For more averages, give it more `sigma_rels`."
             )
-        _RUNS_WITH_ONE.add(run)
         self._path, self._checkpoint = os.path.join(run.model_dir, DIRECTORY), self._checkpoint_of(run)
         weights = [weight for model in tf.nest.flatten(run.model) for weight in model.trainable_variables]
         self._averages = [Averages(weights, PowerDecay(width), name="posthoc") for width in self.sigma_rels]
@@ -78,14 +74,14 @@ class PostHocSnapshots(ExportingAction):
 
     def begin(self, run: Run) -> None:
         if run.is_training:
-            self._take_up_state()
+            self._check_state()
         super().begin(run)
 
     def after_rollback(self, run: Run) -> None:
-        self._take_up_state()
+        self._check_state()
         super().after_rollback(run)
 
-    def _take_up_state(self) -> None:
+    def _check_state(self) -> None:
         if (saved := tuple(self.state["sigma_rels"])) != self.sigma_rels:
             raise ValueError(
                 f"This run's post-hoc averages have `sigma_rels={saved}`. Pass those, or add the action under "
@@ -109,7 +105,6 @@ class PostHocSnapshots(ExportingAction):
             self._store()
 
     def end(self, outcome: str) -> None:
-        super().end(outcome)
         # A preempted run goes on later, and should end with the snapshots of an unbroken one.
         is_due = outcome != "preempted" or self.state["due"] == self.run.step
         if self.run.is_training and outcome != "failed" and is_due:

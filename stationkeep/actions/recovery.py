@@ -116,8 +116,8 @@ class Recovery(Action):
         return None
 
     def _fault(self, loss: float | None) -> str | None:
-        if spoiled := self.run.non_finite():
-            return f"{spoiled[0]} is not finite"
+        if non_finite := self.run.non_finite():
+            return f"{non_finite[0]} is not finite"
         if self.run.skipped_in_a_row >= SKIP_LIMIT:
             return f"{self.run.skipped_in_a_row} steps in a row were skipped"
         if loss is not None and not math.isfinite(loss):

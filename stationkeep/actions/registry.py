@@ -45,14 +45,14 @@ def _within(action: ActionFn, name: str) -> Iterator[tuple[str, Action]]:
 
 
 class Registry:
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_unclaimed: bool = False) -> None:
         self.registrations: list[Registration] = []
         # Each built action's first state. It holds on to the action, so that no other gets its id.
         self._built: dict[int, tuple[Action, _Saved]] = {}
         # By name, the state of actions that have left, or that a checkpoint has and the run has not added yet.
         self._unclaimed: dict[str, _Saved] = {}
         # Whether checkpoints pass that state on.
-        self.keeps_unclaimed = False
+        self.keeps_unclaimed = keeps_unclaimed
         # The actions between their `begin` and their `end`; None outside a run.
         self._open: list[Action] | None = None
         self._groups: dict[tuple[str, bool], list[Registration]] = {}
@@ -119,6 +119,9 @@ class Registry:
         if hook not in self._with_hook:
             self._with_hook[hook] = [action for action in self.stateful.values() if overrides(action, hook)]
         return self._with_hook[hook]
+
+    def hooks(self, name: str) -> list[Callable[..., Any]]:
+        return [getattr(action, name) for action in self.with_hook(name)]
 
     def next_due(self, step: int) -> int | None:
         steps = (r.cadence.next_step(step) for r in self.registrations if "train" in r.phases)
@@ -192,14 +195,14 @@ class Registry:
         action.state.clear()
         action.state.update(loaded)
 
-    def capture(self, extras: Extras) -> None:
+    def save_to(self, extras: Extras) -> None:
         states = dict(self._unclaimed) if self.keeps_unclaimed else {}
         states |= {name: self._encode(name, action) for name, action in self.stateful.items()}
         extras.values["actions"] = {name: saved for name, (saved, _) in states.items()}
         for _, tensors in states.values():
             extras.tensors.update(tensors)
 
-    def reinstate(self, extras: Extras) -> None:
+    def restore_from(self, extras: Extras) -> None:
         self._unclaimed = {
             name: (saved, {key: t for key, t in extras.tensors.items() if key.startswith(f"{name}.state")})
             for name, saved in extras.values.get("actions", {}).items()
@@ -207,7 +210,7 @@ class Registry:
         for name, action in self.stateful.items():
             self._load(action, *filter(None, [self._unclaimed.pop(name, None)]))
 
-    def lasting(self) -> dict[str, Any]:
+    def carried(self) -> dict[str, Any]:
         """The state that a rollback leaves alone, as JSON."""
         encoded = {name: self._encode(name, a) for name, a in self.stateful.items() if not a.rewinds}
         return {
@@ -215,8 +218,8 @@ class Registry:
             for name, (saved, tensors) in encoded.items()
         }
 
-    def keep(self, lasting: dict[str, Any]) -> None:
-        for name, kept in lasting.items():
+    def set_carried(self, carried: dict[str, Any]) -> None:
+        for name, kept in carried.items():
             saved = kept["state"], {key: _from_text(*text) for key, text in kept["tensors"].items()}
             if name in self.stateful:
                 self._load(self.stateful[name], saved)

@@ -1,10 +1,12 @@
 """The handle through which an action sees a run and steers it."""
 
 import dataclasses
+import itertools
 from typing import Any, Protocol
 
 from stationkeep import _checks
 from stationkeep.reporting.reporter import BUILT_IN_KINDS
+from stationkeep.reporting.run_log import RunLog
 
 # This many skipped steps in a row end the inner loop, and the run too unless a guard rolls back.
 SKIP_LIMIT = 50
@@ -27,114 +29,109 @@ class Rollback:
         )
 
 
-class Loop(Protocol):
-    """What stands behind a `Run`."""
+class RunOwner(Protocol):
+    """The session behind a `Run`. Its parts are defined in the layers above this one."""
 
-    step: int
-    phase: str
-    model: Any
-    optimizer: Any
-    model_dir: str | None
-    is_chief: bool
-    is_training: bool
-    evaluates: bool
-    skipped_in_a_row: int
-
-    def checkpoint_steps(self) -> list[int]: ...
-    def rollbacks(self) -> list[int]: ...
-    def non_finite(self) -> list[str]: ...
-    def score(self) -> dict[str, Any]: ...
-    def emit(self, kind: str, /, **fields: Any) -> None: ...
-    def warn(self, message: str) -> None: ...
-    def ask(
-        self, *, stop: str | None = None, save: bool = False, rollback: Rollback | None = None
-    ) -> None: ...
+    state: Any
+    engine: Any
+    actions: Any
+    checkpointer: Any
+    team: Any
+    log: RunLog
 
 
 class Run:
     """What an action knows of the run. Requests take effect at the boundary, once all workers have agreed."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, loop: RunOwner) -> None:
+        self._session = loop
 
     @property
     def step(self) -> int:
         """The steps taken so far, skipped ones included."""
-        return self._loop.step
+        return self._session.state.step
 
     @property
     def phase(self) -> str:
         """Whose output the action is receiving: "train" or "eval"."""
-        return self._loop.phase
+        return self._session.state.phase
 
     @property
     def model(self) -> Any:
-        return self._loop.model
+        return self._session.engine.model
 
     @property
     def optimizer(self) -> Any:
         """The optimizer, or the dict of them."""
-        return self._loop.optimizer
+        return self._session.engine.optimizer
 
     @property
     def model_dir(self) -> str | None:
-        return self._loop.model_dir
+        return self._session.checkpointer.model_dir
 
     @property
     def is_chief(self) -> bool:
         """Whether this worker is the one that writes files. Actions run on every worker."""
-        return self._loop.is_chief
+        return self._session.team.is_chief
 
     @property
     def is_training(self) -> bool:
         """False in a call that only evaluates, which holds no lock on the directory and writes no log."""
-        return self._loop.is_training
+        return self._session.state.is_training
 
     @property
     def evaluates(self) -> bool:
         """False in a call that trains and never evaluates."""
-        return self._loop.evaluates or not self.is_training
+        return self._session.state.eval_steps is not None or not self.is_training
 
     @property
     def skipped_in_a_row(self) -> int:
         """How many steps have been skipped since the last applied one."""
-        return self._loop.skipped_in_a_row
+        return self._session.state.skipped_in_a_row
 
     @property
     def checkpoint_steps(self) -> list[int]:
         """The steps that a rollback could return to, oldest first."""
-        return self._loop.checkpoint_steps()
+        return self._session.checkpointer.checkpoint_steps()
 
     @property
     def rollbacks(self) -> list[int]:
         """The step that each of the run's rollbacks returned to, across restarts."""
-        return self._loop.rollbacks()
+        return list(self._session.checkpointer.rollbacks)
+
+    def _actions_before(self, action: object) -> list[Any]:
+        """Those that were added earlier, for the built-in actions that cannot share a directory."""
+        return list(
+            itertools.takewhile(lambda other: other is not action, self._session.actions.stateful.values())
+        )
 
     def non_finite(self) -> list[str]:
         """Names the weights that have become NaN or infinite; after a refused save, slots and averages too."""
-        return self._loop.non_finite()
+        known = self._session.state.non_finite
+        return self._session.checkpointer.non_finite_weights() if known is None else known
 
     def evaluate(self) -> dict[str, Any]:
         """Scores the weights that are in the model now. It runs no action and logs nothing."""
-        return self._loop.score()
+        self._session.team.meet()
+        return self._session.engine.evaluate(self._session.state.eval_steps or -1, interruptible=False) or {}
 
     def log_event(self, kind: str, /, **fields: Any) -> None:
         """Adds a line to the event log. The kind "export", with a `path`, is also shown in reports."""
         if not isinstance(kind, str) or not kind or kind in BUILT_IN_KINDS - {"export"}:
             taken = ", ".join(sorted(BUILT_IN_KINDS - {"export"}))
             raise ValueError(f"`kind` must be a name other than the run's own ({taken}). Received: {kind!r}")
-        self._loop.emit(kind, **fields)
+        self._session.log.emit(kind, **fields)
 
     def warn(self, message: str) -> None:
         """Issues a Python warning and adds it to the event log. The same message is given only once."""
-        self._loop.warn(message)
+        self._session.log.warn(message)
 
     def request_stop(self, reason: str) -> None:
         """Saves and ends the run, with the outcome "stopped"."""
-        self._loop.ask(stop=str(reason))
+        self._session.state.request(stop=str(reason))
 
     def request_checkpoint(self) -> None:
-        self._loop.ask(save=True)
+        self._session.state.request(save=True)
 
     def request_rollback(
         self, reason: str, *, min_steps_back: int = 0, skip_batches: int = 0, replay: bool = True
@@ -149,4 +146,6 @@ class Run:
         """
         min_steps_back = _checks.integer("min_steps_back", min_steps_back, minimum=0)
         skip_batches = _checks.integer("skip_batches", skip_batches, minimum=0)
-        self._loop.ask(rollback=Rollback(str(reason), min_steps_back, skip_batches, bool(replay)))
+        self._session.state.request(
+            rollback=Rollback(str(reason), min_steps_back, skip_batches, bool(replay))
+        )

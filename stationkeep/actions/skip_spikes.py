@@ -21,7 +21,7 @@ class SkipSpikes(CountingRule):
     Args:
         threshold: In standard deviations.
         window: How many recent updates the statistics cover. Nothing is skipped until half of them are known.
-        max_in_a_row: After this many skips with no step applied, a spike counts as a lasting shift: it is
+        max_in_a_row: After this many skips with no step applied, a spike counts as a carried shift: it is
             applied, and the statistics start afresh from it. Under 50, where a run counts as diverged.
     """
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def newest_first(directory: CheckpointDirectory) -> list[Entry]:
-    return [entry for entry in reversed(directory.entries) if not entry.shelved]
+    return [entry for entry in reversed(directory.entries) if not entry.hidden]
 
 
 def choose(

@@ -45,8 +45,8 @@ class CheckpointDirectory:
                 "restore checkpoints from there. Rename the directory, or use a symlink with a plain name."
             )
         self.name, self.storage, self._managed = name, storage, managed
-        self._staging, self._shelf, self._extras = (
-            os.path.join(self.path, folder) for folder in (paths.STAGING, paths.SHELF, paths.EXTRAS)
+        self._staging, self._hidden, self._extras = (
+            os.path.join(self.path, folder) for folder in (paths.STAGING, paths.HIDDEN, paths.EXTRAS)
         )
         self.ledger = Ledger()
         # Whether the last `lock()` found that somebody else had saved since this object last looked.
@@ -67,23 +67,19 @@ class CheckpointDirectory:
         except UnreadableLedger as error:
             warnings.warn(f"{error}. Going by the checkpoint files alone.", stacklevel=2)
             ledger = Ledger()
-        shelved = self._list(self._shelf)
+        hidden = self._list(self._hidden)
         foreign.adopt(ledger, self.path, self.name, set(visible), self.storage, managed=self._managed)
         # A checkpoint with no files at all is a loss only if it is newer than all that remain.
-        remaining = {*visible, *shelved, ledger.publishing}
+        remaining = {*visible, *hidden, ledger.publishing}
         newest = max((i for i, entry in enumerate(ledger.entries) if entry.name in remaining), default=-1)
         ledger.entries = [e for i, e in enumerate(ledger.entries) if i > newest or e.name in remaining]
-        if (
-            ledger.publishing
-            and not self._check_lock
-            and not _has_index(visible | shelved, ledger.publishing)
-        ):
+        if ledger.publishing and not self._check_lock and not _has_index(visible | hidden, ledger.publishing):
             # Until a writer has moved it into place, a reader sees the directory as it was before.
             ledger.entries = [
                 *(Entry(name, step_in(name), 0.0) for name in ledger.discarded if _has_index(visible, name)),
                 *(entry for entry in ledger.entries if entry.name != ledger.publishing),
             ]
-        self.ledger, self._seen, self._listings = ledger, (visible, content), (visible, shelved)
+        self.ledger, self._seen, self._listings = ledger, (visible, content), (visible, hidden)
 
     def _list(self, folder: str) -> _Listing:
         return bundles.files_in(folder, self.storage)
@@ -102,12 +98,12 @@ class CheckpointDirectory:
     @property
     def listed(self) -> list[Entry]:
         """The checkpoints that TensorFlow's `checkpoint` file names, which retention also counts."""
-        return [entry for entry in self.entries if not (entry.shelved or entry.preserved or entry.damaged)]
+        return [entry for entry in self.entries if not (entry.hidden or entry.preserved or entry.damaged)]
 
     def prefix(self, entry: Entry) -> str:
         """Where a checkpoint's files were last seen, which after a kill may not be where the ledger says."""
-        has_moved = entry.name != START and _has_index(self._listings[not entry.shelved], entry.name)
-        return os.path.join(self._shelf if entry.shelved != has_moved else self.path, entry.name)
+        has_moved = entry.name != START and _has_index(self._listings[not entry.hidden], entry.name)
+        return os.path.join(self._hidden if entry.hidden != has_moved else self.path, entry.name)
 
     def extras_prefix(self, entry: Entry, part: str) -> str:
         return os.path.join(self._extras, f"{part}.{entry.name}")
@@ -199,28 +195,31 @@ class CheckpointDirectory:
     def _settle(self) -> None:
         """Makes the files agree with the ledger. It can be repeated from any point."""
         ledger, content = self.ledger, self._seen[1]
-        shelved = {entry.name for entry in ledger.entries if entry.shelved}
-        visible = {entry.name for entry in ledger.entries} - shelved
+        hidden = {entry.name for entry in ledger.entries if entry.hidden}
+        visible = {entry.name for entry in ledger.entries} - hidden
         folders = _Folders(self.storage)
         if ledger.publishing:
             folders.move(self._staging, self._extras, set(folders[self._staging]) - {ledger.publishing})
-            home = self._shelf if ledger.publishing in shelved else self.path
+            home = self._hidden if ledger.publishing in hidden else self.path
             folders.move(self._staging, home, {ledger.publishing})
-        folders.move(self._shelf, self.path, visible)
+        folders.move(self._hidden, self.path, visible)
         if self.listed:
             state_file.write(self.path, self.listed, ledger.last_preserved, self.storage)
         elif ledger.discarded:
             self.storage.remove(os.path.join(self.path, state_file.NAME))
-        folders.move(self.path, self._shelf, shelved - {START})
+        folders.move(self.path, self._hidden, hidden - {START})
         folders.delete(self.path, set(ledger.discarded) - {START})  # A `start` there is the user's.
-        folders.delete(self._shelf, set(ledger.discarded))
-        orphans = {name for name in folders[self._extras] if name.partition(".")[2] not in shelved | visible}
+        folders.delete(self._hidden, set(ledger.discarded))
+        orphans = {name for name in folders[self._extras] if name.partition(".")[2] not in hidden | visible}
         folders.delete(self._extras, orphans)
         self.storage.remove_tree(self._staging)
         if ledger.publishing or ledger.discarded:
             ledger.publishing, ledger.discarded = None, []
             content = ledger.write(self.path, self.storage)
-        self._seen, self._listings = (folders[self.path], content), (folders[self.path], folders[self._shelf])
+        self._seen, self._listings = (
+            (folders[self.path], content),
+            (folders[self.path], folders[self._hidden]),
+        )
 
 
 class _Folders(dict[str, _Listing]):
@@ -255,4 +254,4 @@ def _has_index(listing: _Listing, name: str) -> bool:
 
 
 def _course(ledger: Ledger) -> object:
-    return [(entry.name, entry.shelved) for entry in ledger.entries], ledger.rollbacks
+    return [(entry.name, entry.hidden) for entry in ledger.entries], ledger.rollbacks

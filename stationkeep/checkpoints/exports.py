@@ -35,7 +35,7 @@ def finite_snapshot(graph: LiveGraph, snapshot: Snapshot) -> Snapshot:
 
 
 class Exports:
-    """One directory of exports. A superseded one is shelved for as long as a rollback could revive it."""
+    """One directory of exports. A superseded one is hidden for as long as a rollback could revive it."""
 
     def __init__(self, path: paths.PathLike, select: Selection, name: str = "ckpt") -> None:
         self._path, self._select = path, select
@@ -43,7 +43,7 @@ class Exports:
             self.directory = CheckpointDirectory(path, name)
 
     def current(self, lineage: Lineage) -> list[Entry]:
-        """All that no rollback has abandoned, shelved ones too."""
+        """All that no rollback has abandoned, hidden ones too."""
         with self._failing_as_not_exported():
             self.directory.refresh()
         return lineage.surviving(self.directory.entries)
@@ -100,8 +100,8 @@ class Exports:
         } - {entry.name for entry in shown}
         return [
             *(entry for entry in entries if entry.preserved or entry.foreign),
-            *(dataclasses.replace(entry, shelved=True) for entry in rotating if entry.name in needed),
-            *(dataclasses.replace(entry, shelved=False) for entry in shown),
+            *(dataclasses.replace(entry, hidden=True) for entry in rotating if entry.name in needed),
+            *(dataclasses.replace(entry, hidden=False) for entry in shown),
         ]
 
     @contextlib.contextmanager

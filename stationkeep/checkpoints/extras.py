@@ -51,17 +51,17 @@ class Extras:
         return cls(document["values"], tensors, positions)
 
 
-class Part(Protocol):
+class Saveable(Protocol):
     """State that an ordinary checkpoint does not hold."""
 
-    def capture(self, extras: Extras) -> None: ...
+    def save_to(self, extras: Extras) -> None: ...
 
-    def reinstate(self, extras: Extras) -> None:
+    def restore_from(self, extras: Extras) -> None:
         """`extras` is empty where another program wrote the checkpoint."""
 
-    def lasting(self) -> Any:
-        """What a rollback leaves alone, as JSON. By default nothing."""
+    def carried(self) -> Any:
+        """The state that is carried back through a rollback, as JSON. By default nothing."""
         return None
 
-    def keep(self, lasting: Any) -> None:
+    def set_carried(self, carried: Any) -> None:
         return None

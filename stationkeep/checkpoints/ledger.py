@@ -14,8 +14,9 @@ from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 FORMAT = 1
-# The state before the first step. It is always shelved: only a rollback returns to it, never a resume.
+# The state before the first step. It is always hidden, so only a rollback returns to it, never a resume.
 START = "start"
+_HIDDEN_ON_DISK = "shelved"
 
 
 class UnreadableLedger(Exception):
@@ -32,7 +33,7 @@ class Entry:
     # This package saved state of its own beside it.
     has_extras: bool = False
     # Its files are in the private subdirectory, where only a rollback looks.
-    shelved: bool = False
+    hidden: bool = False
     # Retention never deletes it.
     preserved: bool = False
     # The last attempt to read it failed.
@@ -71,22 +72,27 @@ class Ledger:
             fields = json.loads(content)
             version = int(fields.pop("format"))
             if version <= FORMAT:
-                return cls(entries=[Entry(**entry) for entry in fields.pop("entries")], **fields)
+                return cls(entries=list(map(_parsed_entry, fields.pop("entries"))), **fields)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UnreadableLedger(f"{ledger_path(directory)} is damaged ({error})") from error
         raise newer_format(directory, version)
 
     def write(self, directory: str, storage: Storage = DEFAULT_STORAGE) -> bytes:
         """Returns what it wrote."""
-        fields = dataclasses.asdict(self, dict_factory=_without_unset_options)
+        fields = dataclasses.asdict(self, dict_factory=_as_on_disk)
         content = json.dumps({"format": FORMAT, **fields}, indent=1).encode()
         storage.write(ledger_path(directory), content)
         return content
 
 
-def _without_unset_options(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+def _parsed_entry(fields: dict[str, Any]) -> Entry:
+    return Entry(hidden=fields.pop(_HIDDEN_ON_DISK, False), **fields)
+
+
+def _as_on_disk(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     """The first release takes a field that it does not know for damage, and may be reading a live run."""
-    return {name: value for name, value in fields if value or name not in ("foreign", "left_alone")}
+    known = ((name, value) for name, value in fields if value or name not in ("foreign", "left_alone"))
+    return {_HIDDEN_ON_DISK if name == "hidden" else name: value for name, value in known}
 
 
 def step_in(name: str) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 from stationkeep import _checks
 from stationkeep.checkpoints.posthoc import Snapshots
 from stationkeep.optimization.posthoc import checked_sigma_rels
-from stationkeep.optimization.variables import Stash, distinct
+from stationkeep.optimization.variables import Undo, distinct
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE
 
@@ -78,7 +78,7 @@ def sweep_posthoc_average(
     sigma_rels = checked_sigma_rels(sigma_rels)
     snapshots, results = Snapshots(model, model_dir), []
     variables = (value.variable for value in snapshots.graph.values.values() if value.variable is not None)
-    with Stash(distinct(variables)).restoring():
+    with Undo(distinct(variables)).restoring():
         for sigma_rel in sigma_rels:
             step, fit_error = snapshots.load(sigma_rel, step)
             results.append(

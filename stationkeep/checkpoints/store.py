@@ -48,6 +48,7 @@ class CheckpointStore:
         self._max_to_keep, self._keep_every_n_hours = max_to_keep, keep_every_n_hours
         self._complete = complete
         self._graph: LiveGraph | None = None
+        self._restored: Match | None = None
         # By key: whether the variable was finite when the run began, and so has to stay finite.
         self._began_finite: dict[str, bool] = {}
         self._in_flight: concurrent.futures.Future[Written] | None = None
@@ -74,12 +75,6 @@ class CheckpointStore:
         }
         for value in graph.weights():
             self._began_finite.setdefault(value.keys[0], value.node not in exempt)
-
-    def state_bytes(self) -> int:
-        weights = [value.variable for value in self.graph().weights()]
-        return sum(
-            (weight.shape.num_elements() or 0) * weight.dtype.size for weight in weights if weight is not None
-        )
 
     def snapshot(self) -> tuple[Snapshot, list[Value]]:
         """The current values, and those of them that have become non-finite."""
@@ -123,7 +118,7 @@ class CheckpointStore:
     def write(self, name: str, step: int, snapshot: Snapshot, extras: Extras) -> None:
         """Starts writing in the background. `finished` tells how it went."""
         self.wait()
-        entry = Entry(name, step, time.time(), has_extras=True, shelved=name == START)
+        entry = Entry(name, step, time.time(), has_extras=True, hidden=name == START)
         # The interpreter waits for this thread at exit, so a script's last checkpoint is not cut off.
         writer = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="stationkeep-checkpoint")
         self._in_flight, self.step_in_flight = writer.submit(self._publish, entry, snapshot, extras), step
@@ -151,7 +146,7 @@ class CheckpointStore:
             for entry in self.directory.entries
             if entry.name != new.name and not (entry.damaged and entry.step <= new.step)
         ] + [new]
-        counted = [entry for entry in entries if not (entry.shelved or entry.preserved or entry.damaged)]
+        counted = [entry for entry in entries if not (entry.hidden or entry.preserved or entry.damaged)]
         expired = counted[: -self._max_to_keep] if self._max_to_keep else []
         last_preserved = self.directory.ledger.last_preserved or new.time - 1
         for entry in expired:
@@ -185,10 +180,10 @@ class CheckpointStore:
         partners = {partner.keys[0]: v for v in match.live.values.values() if (partner := match.partner(v))}
         for key, tensor in suspects.items():
             if key in partners:
-                spoiled = self._began_finite.get(partners[key].keys[0], False)
+                is_damage = self._began_finite.get(partners[key].keys[0], False)
             else:
-                spoiled = bool(tf.reduce_any(tf.math.is_nan(tensor)))
-            if spoiled:
+                is_damage = bool(tf.reduce_any(tf.math.is_nan(tensor)))
+            if is_damage:
                 raise bundles.Damaged(f"it holds non-finite values in {partners.get(key, key)}")
         return match
 
@@ -197,13 +192,15 @@ class CheckpointStore:
             warn(
                 f"{match.bundle.prefix} holds nothing for {fresh[0]}; the optimizer keeps its own state there."
             )
+        self._restored = match
         # The match has found whatever matters. What is left over waits for variables yet to be built.
         with match.live.constants.restored(match.bundle, match.pairs, warn):
             match.bundle.reading(lambda: self.checkpoint.read(match.bundle.prefix).expect_partial())
 
-    def check_again(self, match: Match) -> None:
-        """Checks the variables that were built after the restore."""
-        if not self._complete:
+    def check_late_variables(self) -> None:
+        """Checks the restored checkpoint against the variables that were built after the restore."""
+        match, self._restored = self._restored, None
+        if match is not None:
             Match(self.graph(), match.bundle, match.proto).check(complete=False)
 
     def abandon_after(self, step: int, carried: dict[str, Any]) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-import weakref
 import zipfile
 from collections.abc import Callable
 from typing import Any
@@ -25,12 +24,12 @@ from stationkeep.storage.storage import DEFAULT_STORAGE
 
 BEST = "best"
 _AVERAGE_SLOT = "average"
-_LOADS: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_TIMES_LOADED = "_stationkeep_times_loaded"
 
 
 def times_loaded(model: Any) -> int:
     """How often weights were loaded into `model`, by which a trainer knows that its averages are not theirs."""
-    return sum(_LOADS.get(part, 0) for part in tf.nest.flatten(model))
+    return sum(vars(part).get(_TIMES_LOADED, 0) for part in tf.nest.flatten(model))
 
 
 def load_weights(
@@ -104,7 +103,7 @@ def _best_first(directory: CheckpointDirectory) -> list[Entry]:
 
 
 def _joined(directory: str, path: str) -> str:
-    """Resolves a leading `..` by itself, since `normpath` would spoil a URL."""
+    """Resolves a leading `..` by itself, since `normpath` would break a URL."""
     first, _, rest = path.partition("/")
     if first == os.pardir:
         return _joined(os.path.dirname(directory), rest)
@@ -136,7 +135,7 @@ def load_prefix(model: Any, prefix: str, averaged: bool | str = False) -> None:
         for (variable, _), tensor in zip(sources, tensors, strict=True):
             variable.assign(tf.cast(tensor, variable.dtype))
     for part in tf.nest.flatten(model):
-        _LOADS[part] = _LOADS.get(part, 0) + 1
+        vars(part)[_TIMES_LOADED] = times_loaded(part) + 1
 
 
 def _averages(match: Match, averaged: bool | str) -> dict[int, Value]:

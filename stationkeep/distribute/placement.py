@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep._compat import logical_devices
+from stationkeep._compat import logical_devices, mesh_values
 from stationkeep._compat.variables import HOST
 from stationkeep.distribute import devices as device_lists
 from stationkeep.distribute.spmd import SPMDStrategy
@@ -32,8 +32,7 @@ class LogicalDeviceStrategy(tf.distribute.MirroredStrategy):
         names = device_lists.existing_devices("devices", [device for row in devices for device in row])
         width = len(devices[0])
         rows = [names[start : start + width] for start in range(0, len(names), width)]
-        # MirroredStrategy's constructor would install its own `extended`.
-        tf.distribute.Strategy.__init__(self, logical_devices.RowExtended(self, rows))
+        logical_devices.init_with_rows(self, rows)
 
 
 def logical_device(index: int) -> contextlib.AbstractContextManager:
@@ -43,9 +42,8 @@ def logical_device(index: int) -> contextlib.AbstractContextManager:
     above 0 only warns, and a partitioned model still runs, to be exported or debugged.
     """
     index = _checks.integer("index", index, minimum=0)
-    strategy = tf.distribute.get_strategy()
-    if hasattr(strategy.extended, "experimental_logical_device"):
-        return strategy.extended.experimental_logical_device(index)
+    if scope := logical_devices.scope_of_device(tf.distribute.get_strategy(), index):
+        return scope
     if index > 0:
         warnings.warn(
             f"logical_device({index}) places nothing outside a LogicalDeviceStrategy or TPUStrategy.",
@@ -67,6 +65,15 @@ def outside_compilation(fn: Callable, *args: Any) -> Any:
     if isinstance(strategy, tf.distribute.TPUStrategy):
         return tf.compat.v1.tpu.outside_compilation(fn, *args)
     if isinstance(strategy, SPMDStrategy):
-        return strategy._call_on_whole_values(fn, args)
+        return _call_on_whole_values(strategy, fn, args)
     with tf.device(HOST):
         return fn(*args)
+
+
+def _call_on_whole_values(strategy: SPMDStrategy, fn: Callable, args: tuple) -> Any:
+    with tf.device(HOST) if tf.executing_eagerly() else contextlib.nullcontext():
+        results = fn(*strategy.gather(args, axis=0))
+    if mesh_values.running_on_host():
+        return results
+    # In a graph, this keeps the layouts of later operations from spreading back into `fn`.
+    return tf.nest.map_structure(lambda x: strategy.replicate(x) if isinstance(x, tf.Tensor) else x, results)

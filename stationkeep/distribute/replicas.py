@@ -53,7 +53,7 @@ class Replicas:
         return self.strategy.reduce("SUM", self._spread(firsts), axis=None)
 
     def split(self, batch: Any) -> Shards:
-        """Deals out a global batch's rows, as evenly as they go."""
+        """Splits a global batch's rows, as evenly as they go."""
         total = rows_in(batch)
         if self.count == 1:
             return Shards([batch], [total], total)
@@ -71,7 +71,7 @@ class Replicas:
         An idle replica's own copies of `state` are left as they were.
         """
         if self.count == 1:
-            return self.strategy.run(lambda batch: step(batch, None), (shards.batches[0],))
+            return self.strategy.run(step, (shards.batches[0], None))
         shares = [tf.cast(rows / tf.maximum(shards.total_rows, 1), tf.float32) for rows in shards.rows]
         own = [copies(variable) for variable in state if self.differs_by_replica(variable)]
         before = [[copy.read_value() for copy in parts] for parts in own]

@@ -1,6 +1,5 @@
 """One program over a mesh of devices, on DTensor."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep._compat import group_keys, mesh_strategy, mesh_values
-from stationkeep._compat.variables import HOST, is_variable
+from stationkeep._compat.variables import is_variable
 from stationkeep.distribute import layouts as layout_rules
 from stationkeep.distribute import mesh_input
 
@@ -88,14 +87,6 @@ class SPMDStrategy(mesh_strategy.MeshStrategy):
             "operation runs on the whole mesh. Split it with `experimental_split_to_logical_devices`, or "
             "use LogicalDeviceStrategy."
         )
-
-    def _call_on_whole_values(self, fn: Callable, args: tuple) -> Any:
-        with tf.device(HOST) if tf.executing_eagerly() else contextlib.nullcontext():
-            results = fn(*tf.nest.map_structure(self._whole, args))
-        if mesh_values.running_on_host():
-            return results
-        # In a graph, this keeps the layouts of later operations from spreading back into `fn`.
-        return tf.nest.map_structure(lambda x: self.replicate(x) if isinstance(x, tf.Tensor) else x, results)
 
     def _put_batch(self, batch: Any) -> Any:
         """Puts one host batch on the mesh: split on the batch axis if that divides, else replicated."""

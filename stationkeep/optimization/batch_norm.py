@@ -11,7 +11,7 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep._compat.layers import layers_in, seed_variables
 from stationkeep._compat.variables import plain, strategy_of
-from stationkeep.optimization.variables import Stash, distinct, scope_of
+from stationkeep.optimization.variables import Undo, distinct, scope_of
 
 # A variance beside which no batch's counts.
 _PROBE = 2.0**80
@@ -43,9 +43,9 @@ def recalibrated_batch_norm(model: Any, data: Iterable[Any], *, steps: int | Non
     if not norms:
         raise ValueError(f"This {type(model).__name__} has no built BatchNormalization layer to recalibrate.")
     seeds = [seed for layer in layers for seed in seed_variables(layer)]
-    stash = Stash(distinct([*model.non_trainable_weights, *seeds]))
+    undo = Undo(distinct([*model.non_trainable_weights, *seeds]))
     statistics = [_Statistics(plain(norm.moving_mean), plain(norm.moving_variance)) for norm in norms]
-    with scope_of(statistics[0].mean), stash.restoring():
+    with scope_of(statistics[0].mean), undo.restoring():
         strategy = strategy_of(statistics[0].mean)
 
         @tf.function(reduce_retracing=True)
@@ -53,15 +53,15 @@ def recalibrated_batch_norm(model: Any, data: Iterable[Any], *, steps: int | Non
             strategy.run(lambda: model(x, training=True))
 
         inputs = (batch[0] if isinstance(batch, tuple) else batch for batch in data)
-        statistics = _measure(statistics, inputs, forward, stash)
-    with stash.restoring():
+        statistics = _measure(statistics, inputs, forward, undo)
+    with undo.restoring():
         for entry in statistics:
             entry.assign(*entry.pooled())
         yield
 
 
 def _measure(
-    statistics: list["_Statistics"], inputs: Iterator[Any], forward: Callable[[Any], None], stash: Stash
+    statistics: list["_Statistics"], inputs: Iterator[Any], forward: Callable[[Any], None], undo: Undo
 ) -> list["_Statistics"]:
     """Returns the entries of the layers that training updates, filled in."""
     first = next(inputs, None)
@@ -69,7 +69,7 @@ def _measure(
         raise ValueError("`data` has no batches to recalibrate BatchNorm with.")
     # A pass keeps some share of the old statistics. Measuring it covers layers that are frozen, shared or
     # called with `training=False`, and sets no `momentum` that a trace of the model would remember.
-    with stash.restoring():
+    with undo.restoring():
         for entry in statistics:
             entry.assign(0.0, _PROBE)
         forward(first)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep._compat.variables import copies
 from stationkeep.optimization.ema_config import LIVE, UNNAMED
-from stationkeep.optimization.variables import Stash, compiled
+from stationkeep.optimization.variables import Undo, compiled
 
 
 class BuiltInAverage:
@@ -18,7 +18,7 @@ class BuiltInAverage:
 
     def __init__(self, pairs: list[tuple[tf.Variable, tf.Variable]]) -> None:
         self._pairs = pairs
-        self._stash = Stash(weight for _, weight in pairs)
+        self._undo = Undo(weight for _, weight in pairs)
         self._show = compiled(lambda: _copy(pairs))
         self._show_live: list[Callable[[], None]] = []
         self._showing: str | None = None
@@ -31,7 +31,7 @@ class BuiltInAverage:
     def averaged_weights(self, name: str | None = None) -> Iterator[None]:
         outer = self._showing
         name = _checks.one_of("name", name or outer or UNNAMED, (UNNAMED, LIVE))
-        with self._stash.restoring() as put_back:
+        with self._undo.restoring() as put_back:
             self._show_live.append(put_back)
             self._showing = name
             try:

@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import importlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +17,7 @@ from stationkeep._compat.optimizer_wrapper import OptimizerWrapper, class_in_fam
 from stationkeep.optimization import ema_config
 from stationkeep.optimization.averages import Averages, can_average
 from stationkeep.optimization.nesting import unwrap
-from stationkeep.optimization.variables import Stash, distinct
+from stationkeep.optimization.variables import Undo, distinct
 
 
 class ExponentialMovingAverage(OptimizerWrapper):
@@ -49,7 +50,7 @@ class ExponentialMovingAverage(OptimizerWrapper):
         **kwargs: `clipnorm`, `clipvalue` and `global_clipnorm` are accepted if None.
     """
 
-    def __new__(cls, optimizer: Any = None, *args: Any, **kwargs: Any) -> "ExponentialMovingAverage":
+    def _new(cls: Any, optimizer: Any = None, *args: Any, **kwargs: Any) -> Any:
         nesting = unwrap(optimizer)
         if nesting.ema is not None:
             raise ValueError(
@@ -87,12 +88,17 @@ class ExponentialMovingAverage(OptimizerWrapper):
         self._names_by_slot = {prefix + name: name for name in self._profiles}
         self._nesting = unwrap(optimizer)
         self._averages: dict[str, Averages] = {}
-        self._stash = Stash([])
+        self._undo = Undo([])
         self._swapped: str | None = None  # By `swap_weights`.
         self._showing: str | None = None  # By `averaged_weights`.
         self._show_live: list[Callable[[], None]] = []  # The outermost `averaged_weights` has their values.
         self._loaded: dict[str, np.ndarray] = {}  # From a Keras file, until there are averages to take it.
         self._wrap(optimizer, name)
+
+    if not TYPE_CHECKING:  # So that editors and `inspect.signature` show the arguments of `__init__`.
+        _new.__signature__ = inspect.signature(__init__)
+        __new__ = _new
+        del _new
 
     @property
     def average_names(self) -> tuple[str, ...]:
@@ -134,7 +140,7 @@ class ExponentialMovingAverage(OptimizerWrapper):
             )
             for slot, name in self._names_by_slot.items()
         }
-        self._stash = Stash(weights)
+        self._undo = Undo(weights)
         with tf.init_scope():
             self._take_loaded()
             self._restore_deferred_slots()
@@ -203,7 +209,7 @@ class ExponentialMovingAverage(OptimizerWrapper):
                 self.swap_weights()
                 undo.callback(self.swap_weights, swapped)
             undo.callback(setattr, self, "_showing", outer)
-            self._show_live.append(undo.enter_context(self._stash.restoring()))
+            self._show_live.append(undo.enter_context(self._undo.restoring()))
             undo.callback(self._show_live.pop)
             self._showing = name
             if name == ema_config.LIVE:

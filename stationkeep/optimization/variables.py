@@ -26,24 +26,26 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     return lambda *args: traced.get_concrete_function(*args)(*args)
 
 
-class Stash:
+class Undo:
     """Puts variables back, bit for bit on each device. Reading copies nothing: variables copy on write."""
 
     def __init__(self, variables: Iterable[tf.Variable]) -> None:
-        parts = [part for variable in variables for part in copies(variable)]
+        self.variables = distinct(variables)
+        self._copies = [copy for variable in self.variables for copy in copies(variable)]
+        self._read_at_once, self._restore_at_once = compiled(self.read), compiled(self.restore)
 
-        def write(values: list[tf.Tensor]) -> None:
-            for part, value in zip(parts, values, strict=True):
-                part.assign(value, read_value=False)
+    def read(self) -> list[tf.Tensor]:
+        return [copy.read_value() for copy in self._copies]
 
-        self._read = compiled(lambda: [part.read_value() for part in parts])
-        self._write = compiled(write)
+    def restore(self, values: list[tf.Tensor]) -> None:
+        for copy, value in zip(self._copies, values, strict=True):
+            copy.assign(value, read_value=False)
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[Callable[[], None]]:
-        """Yields a function that also puts them back, ahead of the end."""
-        values = self._read()
+        """For the host. Yields a function that also puts them back, ahead of the end."""
+        values = self._read_at_once()
         try:
-            yield lambda: self._write(values)
+            yield lambda: self._restore_at_once(values)
         finally:
-            self._write(values)
+            self._restore_at_once(values)

@@ -61,7 +61,11 @@ class EventLog(Sink):
 
 
 def read_events(
-    path: paths.PathLike, *, skim: bool = False, on_garbled: Callable[[str], None] = lambda _: None
+    path: paths.PathLike,
+    storage: Storage = DEFAULT_STORAGE,
+    *,
+    skim: bool = False,
+    on_garbled: Callable[[str], None] = lambda _: None,
 ) -> Iterator[Event]:
     """Yields a log's events as they were written, passing over lines that are blank, torn or not events.
 
@@ -73,7 +77,7 @@ def read_events(
     """
     path = paths.normalize(path)
     with (
-        DEFAULT_STORAGE.open(path) as binary,
+        storage.open(path) as binary,
         io.TextIOWrapper(binary, encoding="utf-8-sig", errors="replace") as text,
     ):
         while block := text.read(1 << 18) + text.readline():

@@ -8,6 +8,7 @@ from stationkeep.reporting import values
 from stationkeep.reporting.events import read_events, rewinds_to, with_floats
 from stationkeep.reporting.reporter import Event
 from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 
 def abandoned_by(events: Sequence[Event]) -> list[int | None]:
@@ -43,10 +44,10 @@ def columns(event: Event) -> dict[str, Any]:
     return named
 
 
-def read_history(path: paths.PathLike) -> list[dict[str, Any]]:
+def read_history(path: paths.PathLike, storage: Storage = DEFAULT_STORAGE) -> list[dict[str, Any]]:
     """One row a step, in order and without abandoned stretches, ready for `pandas.DataFrame`."""
     try:
-        events = list(read_events(path))
+        events = list(read_events(path, storage))
     except FileNotFoundError:
         return []
     causes = abandoned_by(events)

@@ -62,7 +62,7 @@ class Overview:
         self.checkpoints = [
             Checkpoint(entry.step, prefix)
             for entry in ledger.entries
-            if not (entry.shelved or entry.damaged) and (prefix := prefix_of(run.path, entry))
+            if not (entry.hidden or entry.damaged) and (prefix := prefix_of(run.path, entry))
         ]
         if self.target is None and self.checkpoints:  # The log is lost.
             self.step = max(self.step, self.checkpoints[-1].step)

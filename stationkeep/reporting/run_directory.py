@@ -98,7 +98,7 @@ class RunDirectory:
 
 def prefix_of(directory: str, entry: Entry) -> str | None:
     """Where a checkpoint's files are; None if they are gone, or not yet in place."""
-    homes = (directory, os.path.join(directory, paths.SHELF))
+    homes = (directory, os.path.join(directory, paths.HIDDEN))
     prefixes = (os.path.join(home, entry.name) for home in homes)
     return next((prefix for prefix in prefixes if DEFAULT_STORAGE.exists(f"{prefix}.index")), None)
 

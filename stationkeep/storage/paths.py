@@ -5,7 +5,7 @@ import os
 PathLike = str | os.PathLike[str]
 # Everything in this subdirectory is ours. Outside it, only what a ledger lists is.
 PRIVATE = "_stationkeep"
-EXTRAS, LEASES, LOCK, SHELF, STAGING = (
+EXTRAS, LEASES, LOCK, HIDDEN, STAGING = (
     os.path.join(PRIVATE, name) for name in ("extras", "leases", "lock", "shelf", "staging")
 )
 SWEEP_FILE, SWEEP_FORMAT = "posthoc_sweep.json", 1
@@ -13,6 +13,10 @@ SWEEP_FILE, SWEEP_FORMAT = "posthoc_sweep.json", 1
 
 def is_local(path: str) -> bool:
     return "://" not in path
+
+
+def is_local_file(path: str) -> bool:
+    return os.path.isfile(path)
 
 
 def normalize(path: PathLike) -> str:

@@ -1,4 +1,4 @@
-"""The loops. Their public names are exported by `stationkeep` itself."""
+"""What users construct. The public names are exported by `stationkeep` itself."""
 
 import lazy_loader
 

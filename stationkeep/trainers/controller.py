@@ -1,5 +1,6 @@
-"""`Controller`: Orbit's interface to the outer loop."""
+"""`Controller`: Orbit's interface to a session."""
 
+import collections
 from collections.abc import Callable, Iterable
 
 import tensorflow as tf
@@ -8,14 +9,15 @@ from stationkeep import _checks
 from stationkeep._compat.variables import is_variable, plain
 from stationkeep.actions.registry import ActionFn
 from stationkeep.checkpoints import bundles
+from stationkeep.checkpoints.manager import ManagerPolicy
+from stationkeep.checkpoints.watching import new_checkpoints
 from stationkeep.distribute.team import team_of
 from stationkeep.reporting.summary_manager import SummaryManager, SummaryManagerInterface
+from stationkeep.session.controller_parts import ControllerParts
+from stationkeep.session.state import Plan
 from stationkeep.storage import paths
-from stationkeep.trainers.arrivals import arrivals
-from stationkeep.trainers.managed import Adoption
-from stationkeep.trainers.outer_loop import Plan
+from stationkeep.trainers.common import get_value
 from stationkeep.trainers.runner import AbstractEvaluator, AbstractTrainer, Output
-from stationkeep.trainers.runner_loop import RunnerLoop
 
 Action = ActionFn
 
@@ -91,7 +93,8 @@ class Controller:
             eval_summary_dir, tf.summary.scalar, global_step
         )
         tf.summary.experimental.set_step(global_step)
-        self._outer_loop = RunnerLoop(self)
+        self._parts = ControllerParts(self)
+        self._session = self._parts.session
         if checkpoint_manager is not None:
             self.restore_checkpoint()
 
@@ -104,14 +107,13 @@ class Controller:
     def train(self, steps: int, checkpoint_at_completion: bool = True) -> None:
         """Trains until `global_step` is `steps`."""
         self._require("trainer", "train")
-        self._outer_loop.train(
-            Plan(_count("steps", steps, 0), save_at_end=checkpoint_at_completion and self._saves)
-        )
+        save_at_end = checkpoint_at_completion and self._saves
+        self._session.train(Plan(_count("steps", steps, 0), self._loop_end, save_at_end=save_at_end))
 
     def evaluate(self, steps: int = -1) -> Output | None:
         """Evaluates `steps` batches, or all of them if it is -1, and returns the output as NumPy values."""
         self._require("evaluator", "evaluate")
-        return self._outer_loop.evaluate(_checks.batches("steps", _count("steps", steps, -1)))
+        return self._session.evaluate(_checks.batches("steps", _count("steps", steps, -1)))
 
     def train_and_evaluate(
         self, train_steps: int, eval_steps: int = -1, eval_interval: int | None = None
@@ -122,18 +124,20 @@ class Controller:
         """
         self._require("trainer", "train_and_evaluate")
         self._require("evaluator", "train_and_evaluate")
-        loop = self._outer_loop
-        loop.last_evaluation = None
-        loop.train(
+        last: collections.deque[Output | None] = collections.deque([None], maxlen=1)
+        self._session.train(
             Plan(
                 _count("train_steps", train_steps, 0),
+                self._loop_end,
                 _checks.batches("eval_steps", _count("eval_steps", eval_steps, -1)),
                 _count("eval_interval", eval_interval, 1) if eval_interval else None,
                 origin=int(self.global_step.numpy()),
                 save_at_end=self._saves,
+                evaluates_if_finished=False,
+                evaluate=lambda steps: last.append(self.evaluate(steps)),  # A subclass's, too.
             )
         )
-        return loop.last_evaluation
+        return last[0]
 
     def evaluate_continuously(
         self,
@@ -147,11 +151,11 @@ class Controller:
         action requests a stop.
         """
         self._require("evaluator", "evaluate_continuously")
-        directory, output = self._adoption("evaluate_continuously").keeper.directory, None
-        with self._outer_loop.reading():
-            for _ in arrivals(directory, self._restores, timeout, timeout_fn):
+        directory, output = self._policy("evaluate_continuously").checkpointer.directory, None
+        with self._session.reading():
+            for _ in new_checkpoints(directory, self._restores, timeout, timeout_fn):
                 output = self.evaluate(steps)
-                if self._outer_loop.requests.stop is not None:
+                if self._session.state.requests.stop is not None:
                     break
         return output
 
@@ -159,7 +163,7 @@ class Controller:
         try:
             self.restore_checkpoint(prefix)
         except (bundles.Damaged, tf.errors.NotFoundError) as error:  # The writer may delete it meanwhile.
-            self._outer_loop.warn(f"Passing over a checkpoint: {error}")
+            self._session.log.warn(f"Passing over a checkpoint: {error}")
             return False
         return True
 
@@ -168,25 +172,25 @@ class Controller:
 
         With no checkpoint at all, it calls the manager's `init_fn` and returns None.
         """
-        adoption, loop = self._adoption("restore_checkpoint"), self._outer_loop
+        policy = self._policy("restore_checkpoint")
         assert self.checkpoint_manager is not None
         with self.strategy.scope():
             if checkpoint_path is None:
                 restored = self.checkpoint_manager.restore_or_initialize()
             else:
                 try:
-                    with adoption.keeper.together():
-                        adoption.keeper.restore(restored := paths.normalize(checkpoint_path))
+                    with self._session.team.together():
+                        policy.checkpointer.restore(restored := paths.normalize(checkpoint_path))
                 except bundles.Damaged as error:
                     raise bundles.Damaged(f"{restored} cannot be restored: {error}.") from error
-                adoption.note_restore(restored)
-        if not loop.is_training:
-            loop.step = int(self.global_step.numpy())
+                policy.note_restore(restored)
+        if not self._session.state.is_training:
+            self._session.read_step()
         return restored
 
     def save_checkpoint(self) -> None:
         """Saves now, whatever the interval, and waits until the checkpoint is safe."""
-        self._adoption("save_checkpoint").save(self.global_step.numpy(), check_interval=False)
+        self._policy("save_checkpoint").save(self.global_step.numpy(), check_interval=False)
 
     @property
     def _saves(self) -> bool:
@@ -196,12 +200,14 @@ class Controller:
         if getattr(self, attribute) is None:
             raise ValueError(f"`{attribute}` is required to call `{method}`, and this `Controller` has none.")
 
-    def _adoption(self, method: str) -> Adoption:
+    def _policy(self, method: str) -> ManagerPolicy:
         self._require("checkpoint_manager", method)
-        adoption = self._outer_loop.adopted()
-        assert adoption is not None
-        self._outer_loop.update_actions()
-        return adoption
+        self._parts.refresh()
+        assert self._parts.policy is not None
+        return self._parts.policy
+
+    def _loop_end(self, step: int) -> int:
+        return step + _checks.integer("steps_per_loop", get_value(self.steps_per_loop), minimum=1)
 
 
 def _count(name: str, value: object, minimum: int) -> int:

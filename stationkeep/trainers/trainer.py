@@ -1,5 +1,6 @@
 """`Trainer`: a model, its data and some actions, trained under every protection."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,18 +9,23 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep._compat.layers import strategy_of_model
 from stationkeep._compat.tracing import with_autograph
-from stationkeep.actions.registry import ActionFn
-from stationkeep.actions.triggers import When
-from stationkeep.reporting import history
+from stationkeep.actions.registry import ActionFn, Registry
+from stationkeep.actions.triggers import When, next_multiple
+from stationkeep.distribute.team import team_of
+from stationkeep.engine.guarded_engine import GuardedEngine
+from stationkeep.engine.input.feed import Data
+from stationkeep.engine.scoring import outputs
+from stationkeep.engine.scoring.objective import Objective
+from stationkeep.engine.setup import Setup
+from stationkeep.engine.trainer_step import TrainerStep
+from stationkeep.reporting.run_log import RunLog
+from stationkeep.session.model_dir import ModelDir
+from stationkeep.session.session import Session
+from stationkeep.session.state import Plan
 from stationkeep.storage import paths
-from stationkeep.trainers import outputs
-from stationkeep.trainers.feed import Data
-from stationkeep.trainers.objective import Objective
+from stationkeep.trainers.common import create_global_step
 from stationkeep.trainers.orbit_runner import runner_for
-from stationkeep.trainers.outer_loop import Plan
-from stationkeep.trainers.recipe import Recipe
 from stationkeep.trainers.result import Result
-from stationkeep.trainers.trainer_loop import Settings, TrainerLoop
 
 _as_written = tf.autograph.experimental.do_not_convert
 
@@ -93,33 +99,47 @@ class Trainer:
             for name in ("compute_loss", "train_step", "apply_gradients")
             if getattr(type(self), name) != getattr(Trainer, name)
         }
-        self._recipe = recipe = Recipe(
-            self,
-            overridden,
-            metrics=metrics,
-            train_data=train_data,
-            eval_data=eval_data,
-            accumulation_steps=accumulation_steps,
-            jit_compile=jit_compile,
-            run_eagerly=run_eagerly,
-        )
-        self.global_step = recipe.global_step
-        self.loss = None if loss is None else Objective(loss, model, recipe.keras, lambda: recipe.scope.share)
-        settings = Settings(
+        with self.strategy.scope():
+            self.global_step = create_global_step()
+        self._setup = setup = Setup(
+            model, optimizer, self.strategy, self.global_step, owns_update="train_step" in overridden,
+            accumulation_steps=accumulation_steps, jit_compile=jit_compile, run_eagerly=run_eagerly,
+        )  # fmt: skip
+        self._trainer_step = TrainerStep(self, overridden, setup, metrics)
+        setup.set_data(train_data, eval_data)
+        self.loss = None if loss is None else Objective(loss, model, setup.keras, lambda: setup.scope.share)
+        checkpoint_interval = _positive_or_none("checkpoint_interval", checkpoint_interval)
+        self._loop_ends = [_checks.integer("steps_per_loop", steps_per_loop, minimum=1), checkpoint_interval]
+        self._model_dir = ModelDir(
             model_dir,
-            _checks.integer("steps_per_loop", steps_per_loop, minimum=1),
-            _positive_or_none("checkpoint_interval", checkpoint_interval),
-            _positive_or_none("max_to_keep", max_to_keep),
-            init_checkpoint,
-            progress,
+            model,
+            team_of(self.strategy),
+            checkpoint_interval=checkpoint_interval,
+            max_to_keep=_positive_or_none("max_to_keep", max_to_keep),
+            init_checkpoint=init_checkpoint,
+            shows_progress=progress,
+        )
+        self.model_dir, self._registry, self._saves_position = (
+            self._model_dir.path,
+            Registry(),
             save_data_position,
         )
-        self._outer_loop = TrainerLoop(recipe, settings)
-        self.model_dir = self._outer_loop.model_dir
         if callable(actions):
             raise TypeError(f"`actions` must be a list of actions. Received one: {actions!r}")
         for action in actions:
             self.add_action(action)
+
+    @functools.cached_property
+    def _session(self) -> Session:
+        """It is built on first use, when a subclass's constructor has set its attributes."""
+        log = RunLog()
+        with team_of(self.strategy).together():
+            with self.strategy.scope():
+                self._engine = GuardedEngine(
+                    self._setup, self._trainer_step, log.warn,
+                    is_resumable=self.model_dir is not None, saves_position=self._saves_position,
+                )  # fmt: skip
+            return self._model_dir.session(self._engine, self._registry, log)
 
     def add_action(
         self,
@@ -136,9 +156,9 @@ class Trainer:
             when: `Every`, `At`, a predicate on the output, or a list of which any may be due.
             name: What its state is saved under. By default the name of its class or function.
         """
-        registry = self._outer_loop.registry
+        registry = self._registry
         added = registry.add(action, on=on, when=when, name=name)
-        if added.phases == ("eval",) and self._recipe.eval_feed is None:
+        if added.phases == ("eval",) and self._setup.eval_feed is None:
             registry.replace(registry.registrations[:-1])
             raise ValueError(
                 f"The action `{added.name}` runs after evaluations, but the trainer has no `eval_data`."
@@ -157,24 +177,35 @@ class Trainer:
             _checks.batches("eval_steps", eval_steps),
         )
         eval_interval = _positive_or_none("eval_interval", eval_interval)
-        recipe, loop = self._recipe, self._outer_loop
-        recipe.required_train_feed()
-        if recipe.eval_feed or eval_interval:
-            recipe.required_eval_feed(eval_steps)
-        outcome = loop.train(Plan(steps, eval_steps if recipe.eval_feed else None, eval_interval))
-        return Result(outcome, loop.step, dict(loop.marks.metrics), history.read_history(loop.log_path))
+        setup, intervals = self._setup, list(filter(None, self._loop_ends))
+        setup.required_train_feed()
+        if setup.eval_feed or eval_interval:
+            setup.required_eval_feed(eval_steps)
+        loop_end = lambda step: min(next_multiple(step, interval) for interval in intervals)  # noqa: E731
+        outcome = self._session.train(
+            Plan(steps, loop_end, eval_steps if setup.eval_feed else None, eval_interval)
+        )
+        state = self._session.state
+        return Result(outcome, state.step, dict(state.boundary.metrics), self._model_dir.history())
 
     def evaluate(self, steps: int = -1) -> dict[str, Any]:
         """Scores `steps` batches of `eval_data`, or all of it, and runs the eval actions.
 
         Before any `fit` it first restores the newest checkpoint, without the lock, so the run may be live.
         """
-        self._recipe.required_eval_feed(steps := _checks.batches("steps", steps))
-        return self._outer_loop.evaluate(steps)
+        self._setup.required_eval_feed(steps := _checks.batches("steps", steps))
+        return self._session.evaluate(steps)
 
     def as_orbit(self) -> Any:
         """A trainer and evaluator for a real `orbit.Controller`, with a `global_step` and a `checkpoint`."""
-        return runner_for(self._outer_loop)
+        if names := [added.name for added in self._registry.registrations]:
+            raise ValueError(
+                f"The trainer's actions {names} run only in its own `fit`, under stationkeep's controller. For "
+                "`as_orbit()`, construct it without them, and give the other controller those that need no `run`."
+            )
+        self._session  # noqa: B018  It builds the engine.
+        self._model_dir.policy.start_afresh()
+        return runner_for(self._engine)
 
     @_as_written
     def compute_loss(self, batch: Any, training: bool) -> tf.Tensor:
@@ -195,7 +226,7 @@ class Trainer:
 
         An override may return a dict of scalars, whose means join the train output.
         """
-        self._recipe.default_train_step(batch)
+        self._trainer_step.default_train_step(batch)
         return None
 
     @_as_written
@@ -210,12 +241,12 @@ class Trainer:
                 are as the optimizer's own `apply_gradients` takes them.
             loss: That loss, unscaled.
         """
-        self._recipe.scope.submit(self._recipe.adapters, optimizer, grads_and_vars, loss)
+        self._setup.scope.submit(self._setup.adapters, optimizer, grads_and_vars, loss)
 
     @_as_written
     def update_metrics(self, y: Any, prediction: Any, sample_weight: Any = None) -> None:
         """Updates the metrics. If your own step does not, they cost a second forward pass."""
-        self._recipe.metrics.update(y, prediction, sample_weight)
+        self._trainer_step.metrics.update(y, prediction, sample_weight)
 
 
 def _positive_or_none(name: str, value: int | None) -> int | None:

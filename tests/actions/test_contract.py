@@ -16,8 +16,9 @@ from stationkeep import actions
 from tests import toy
 
 NOT_ACTIONS = {"Action", "At", "Every", "Run", "ExportFileManager", "JSONPersistedValue"}
-# These work on a `Controller`'s own objects and keep no state in the run. tests/controller/ covers them.
+# These work on a `Controller`'s own objects and keep no state in the run. tests/trainers/controller/ covers them.
 FOR_RUNNERS = {
+    "NewBestMetric",
     "ExportSavedModel",
     "PruningAction",
     "RecoveryAction",
@@ -27,6 +28,8 @@ FOR_RUNNERS = {
 NAMES = [
     n for n in actions.__all__ if inspect.isclass(getattr(actions, n)) and n not in NOT_ACTIONS | FOR_RUNNERS
 ]
+# What these do shows in the history and the exports alone.
+STATELESS = {"EMACheckpointing", "EvaluateAverages", "ExportBest"}
 
 
 def construct(name, keras):
@@ -55,7 +58,7 @@ def construct(name, keras):
 def trainer(keras, strategy, directory, *more, seed=0):
     built = toy.trainer(keras, directory, seed=seed, strategy=strategy, actions=more)
     for name in NAMES:
-        built.add_action(construct(name, keras), name=name, on="eval" if name == "NewBestMetric" else None)
+        built.add_action(construct(name, keras), name=name)
     return built
 
 
@@ -100,14 +103,16 @@ def endings(request, tmp_path_factory):
     return Ending(root / "unbroken", unbroken), Ending(root / "broken", resumed)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sorted(set(NAMES) - STATELESS))
 def test_its_state_is_that_of_the_unbroken_run(endings, name):
-    def own(ending):
-        state = toy.saved_state(ending.directory)
+    def own(ending, step=None):
+        state = toy.saved_state(ending.directory, step)
         values = {key: value for key, value in state.pop("actions").items() if key.partition("/")[0] == name}
         return {"actions": values, **{key: value for key, value in state.items() if key.startswith(name)}}
 
     toy.assert_same_state(*map(own, endings))
+    with pytest.raises(AssertionError):  # It has changed since the step that the rollback returned to.
+        toy.assert_same_state(own(endings[0]), own(endings[0], 20))
 
 
 def test_so_are_the_model_the_history_and_every_export(endings):
@@ -116,9 +121,10 @@ def test_so_are_the_model_the_history_and_every_export(endings):
     assert broken.result == unbroken.result
     ours, theirs = exports(broken.directory), exports(unbroken.directory)
     assert ours.keys() == theirs.keys()
-    assert len({key.partition("/")[0] for key in ours}) >= 3
+    assert {key.partition("/")[0] for key in ours} == {"best", "ema_checkpoints", "posthoc"}
     for key in theirs:
         np.testing.assert_array_equal(ours[key], theirs[key], err_msg=key)
     last = unbroken.result.history[-1]
     assert last["learning_rate"] < 0.01 and last["sparsity"] == 0.5
+    assert last["validation_loss/live"] != last["validation_loss/average"]
     assert any(row["skipped_steps"] for row in unbroken.result.history)

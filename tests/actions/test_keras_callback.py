@@ -9,7 +9,7 @@ import stationkeep as sk
 from stationkeep import actions
 from stationkeep.actions import KerasCallback
 from tests import toy
-from tests.controller.jobs import Job, summaries
+from tests.trainers.controller.jobs import Job, summaries
 
 
 def recorder(keras):

@@ -13,7 +13,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 import stationkeep as sk
 from stationkeep import actions
 from tests import toy
-from tests.controller.jobs import Job
+from tests.trainers.controller.jobs import Job
 
 PINNED = pathlib.Path(__file__).with_name("names_on_disk.txt")
 

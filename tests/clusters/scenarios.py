@@ -84,7 +84,7 @@ def _signal(number):
 
 
 def _copy_directory(run):
-    TRAINERS[run.model_dir][0]._outer_loop.keeper.collect(wait=True)
+    TRAINERS[run.model_dir][0]._session.checkpointer.report_writes(wait=True)
     shutil.copytree(run.model_dir, f"{run.model_dir}-copy")
 
 

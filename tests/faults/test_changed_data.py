@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions
-from stationkeep.trainers import pipeline
+from stationkeep.engine.input import pipeline
 from tests import toy
 from tests.faults.test_inexact_resume import KERAS3, quick, warned
 

@@ -8,8 +8,8 @@ import tf_keras
 
 import stationkeep as sk
 from tests import toy
-from tests.controller import jobs
 from tests.fixtures import make_runs
+from tests.trainers.controller import jobs
 
 FAMILIES = {
     "keras3": toy.KERAS["keras3"].optimizers,

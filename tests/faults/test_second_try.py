@@ -5,9 +5,9 @@ import pytest
 
 import stationkeep as sk
 from stationkeep import actions
-from stationkeep.trainers.inner_loops import TrainLoop
+from stationkeep.engine.inner_loops import TrainLoop
 from tests import toy
-from tests.controller import jobs
+from tests.trainers.controller import jobs
 
 KERAS3 = toy.KERAS["keras3"]
 

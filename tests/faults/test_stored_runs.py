@@ -9,8 +9,8 @@ import pytest
 import stationkeep as sk
 from stationkeep.checkpoints.ledger import FORMAT
 from tests import toy
-from tests.controller import jobs
 from tests.fixtures import make_runs
+from tests.trainers.controller import jobs
 
 FIXTURES = pathlib.Path(make_runs.__file__).parent
 STORED = sorted(FIXTURES.glob("format*/*keras*"))

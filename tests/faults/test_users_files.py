@@ -9,7 +9,7 @@ import tf_keras
 import stationkeep as sk
 from stationkeep import actions
 from tests import toy
-from tests.controller import jobs
+from tests.trainers.controller import jobs
 
 NAMES = [
     *("samples-100_temp0.7.txt", "sweep-1_temperature/notes.txt", "checkpoint.tmp.notes", "checkpoint.tmp"),

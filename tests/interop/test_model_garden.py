@@ -12,7 +12,7 @@ from official.modeling import optimization as garden
 
 import stationkeep as sk
 from tests import toy
-from tests.controller import jobs
+from tests.trainers.controller import jobs
 
 
 def network(keras=tf_keras):

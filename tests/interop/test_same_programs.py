@@ -9,8 +9,8 @@ import tensorflow as tf
 from official.core import actions as garden_actions
 
 import stationkeep as sk
-from tests.controller import jobs
-from tests.controller.jobs import Job
+from tests.trainers.controller import jobs
+from tests.trainers.controller.jobs import Job
 
 PROGRAMS = []
 

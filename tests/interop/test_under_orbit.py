@@ -9,8 +9,8 @@ import tf_keras
 import stationkeep as sk
 from stationkeep import actions
 from tests import toy
-from tests.controller import jobs
-from tests.controller.jobs import Job
+from tests.trainers.controller import jobs
+from tests.trainers.controller.jobs import Job
 
 
 def test_as_orbit_trains_and_resumes_to_the_weights_that_fit_gives(keras, tmp_path):

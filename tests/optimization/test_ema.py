@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import types
 
 import numpy as np
@@ -327,3 +328,8 @@ def test_misuse():
         with pytest.raises(error, match=message):
             call()
     assert_same(values(model.weights), values(trained()[0].weights))
+
+
+def test_its_signature_has_the_real_arguments():
+    parameters = list(inspect.signature(ExponentialMovingAverage).parameters)
+    assert parameters[:3] == ["optimizer", "trainable_weights_only", "average_decay"]

@@ -120,7 +120,8 @@ def assert_is_the_last_bar(lines):
 
 
 def test_a_terminal_shows_one_bar_below_the_incidents():
-    pyte = pytest.importorskip("pyte")
+    import pyte
+
     ours, theirs = pty.openpty()
     environment = {"TERM": "xterm-256color", "COLUMNS": "120", "LINES": "24", "PYTHONUTF8": "1"}
     output = b""
@@ -138,7 +139,6 @@ def test_a_terminal_shows_one_bar_below_the_incidents():
 
 
 def test_a_notebook_updates_one_output(tmp_path):
-    pytest.importorskip("ipykernel")
     from jupyter_client import KernelManager
 
     manager = KernelManager(transport="ipc", connection_file=str(tmp_path / "kernel.json"))

@@ -13,9 +13,9 @@ import pytest
 
 from stationkeep.storage import lease, lock
 from stationkeep.storage.storage import Storage
-from tests.controller import jobs
 from tests.faults import children
 from tests.storage.outages import Outage
+from tests.trainers.controller import jobs
 
 STORAGE = Storage()
 

@@ -14,8 +14,8 @@ import stationkeep as sk
 from stationkeep.storage import storage
 from stationkeep.storage.errors import Unreachable
 from tests import toy
-from tests.controller import jobs
 from tests.storage.outages import Outage
+from tests.trainers.controller import jobs
 
 KERAS3 = toy.KERAS["keras3"]
 

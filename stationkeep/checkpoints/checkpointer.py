@@ -1,0 +1,252 @@
+"""Saves, resumes and rolls back the whole of a run: its checkpoint, and the state that is saved beside it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep.checkpoints.choosing import choose, newest_first
+from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.ledger import START, Entry
+from stationkeep.checkpoints.matching import Match
+from stationkeep.checkpoints.protocols import Checkpointer, Events, Policy, SaveResult
+from stationkeep.checkpoints.store import CheckpointStore
+from stationkeep.distribute.team import Team
+
+_Loaded = tuple[Entry, Match, Extras]
+
+
+class DirectoryCheckpointer(Checkpointer):
+    """Only the chief chooses checkpoints and writes them."""
+
+    policy: Policy
+
+    def __init__(
+        self, store: CheckpointStore, global_step: tf.Variable, team: Team, log: Events, model_dir: str | None
+    ) -> None:
+        self.store, self.model_dir, self.saveables, self.rollbacks = store, model_dir, {}, []
+        self._global_step, self._team, self._log = global_step, team, log
+        # The step of the checkpoint that holds the present state, or will once it is written.
+        self._saved_at: int | None = None
+        self._failure: Exception | None = None
+        # The name of the last checkpoint that this worker wrote.
+        self.saved_as: str | None = None
+        # A restore or a rollback has failed on the way, so what is in memory is no state of the run.
+        self.needs_restore = False
+        self._locked = False
+        store.note_what_is_finite()
+
+    @property
+    def directory(self) -> CheckpointDirectory:
+        return self.store.directory
+
+    @property
+    def _step(self) -> int:
+        return int(self._global_step.numpy())
+
+    def checkpoint_steps(self) -> list[int]:
+        steps = {entry.step for entry in self.directory.entries if not entry.damaged}
+        return sorted(steps | {step for step in [self.store.step_in_flight] if step is not None})
+
+    def prepare(self, *, training: bool) -> bool:
+        return self.policy.prepare(training=training)
+
+    def is_due(self, step: int) -> bool:
+        return self._saved_at != step and self.policy.is_due(step)
+
+    def note_change(self) -> None:
+        self._saved_at = None
+
+    def watched_weights(self) -> list[tf.Variable]:
+        return self.store.watched_weights()
+
+    def non_finite_weights(self) -> list[str]:
+        return self.store.non_finite_weights(self._team)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        if self._locked:
+            yield
+            return
+        with self.directory.lock() if self._team.is_chief else contextlib.nullcontext():
+            self._locked = True
+            try:
+                yield
+            finally:
+                self._locked = False
+                self.store.wait()
+
+    def resume(self, *, with_input: bool = True, in_run: bool = False) -> str | None:
+        """Restores the newest checkpoint that verifies, and returns its prefix; None if there is none.
+
+        Args:
+            in_run: An action asked for it, so it is a rollback unless the step stays the same.
+        """
+        self.report_writes(wait=True)
+        self.directory.refresh()
+        loaded = self._choose(newest_first, with_input)
+        if not loaded and self.needs_restore:
+            loaded = self._choose(lambda directory: directory.entries, with_input)
+        self.rollbacks = list(self.directory.ledger.rollbacks)
+        carried = self._carried() if in_run else self.directory.ledger.carried
+        # A kill may have come after a rollback and before the next save.
+        is_behind = len(self.rollbacks) > (loaded[2].values.get("rollbacks", 0) if loaded else 0)
+        if loaded:
+            self._restore(*loaded)
+        if in_run or is_behind:
+            self._set_carried(carried)
+        if not loaded:
+            return None
+        if not in_run:
+            self._log.emit("restore", self._step, path=loaded[1].bundle.prefix)
+        return loaded[1].bundle.prefix
+
+    def restore(self, prefix: str) -> None:
+        """Restores one checkpoint, from anywhere. Raises `Damaged` with nothing changed."""
+        self.report_writes(wait=True)
+        self.directory.refresh()
+        self.rollbacks = list(self.directory.ledger.rollbacks)
+        known = [entry for entry in self.directory.entries if self.directory.prefix(entry) == prefix]
+        if known:
+            self._restore(*self._load(known[0], with_input=True))
+        else:
+            self._restore(None, self.store.verify(prefix), Extras())
+
+    def roll_back(self, reason: str, min_steps_back: int, adjust: Callable[[], None]) -> None:
+        step, self.needs_restore = self._step, True
+        self.report_writes(wait=True)
+        self.directory.finish_commit()
+
+        def candidates(directory: CheckpointDirectory) -> list[Entry]:
+            earlier = sorted((e for e in directory.entries if e.step <= step), key=lambda entry: entry.step)
+            far_enough = [e for e in earlier if e.step <= step - max(1, min_steps_back)]
+            return far_enough[::-1] + earlier[len(far_enough) :]
+
+        loaded = self._choose(candidates, with_input=True)
+        if loaded is None:
+            self.needs_restore = False
+            cause = f" The last save failed: {self._failure}" if self._failure else ""
+            raise RuntimeError(
+                f"A rollback was requested at step {step} ({reason}), but {self.directory.path} has no "
+                f"checkpoint to return to yet.{cause}"
+            )
+        carried = self._carried()
+        self._restore(*loaded)
+        if self._step > loaded[0].step and loaded[0].has_extras:  # The checkpoint does not hold the step.
+            self._global_step.assign(loaded[0].step)
+        self._set_carried(carried)
+        adjust()
+        self.policy.restart_interval()
+        self.needs_restore = True
+        self.abandon_later(reason)
+        self.needs_restore = False
+
+    def abandon_later(self, reason: str) -> None:
+        self.report_writes(wait=True)
+        step, carried = self._step, self._carried()
+        if self._team.is_chief:
+            self.store.abandon_after(step, carried)
+        self.rollbacks.append(step)
+        self._log.emit("rollback", to_step=step, reason=reason)
+
+    def save_start(self) -> None:
+        if not self.policy.saves_start:
+            return
+        entries = self.directory.entries
+        # A second try goes on from memory, which may have diverged. The start that the first one saved stays.
+        is_needed = self._team.from_chief(not entries or (self._step == 0 and all(e.hidden for e in entries)))
+        if is_needed and (result := self.save(START)).non_finite:
+            raise ValueError(f"Training cannot start, because {result.refusal}.")
+
+    def save(self, name: str | None = None) -> SaveResult:
+        step = self._step
+        name = name or self.policy.next_name(step)
+        self.report_writes(wait=True)
+        self._team.meet()
+        snapshot, non_finite = self.store.snapshot()
+        if names := self._team.union([str(value) for value in non_finite]):
+            return SaveResult(non_finite=names)
+        extras = Extras({"rollbacks": len(self.rollbacks)})
+        for part in (self.run_state, *self.saveables.values()):
+            part.save_to(extras)
+        extras.positions = self._team.share_tensors(extras.positions)
+        self._log.flush()
+        if self._team.is_chief:
+            self.store.write(name, step, snapshot, extras)
+        self._saved_at, self._failure = None if name == START else step, None
+        self.policy.restart_interval()
+        return SaveResult(name)
+
+    def report_writes(self, *, wait: bool = False) -> None:
+        if wait:
+            self.store.wait()
+        for written in self.store.finished():
+            step = written.entry.step
+            if written.error is not None:
+                self._failure = written.error
+                self._log.emit("save_failed", step, reason=str(written.error))
+                self._log.alert(
+                    f"The checkpoint {written.prefix} could not be saved: {written.error}. Earlier checkpoints "
+                    "are intact, and saving is tried again at the next interval."
+                )
+            elif written.entry.name != START:
+                self.saved_as = written.entry.name
+                self._log.emit("save", step, path=written.prefix)
+
+    def is_saved(self) -> bool:
+        self.report_writes(wait=True)
+        return self._team.from_chief(self._saved_at == self._step and self._failure is None)
+
+    def require_saved(self) -> None:
+        if not self.is_saved():
+            raise OSError(
+                f"The checkpoint of step {self._step} could not be saved in {self.directory.path}: "
+                f"{self._failure or 'the chief could not write it'}. Earlier checkpoints are intact."
+            ) from self._failure
+
+    def _choose(
+        self, candidates: Callable[[CheckpointDirectory], list[Entry]], with_input: bool
+    ) -> _Loaded | None:
+        loaded = None
+        if self._team.is_chief:
+            loaded = choose(
+                self.directory, candidates, lambda e: self._load(e, with_input), self._passed_over
+            )
+        name = self._team.from_chief(loaded and loaded[0].name)
+        if name and not self._team.is_chief:
+            self.directory.refresh()
+            entries = {entry.name: entry for entry in self.directory.entries}
+            if name not in entries:
+                raise FileNotFoundError(
+                    f"Worker {self._team.index} cannot see the chief's {name} in {self.directory.path}. Every "
+                    "worker must be able to read that directory."
+                )
+            loaded = self._load(entries[name], with_input)
+        return loaded
+
+    def _load(self, entry: Entry, with_input: bool) -> _Loaded:
+        match = self.store.verify(self.directory.prefix(entry))
+        extras = Extras.read(self.directory, entry, match.bundle.fingerprint, with_input=with_input)
+        return entry, match, extras or Extras()
+
+    def _passed_over(self, prefix: str, fault: str) -> None:
+        self._log.emit("damaged", path=prefix, reason=fault)
+        self._log.alert(f"Passing over the damaged checkpoint {prefix}: {fault}.")
+
+    def _restore(self, entry: Entry | None, match: Match, extras: Extras) -> None:
+        self.needs_restore = True
+        self.store.restore(match, self._log.warn)
+        for part in (self.run_state, *self.saveables.values()):
+            part.restore_from(extras)
+        self._saved_at, self._failure = None if entry is None or entry.hidden else self._step, None
+        self.needs_restore = False
+
+    def _carried(self) -> dict[str, Any]:
+        return {name: part.carried() for name, part in self.saveables.items()}
+
+    def _set_carried(self, carried: dict[str, Any]) -> None:
+        for name, part in self.saveables.items():
+            if carried.get(name) is not None:
+                part.set_carried(carried[name])

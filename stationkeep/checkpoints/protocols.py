@@ -1,0 +1,116 @@
+"""What a session needs of its checkpointer, and what that needs in turn."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from stationkeep.checkpoints.extras import Saveable
+
+
+@dataclasses.dataclass(frozen=True)
+class SaveResult:
+    """Either the `name` of the checkpoint that is being written, or the variables that prevent it."""
+
+    name: str | None = None
+    non_finite: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def refusal(self) -> str:
+        return f"these are not finite: {'; '.join(self.non_finite[:8])}"
+
+
+class Checkpointer(Protocol):
+    """Saves, restores and rolls back a run. Every worker calls the same methods. The defaults keep nothing."""
+
+    # None if nothing outlasts the process.
+    model_dir: str | None = None
+    # What is saved beside each checkpoint: the session's own state, and the rest by name.
+    run_state: Any = None
+    saveables: dict[str, Saveable]
+    # The step that each rollback returned to.
+    rollbacks: list[int]
+
+    def writing(self) -> contextlib.AbstractContextManager[Any]:
+        """Holds the directory's lock. No write outlasts it."""
+        return contextlib.nullcontext()
+
+    def prepare(self, *, training: bool) -> bool:
+        """Restores, if memory is behind the disk. False if the model holds weights that the user has loaded."""
+        return True
+
+    def save_start(self) -> None:
+        """Saves what a rollback before the first checkpoint returns to."""
+        return None
+
+    def is_due(self, step: int) -> bool:
+        return False
+
+    def save(self) -> SaveResult:
+        """Starts a write in the background, unless the state is not finite."""
+        return SaveResult()
+
+    def report_writes(self, *, wait: bool = False) -> None:
+        """Logs the writes that have ended."""
+        return None
+
+    def note_change(self) -> None:
+        """The state is no longer that of the last checkpoint."""
+        return None
+
+    def is_saved(self) -> bool:
+        """Whether a published checkpoint holds the present state. It waits for a write in flight."""
+        return True
+
+    def require_saved(self) -> None:
+        return None
+
+    def checkpoint_steps(self) -> list[int]:
+        return []
+
+    def roll_back(self, reason: str, min_steps_back: int, adjust: Callable[[], None]) -> None:
+        """Returns to an earlier checkpoint. `adjust` may then change the carried state, before that is stored."""
+        raise RuntimeError(f"A rollback was requested ({reason}), which needs a `checkpoint_manager`.")
+
+    def abandon_later(self, reason: str) -> None:
+        """Makes a return to the present step permanent."""
+        return None
+
+    def watched_weights(self) -> list[tf.Variable]:
+        """The model's variables that have to stay finite."""
+        return []
+
+    def non_finite_weights(self) -> list[str]:
+        return []
+
+
+class NullCheckpointer(Checkpointer):
+    """For a `Controller` without a manager."""
+
+    def __init__(self) -> None:
+        self.saveables, self.rollbacks = {}, []
+
+
+class Policy(Protocol):
+    """When a run saves and restores, and what it calls its checkpoints."""
+
+    saves_start: bool
+
+    def prepare(self, *, training: bool) -> bool:
+        """As `Checkpointer.prepare`."""
+
+    def is_due(self, step: int) -> bool: ...
+    def next_name(self, step: int) -> str: ...
+    def restart_interval(self) -> None:
+        """Follows a save or a rollback."""
+
+
+class Events(Protocol):
+    """The run's log."""
+
+    def emit(self, kind: str, step: int | None = None, /, **fields: Any) -> None: ...
+    def flush(self) -> None: ...
+    def warn(self, message: str) -> None: ...
+    def alert(self, message: str) -> None: ...

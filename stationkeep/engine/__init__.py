@@ -1,0 +1,1 @@
+"""The inner loops, and the guarded step that they repeat. Internal."""

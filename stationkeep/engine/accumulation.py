@@ -1,0 +1,103 @@
+"""A step over several batches, with one update at its end."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat.variables import plain
+from stationkeep.distribute.replicas import Shards, rows_in, when
+from stationkeep.engine.drivers import Driver
+from stationkeep.engine.guarded_step import Attempt, Call, GuardedStep, reported_scalars
+from stationkeep.engine.inner_loops import NextStep
+from stationkeep.engine.input.feed import Feed
+from stationkeep.optimization.update import Gradient, scaled
+
+
+class Accumulation:
+    """Each replica sums its own gradients, weighted by rows, so the replicas communicate once a step.
+
+    The sums are zero between steps, so no checkpoint holds them.
+    """
+
+    def __init__(self, guarded: GuardedStep, batches: int, reported: int) -> None:
+        self._guarded, self._batches = guarded, batches
+        strategy = guarded.replicas.strategy
+
+        def sums_for(call: Call) -> list[tf.Variable]:
+            sums = [_sum([], tf.float32)]
+            for variable in map(plain, call.variables):
+                with strategy.extended.colocate_vars_with(variable):
+                    sums.append(_sum(variable.shape, variable.dtype))
+            return sums
+
+        # For each call its loss and gradients; last, what the step reports.
+        self._sums = [*map(sums_for, guarded.calls), [_sum([], tf.float32) for _ in range(reported)]]
+
+    def step(self, feed: Feed, iterator: tf.data.Iterator, driver: Driver) -> NextStep:
+        add, apply = driver.on_batch(self._add, feed), driver.call(self._apply)
+        return functools.partial(self._step, lambda stop: feed.with_next_batch(iterator, stop, add, 0), apply)
+
+    def _step(
+        self, add_next: Callable[[tf.Tensor], Any], apply: Callable[..., None], stop: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """As `NextStep`. A last step takes the batches that are left."""
+        before = self._guarded.undo.read()
+
+        def add_one(count: tf.Tensor, rows: tf.Tensor, _: tf.Tensor, stop: tf.Tensor) -> list[tf.Tensor]:
+            added, has_data, stop = add_next(stop)
+            return [count + tf.cast(has_data, tf.int32), rows + added, has_data, stop]
+
+        count, rows, has_data, stop = tf.while_loop(
+            lambda count, _, has_data, __: (count < self._batches) & has_data,
+            add_one,
+            [tf.constant(0), tf.constant(0), tf.constant(True), stop],
+            parallel_iterations=1,
+        )
+        when(count > 0, lambda: apply(before, rows))
+        return rows, has_data, stop
+
+    def _add(self, shards: Shards) -> tf.Tensor:
+        guarded = self._guarded
+
+        def on_replica(batch: Any, share: Any) -> None:
+            rows = rows_in(batch) if share is None else share * tf.cast(shards.total_rows, tf.float32)
+            groups = iter(self._sums)
+
+            def add(values: list[Gradient]) -> None:
+                for total, value in zip(next(groups), values, strict=True):
+                    total.assign_add(tf.convert_to_tensor(scaled(value, rows)))
+
+            with guarded.scope.entered(share, lambda _, grads, loss: add([loss, *grads])):
+                returned = guarded.step(batch)
+            add(list(reported_scalars(returned).values()))
+
+        guarded.replicas.run(on_replica, shards, guarded.state)
+        return shards.total_rows
+
+    def _apply(self, before: list[tf.Tensor], rows: tf.Tensor) -> None:
+        guarded = self._guarded
+
+        def take_mean(total: tf.Variable) -> tf.Tensor:
+            mean = total.read_value() / tf.cast(rows, total.dtype)
+            total.assign(tf.zeros_like(mean))
+            return mean
+
+        *updates, reported = guarded.replicas.strategy.run(
+            lambda: [[*map(take_mean, sums)] for sums in self._sums]
+        )
+        attempt = Attempt(before, rows, guarded.totals(reported))
+        for call, values in zip(guarded.calls, updates, strict=True):
+            guarded.update(attempt, call, values, settle=call is guarded.calls[-1])
+        guarded.finish(attempt)
+
+
+def _sum(shape: Any, dtype: tf.DType) -> tf.Variable:
+    return tf.Variable(
+        tf.zeros(shape, dtype),
+        trainable=False,
+        synchronization=tf.VariableSynchronization.ON_READ,
+        aggregation=tf.VariableAggregation.SUM,
+        name="accumulated",
+    )

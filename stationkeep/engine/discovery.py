@@ -1,0 +1,105 @@
+"""A dry run of a step, which builds its variables and shows what it does, and changes nothing."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stationkeep._compat import variable_use
+from stationkeep._compat.variables import copies
+from stationkeep.engine.guarded_step import Call, reported_scalars
+from stationkeep.engine.input.feed import Feed
+from stationkeep.engine.setup import Setup
+from stationkeep.optimization.variables import distinct
+
+# Unlike their "Stateless" twins, these keep their state in the kernel, where no checkpoint reaches.
+_STATEFUL_RANDOM = re.compile(
+    r"Random[A-Z]\w+|(Parameterized)?TruncatedNormal|Multinomial|\w+CandidateSampler"
+)
+
+
+class DryRuns:
+    """What the dry runs of a step have shown.
+
+    Attributes:
+        calls: The training step's `apply_gradients` calls.
+        reported: The names of the scalars that it returns.
+        written: The variables that it changes, in the order of their first use.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self.calls: list[Call] = []
+        self.reported: list[str] = []
+        self.written: list[tf.Variable] = []
+        self.random_ops: set[str] = set()
+
+    def run(self, step: Callable[[Any], Any], phase: str) -> None:
+        """`phase` is "train", "eval", or another name for a further part of the training step."""
+        setup = self._setup
+        feed = setup.eval_feed if phase == "eval" else setup.train_feed or setup.eval_feed
+        assert feed is not None
+
+        def on_replica(batch: Any, share: Any) -> None:
+            calls: list[Call] = []
+            with setup.scope.entered(share, lambda call, *_: calls.append(call)):
+                returned = step(batch)
+            if phase == "train":
+                self.calls, self.reported = calls, list(reported_scalars(returned))
+
+        with setup.driver.dry_run():
+            written, random_ops = (_executed if setup.run_eagerly else _traced)(on_replica, feed)
+        self.random_ops |= random_ops
+        if phase != "eval":
+            self.written += written
+
+
+def _traced(step: Callable[[Any, Any], Any], feed: Feed) -> tuple[list[tf.Variable], set[str]]:
+    """Traces `step(batch, share)` on every replica."""
+    replicas = feed.replicas
+
+    def on_replicas(batch: Any) -> None:
+        replicas.run(step, replicas.split(batch), ())
+
+    with variable_use.noting_use() as used:
+        function = tf.function(
+            on_replicas, [feed.dataset.element_spec], autograph=False
+        ).get_concrete_function()
+    used = {id(copy.handle): v for v in function.graph.variables for copy in copies(v)} | used
+    written = (
+        used[id(handle)] if id(handle) in used else variable_use.variable_of(handle)
+        for handle in variable_use.written_handles(function)
+    )
+    graph = function.graph.as_graph_def()
+    nodes = [*graph.node, *(node for nested in graph.library.function for node in nested.node_def)]
+    return (
+        distinct(variable_use.whole(variable) for variable in written if variable is not None),
+        {node.op for node in nodes if _STATEFUL_RANDOM.fullmatch(node.op)},
+    )
+
+
+def _executed(step: Callable[[Any, Any], Any], feed: Feed) -> tuple[list[tf.Variable], set[str]]:
+    """Runs a step that cannot be traced on the first batch, and puts back what it has changed."""
+    before: list[tuple[tf.Variable, tf.Tensor]] = []
+
+    def remember(variable: tf.Variable) -> None:
+        if variable_use.has_value(variable):
+            with tf.init_scope():
+                before.append((variable, variable.read_value()))
+
+    shards, written = feed.replicas.split(feed.first_batch()), []
+    try:
+        with variable_use.noting_use(remember):
+            feed.replicas.run(step, shards, ())
+    finally:
+        for variable, value in before:
+            if not _same_bits(variable.read_value(), value):
+                variable.assign(value)
+                written.append(variable_use.whole(variable))
+    return distinct(written), set()
+
+
+def _same_bits(first: tf.Tensor, second: tf.Tensor) -> bool:
+    return np.array_equal(first, second, equal_nan=first.dtype in (tf.float16, tf.float32, tf.float64))

@@ -1,0 +1,90 @@
+"""Where an inner loop runs. The loops and the step are the same under every strategy; this part is not."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat import mesh_values
+from stationkeep._compat.tracing import direct_call
+from stationkeep.distribute.mesh_input import put_batch
+from stationkeep.distribute.replicas import Replicas, Shards
+from stationkeep.engine.guarded_step import GuardedStep
+from stationkeep.engine.input.feed import Feed
+from stationkeep.optimization.variables import compiled
+
+UseBatch = Callable[[Shards], Any]
+
+
+class Driver:
+    """Runs everything as plain Python, which is what `run_eagerly` asks for."""
+
+    def __init__(self, replicas: Replicas) -> None:
+        self.replicas = replicas
+
+    def check(self, feed: Feed) -> None:
+        """Refuses data that this driver cannot read."""
+
+    def dry_run(self) -> contextlib.AbstractContextManager[Any]:
+        """Frames a step that only builds variables, and shows what it would do."""
+        return contextlib.nullcontext()
+
+    def loop(self, loop: Callable[..., tf.Tensor], *signature: Any) -> Callable[..., tf.Tensor]:
+        """Makes a whole inner loop ready to call."""
+
+        def in_scope(*args: Any) -> tf.Tensor:
+            with self.replicas.strategy.scope():
+                return loop(*args)
+
+        return in_scope
+
+    def call(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Makes a part of a step, which uses the model's variables, ready for a loop to call."""
+        return function
+
+    def on_batch(self, use: UseBatch, feed: Feed) -> UseBatch:
+        """As `call`, for a part that takes one of the feed's batches."""
+        return use
+
+    def train_step(
+        self, take: UseBatch, feed: Feed, guarded: GuardedStep, metrics: Iterable[tf.Variable]
+    ) -> UseBatch:
+        """As `on_batch`, for a whole training step. It may still be under way when the call returns."""
+        return self.on_batch(take, feed)
+
+    def stepping(self) -> contextlib.AbstractContextManager[Any]:
+        """Frames the training steps of one loop. All have ended when it is left."""
+        return contextlib.nullcontext()
+
+
+class GraphDriver(Driver):
+    """A whole loop is one graph, and one call from the host."""
+
+    def loop(self, loop: Callable[..., tf.Tensor], *signature: Any) -> Callable[..., tf.Tensor]:
+        traced = tf.function(loop, autograph=False).get_concrete_function(*signature)
+        return direct_call(traced) if len(signature) == 1 else traced
+
+
+class MeshDriver(Driver):
+    """The host reads each batch, since a function on a mesh cannot, and makes one call a step."""
+
+    def call(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        strategy = self.replicas.strategy
+
+        @tf.autograph.experimental.do_not_convert
+        def across_replicas(*args: Any) -> Any:
+            return tf.distribute.get_replica_context().merge_call(lambda _: function(*args))
+
+        run = compiled(lambda *args: strategy.run(across_replicas, args))
+
+        def lifted(value: Any) -> Any:
+            return value if value is None or mesh_values.is_on_mesh(value) else strategy.replicate(value)
+
+        return lambda *args: tf.nest.map_structure(
+            mesh_values.to_host, run(*tf.nest.map_structure(lifted, args))
+        )
+
+    def on_batch(self, use: UseBatch, feed: Feed) -> UseBatch:
+        run = self.call(lambda batch: use(self.replicas.split(batch)))
+        return lambda shards: run(put_batch(shards.batches[0], self.replicas.strategy.mesh))

@@ -1,0 +1,213 @@
+"""The engine that runs a step in compiled loops, skips it if it is not finite, and keeps its place in the data."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat import checkpoints, layers, preprocessing
+from stationkeep.actions.base import Output
+from stationkeep.actions.run import SKIP_LIMIT, Rollback
+from stationkeep.checkpoints.extras import Saveable
+from stationkeep.checkpoints.layer_constants import LayerConstants
+from stationkeep.engine.accumulation import Accumulation
+from stationkeep.engine.discovery import DryRuns
+from stationkeep.engine.guarded_step import GuardedStep, scalar_names
+from stationkeep.engine.inner_loops import EvalLoop, NextStep, TrainLoop
+from stationkeep.engine.input.position import Position
+from stationkeep.engine.learning_rates import LearningRates
+from stationkeep.engine.protocol import Engine, Hooks, TrainResult
+from stationkeep.engine.setup import Setup
+from stationkeep.engine.step import Step
+from stationkeep.engine.step_state import EvaluationSeeds
+from stationkeep.engine.sums import LoopSums
+from stationkeep.engine.variables import StepVariables, build_optimizers, checkpoint_of
+from stationkeep.optimization.adapters import emas_in, rate_holders_in, showing
+from stationkeep.optimization.variables import Undo
+
+_NEW_RATE = "add an `Action` whose `begin` assigns `run.optimizer.learning_rate = {rate}`"
+
+
+class GuardedEngine(Engine):
+    """Construct it in the strategy's scope. Every variable of the run exists afterwards.
+
+    Args:
+        is_resumable: False spares the warnings of what would make a resume inexact.
+    """
+
+    is_guarded = True
+
+    def __init__(
+        self,
+        setup: Setup,
+        step: Step,
+        warn: Callable[[str], None],
+        *,
+        is_resumable: bool,
+        saves_position: bool,
+    ) -> None:
+        self.model, self.optimizer, self.global_step = setup.model, setup.optimizer, setup.global_step
+        self.strategy, self._setup, self._step, self._warn = setup.replicas.strategy, setup, step, warn
+        self._warn_of_resume = warn if is_resumable else lambda _: None
+        self._saves_position = saves_position
+        self._dry_runs = dry_runs = DryRuns(setup)
+        calls = step.build(dry_runs, warn)
+        self._warn_of_float16()
+        self._trainable = setup.trainable_ids()
+        self._own_averages = build_optimizers(setup, step, calls)
+        self.checkpoint = checkpoint_of(setup, step, calls)
+        self._constants = LayerConstants(list(checkpoints.reachable(self.checkpoint).values()))
+        step.reset_metrics()
+        metrics = Undo(step.metric_variables().values())
+        self._reset_metrics = functools.partial(metrics.restore, metrics.read())
+        sums = LoopSums(scalar_names(calls, dry_runs.reported))
+        self._variables = StepVariables(setup, step, self.checkpoint, dry_runs.written, sums, warn)
+        self._eval_seeds = EvaluationSeeds(self._variables.train)
+        self._rates = LearningRates(
+            [adapter.optimizer for adapter in setup.adapters.values()], warn, _NEW_RATE
+        )
+        self._guarded = GuardedStep(
+            step.train, calls, self._variables.train, setup.scope, setup.replicas, setup.global_step, sums,
+            ends_with_update=step.ends_with_update,
+        )  # fmt: skip
+        self._accumulation = None
+        if setup.accumulation_steps > 1:
+            self._accumulation = Accumulation(self._guarded, setup.accumulation_steps, len(dry_runs.reported))
+        self._watched: list[tf.Variable] = []
+        self._traced_rates: list[Any] = []
+        self._train_loop: TrainLoop | None = None
+        self._eval_loop: EvalLoop | None = None
+
+    def _warn_of_float16(self) -> None:
+        dtypes = {layer.compute_dtype for layer in layers.layers_in(tf.nest.flatten(self.model))}
+        if "float16" in dtypes and not any(
+            adapter.has_loss_scale for adapter in self._setup.adapters.values()
+        ):
+            self._warn(
+                "The model computes in float16, where small gradients vanish. Use a `LossScaleOptimizer`."
+            )
+
+    def _warn_of_random_ops(self) -> None:
+        if ops := self._dry_runs.random_ops:
+            cure = "Draw from a `tf.random.Generator` that is an attribute of the model or the trainer"
+            if self._setup.keras.__name__.startswith("tf_keras"):
+                cure += (
+                    ". For dropout and other built-in layers, call "
+                    "`tf_keras.backend.experimental.enable_tf_random_generator()` before building the model"
+                )
+            self._warn_of_resume(
+                "A resumed run will not repeat an unbroken one bit for bit, because the step uses random ops "
+                f"whose state cannot be saved ({', '.join(sorted(ops))}). {cure}."
+            )
+
+    @functools.cached_property
+    def _position(self) -> Position:
+        feed, size = self._setup.required_train_feed(), self._variables.checkpoint_bytes
+        return Position(feed, size, self._warn_of_resume, is_saved=self._saves_position)
+
+    def saveables(self, *, training: bool) -> dict[str, Saveable]:
+        self._rates.note_changes(warns=training)
+        parts: dict[str, Saveable] = {"learning_rates": self._rates, "variables": self._variables.extra}
+        if not training:
+            return parts
+        if self._setup.trainable_ids() != self._trainable:
+            raise ValueError(
+                "Layers were frozen or unfrozen after this trainer built its optimizer. Make a new `Trainer`, with "
+                "a new optimizer and a new `model_dir`."
+            )
+        return parts | {"input": self._position}
+
+    def check_before_save(self) -> None:
+        if self._setup.trainable_ids() != self._trainable:
+            self._warn(
+                "An action has frozen or unfrozen layers, which has no effect on a step that is traced already."
+            )
+
+    def start_averages(self, even_the_users: bool) -> None:
+        """Sets them to the weights, if no step has been taken."""
+        if int(self.global_step.numpy()) == 0:
+            for adapter in self._setup.adapters.values() if even_the_users else self._own_averages:
+                adapter.reset_averages()
+
+    def prepare_training(self, hooks: Hooks, watched: Callable[[], list[tf.Variable]]) -> None:
+        """It traces again only for another hook in the step, another schedule, or other constants in a layer."""
+        self._warn_of_random_ops()
+        self._forget_stale_traces()
+        if self._train_loop is None or hooks != self._guarded.hooks or self._has_new_rates():
+            # Under a strategy, reading a weight may take communication that only a guard should pay for.
+            is_plain = self.strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy()
+            self._guarded.hooks, self._watched = hooks, watched() if is_plain else []
+            self._trace()
+
+    def _forget_stale_traces(self) -> None:
+        if self._constants.have_changed():
+            self._train_loop = self._eval_loop = None
+            preprocessing.forget_traces(self._step)
+
+    def _rate_sources(self) -> list[Any]:
+        return [adapter.rate_source for adapter in rate_holders_in(self.optimizer)]
+
+    def _has_new_rates(self) -> bool:
+        return list(map(id, self._rate_sources())) != list(map(id, self._traced_rates))
+
+    def _trace(self) -> None:
+        self._train_loop, self._traced_rates, setup = None, self._rate_sources(), self._setup
+        with self.strategy.scope():
+            self._train_loop = TrainLoop(
+                self._next_step(), self._reset_metrics, self._train_results, self._guarded.sums,
+                setup.global_step, setup.interrupted, setup.driver, self._watched,
+            )  # fmt: skip
+
+    def _next_step(self) -> NextStep:
+        setup, feed, iterator = self._setup, self._setup.required_train_feed(), self._position.iterator
+        if self._accumulation is not None:
+            return self._accumulation.step(feed, iterator, setup.driver)
+        take = self._guarded.compiled() if setup.compiles_whole_step else self._guarded
+        use = setup.driver.train_step(take, feed, self._guarded, self._step.metric_variables().values())
+        return functools.partial(feed.with_next_batch, iterator, use=use, otherwise=0)
+
+    def _train_results(self) -> dict[str, tf.Tensor]:
+        rates = {name: adapter.learning_rate() for name, adapter in self._setup.adapters.items()}
+        named = {f"learning_rate/{name}": rate for name, rate in rates.items() if name}
+        return {"learning_rate": next(iter(rates.values())), **named, **self._step.results("train")}
+
+    def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
+        if self._train_loop is None or self._has_new_rates():
+            self._trace()
+        assert self._train_loop is not None
+        position, batches, end = self._position, self._setup.accumulation_steps, step + steps
+        while True:  # In pieces, where batches are left out on the way.
+            clear = position.batches_before_gap()
+            piece = end - step if clear is None else min(end - step, -(-clear // batches))
+            result = self._train_loop(piece, is_new=is_new_loop)
+            position.drawn += (result.step - step) * batches
+            if not result.has_data and not position.drawn:
+                raise self._setup.required_train_feed().empty_error()
+            is_cut_short = result.interrupted or not result.has_data or result.skipped_in_a_row >= SKIP_LIMIT
+            if is_cut_short or not step < result.step < end:
+                return result
+            step, is_new_loop = result.step, False
+
+    def evaluate(self, steps: int, *, interruptible: bool) -> Output | None:
+        setup, feed = self._setup, self._setup.required_eval_feed(steps)
+        if not interruptible:  # A training call has looked already.
+            self._forget_stale_traces()
+        dataset = feed.first_pass(self._warn, is_whole=steps == -1)
+        with self.strategy.scope(), self._eval_seeds.put_back(is_new=self._eval_loop is None) as read:
+            self._eval_loop = self._eval_loop or EvalLoop(
+                self._step.evaluate, self._reset_metrics, lambda: self._step.results("eval"), feed, setup.scope,
+                Undo(self._variables.eval), setup.interrupted, setup.driver,
+            )  # fmt: skip
+            read()
+            return self._eval_loop(dataset, steps, interruptible=interruptible)
+
+    def set_interrupted(self, value: bool) -> None:
+        self._setup.interrupted.assign(value)
+
+    def averaged_weights(self) -> contextlib.AbstractContextManager[Any]:
+        return showing(emas_in(self.optimizer))
+
+    def skip_batches(self, request: Rollback) -> None:
+        self._position.leave_out(request)

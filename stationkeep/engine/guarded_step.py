@@ -1,0 +1,252 @@
+"""One training step, in the graph: guard, update, mask, average. A step that is skipped leaves no trace."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat.optimizers import takes_gradient_as_value
+from stationkeep._compat.variables import plain
+from stationkeep.distribute.replicas import Replicas, Shards, when
+from stationkeep.engine.protocol import Hooks
+from stationkeep.engine.sums import LoopSums
+from stationkeep.optimization.adapters import Adapter
+from stationkeep.optimization.update import Gradient, Update, all_finite, each_row_once, scaled
+from stationkeep.optimization.variables import Undo
+
+
+@dataclasses.dataclass
+class Call:
+    """One `apply_gradients` call of a step."""
+
+    name: str
+    adapter: Adapter
+    variables: list[Any]
+
+
+class ReplicaScope(threading.local):
+    """What the replica that is being traced knows. Each replica has a thread of its own."""
+
+    # Its fraction of the rows; None if it is the only replica.
+    share: tf.Tensor | None = None
+    # What `apply_gradients` hands its call, gradients and loss to; None outside a step.
+    receive: Callable[[Call, list[Gradient], tf.Tensor], None] | None = None
+    graph: tf.Graph | None = None
+
+    def __init__(self, *, dense_gradients: bool) -> None:
+        self._dense_gradients = dense_gradients
+
+    @contextlib.contextmanager
+    def entered(self, share: Any, receive: Any = None) -> Iterator[None]:
+        outer = self.share, self.receive, self.graph
+        self.share, self.receive, self.graph = share, receive, tf.compat.v1.get_default_graph()
+        try:
+            yield
+        finally:
+            self.share, self.receive, self.graph = outer
+
+    def submit(self, adapters: dict[str, Adapter], optimizer: Any, pairs: Iterable[Any], loss: Any) -> None:
+        if self.receive is None:
+            raise RuntimeError(
+                "`apply_gradients` can only be called from `train_step`, while the trainer runs it."
+            )
+        if tf.compat.v1.get_default_graph() is not self.graph:
+            raise RuntimeError(
+                "`apply_gradients` was called inside a `tf.function`, or a condition or loop on a tensor. Call it "
+                "from `train_step` itself, the same number of times at every step, so that the step can be undone."
+            )
+        name = next((key for key, adapter in adapters.items() if adapter.optimizer is optimizer), None)
+        if name is None:
+            raise ValueError(
+                "`apply_gradients` was given an optimizer that is not the trainer's, so its state would not be "
+                f"saved. Pass them all, as in `optimizer={{'generator': ..., 'critic': ...}}`. Received: {optimizer!r}"
+            )
+        pairs = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
+        if not pairs:
+            raise ValueError(
+                "No variable has a gradient: the model is frozen, or the loss does not depend on it."
+            )
+        gradients, variables = map(list, zip(*pairs, strict=True))
+        if self._dense_gradients:
+            gradients = list(map(tf.convert_to_tensor, gradients))
+        elif adapters[name].keras.__name__ == "keras":
+            # It would square a repeated row's parts one by one, and so differ from the dense update.
+            gradients = list(map(each_row_once, gradients))
+        if adapters[name].expects_scaled_gradients:
+            unscaled = adapters[name].unscale_gradients(gradients)
+            rows = zip(variables, gradients, unscaled, strict=True)
+            gradients = [given if takes_gradient_as_value(v) else own for v, given, own in rows]
+        self.receive(
+            Call(name, adapters[name], variables), gradients, tf.reduce_mean(tf.cast(loss, tf.float32))
+        )
+
+
+def reported_scalars(returned: Any) -> dict[str, tf.Tensor]:
+    """What a `train_step` adds to the output."""
+    items = returned.items() if isinstance(returned, Mapping) else ()
+    return {str(name): tf.reduce_mean(tf.cast(value, tf.float32)) for name, value in items}
+
+
+def scalar_names(calls: list[Call], reported: Iterable[str]) -> list[str]:
+    """The names of a step's scalars, in the order that `GuardedStep` sums them."""
+    return [
+        "training_loss",
+        *dict.fromkeys(f"training_loss/{call.name}" for call in calls if call.name),
+        *reported,
+    ]
+
+
+@dataclasses.dataclass
+class Attempt:
+    """The step being traced, and what its updates have come to."""
+
+    # What `GuardedStep.undo` read before it.
+    before: list[tf.Tensor]
+    rows: tf.Tensor
+    reported: list[tf.Tensor] = dataclasses.field(default_factory=list)
+    # For each call, its loss and whether that and its gradients were finite.
+    results: list[tuple[Call, tf.Tensor, tf.Tensor]] = dataclasses.field(default_factory=list)
+    applied: tf.Tensor | None = None
+    is_settled: bool = False
+
+
+class GuardedStep:
+    """Runs in cross-replica context, where a branch can hold a whole update.
+
+    Args:
+        step: The replica's step, from a batch to what it reports.
+        calls: Its `apply_gradients` calls, in order.
+        state: What a forward pass changes.
+        ends_with_update: Nothing in `step` follows its one call.
+    """
+
+    def __init__(
+        self,
+        step: Callable[[Any], Any],
+        calls: list[Call],
+        state: list[tf.Variable],
+        scope: ReplicaScope,
+        replicas: Replicas,
+        global_step: tf.Variable,
+        sums: LoopSums,
+        *,
+        ends_with_update: bool,
+    ) -> None:
+        self.step, self.calls, self.state, self.scope, self.replicas = step, calls, state, scope, replicas
+        self.hooks = Hooks()
+        self.global_step, self.sums, self._ends_with_update = global_step, sums, ends_with_update
+        self._adapters = list({call.name: call.adapter for call in calls}.values())
+        # Each update is applied at once, so that the next one sees it. So all but the last may have to be undone.
+        self.undo = Undo([*state, *(v for call in calls[:-1] for v in _changed_by(call))])
+
+    def __call__(self, shards: Shards) -> tf.Tensor:
+        """Returns the batch's rows."""
+        attempt = Attempt(self.undo.read(), shards.total_rows)
+
+        def receive(call: Call, gradients: list[Gradient], loss: tf.Tensor) -> None:
+            tf.distribute.get_replica_context().merge_call(
+                lambda _, values: self.update(attempt, call, values, settle=self._ends_with_update),
+                (_weighted([loss, *gradients], self.scope.share),),
+            )
+
+        def on_replica(batch: Any, share: Any) -> list[Gradient]:
+            with self.scope.entered(share, receive):
+                return _weighted(list(reported_scalars(self.step(batch)).values()), share)
+
+        attempt.reported = self.totals(self.replicas.run(on_replica, shards, self.state))
+        self.finish(attempt)
+        return shards.total_rows
+
+    def compiled(self) -> Callable[[Shards], tf.Tensor]:
+        """The whole step, through XLA."""
+        take = tf.function(lambda *parts: self(Shards(*parts)), jit_compile=True, autograph=False)
+
+        def on_device(shards: Shards) -> tf.Tensor:
+            # XLA compiles for the device that it is called on, and has to find the variables there.
+            with tf.device(self.global_step.device):
+                return take(shards.batches, shards.rows, shards.total_rows)
+
+        return on_device
+
+    def totals(self, values: list[Any]) -> list[tf.Tensor]:
+        return [self.replicas.one_copy(value) for value in self.replicas.summed(values)] if values else []
+
+    def update(self, attempt: Attempt, call: Call, values: list[Any], *, settle: bool) -> None:
+        """Applies one call's update, if it and all before it are sound.
+
+        Args:
+            values: Its loss, then its gradients.
+            settle: Ends the step in the same branch, so that no weight's mask and average wait for another's update.
+        """
+        summed = self.replicas.summed(values)
+        loss, *gradients = local = [self.replicas.one_copy(value) for value in summed]
+
+        def apply(gradients: list[Any]) -> tf.Tensor:
+            on_replica = lambda own: call.adapter.apply(zip(own, call.variables, strict=True))  # noqa: E731
+            self.replicas.strategy.run(on_replica, (gradients,))
+            if settle:
+                self._commit(attempt)
+            return tf.constant(True)
+
+        def refuse() -> tf.Tensor:
+            if settle:
+                self._skip(attempt)
+            return tf.constant(False)
+
+        def judge() -> tf.Tensor:
+            if not self.hooks.before_update:
+                return apply(summed[1:])
+            real = [i for i, variable in enumerate(call.variables) if not takes_gradient_as_value(variable)]
+            update = Update(call.name, loss, [gradients[i] for i in real], [call.variables[i] for i in real])
+            for rule in self.hooks.before_update:
+                rule(update)
+            judged = dict(enumerate(gradients)) | dict(zip(real, update.gradients, strict=True))
+            return tf.cond(update.skipped, refuse, lambda: apply(list(judged.values())))
+
+        finite = all_finite(local)
+        attempt.results.append((call, loss, finite))
+        is_sound = finite if attempt.applied is None else finite & attempt.applied
+        attempt.applied, attempt.is_settled = tf.cond(is_sound, judge, refuse), settle
+
+    def finish(self, attempt: Attempt) -> None:
+        if [call.name for call, _, _ in attempt.results] != [call.name for call in self.calls]:
+            raise RuntimeError("`train_step` must make the same `apply_gradients` calls at every step.")
+        if not attempt.is_settled:
+            when(attempt.applied, lambda: self._commit(attempt), lambda: self._skip(attempt))
+        for adapter in self._adapters:
+            if adapter.has_loss_scale:
+                own = [finite for call, _, finite in attempt.results if call.adapter is adapter]
+                adapter.update_loss_scale(tf.reduce_all(own))
+
+    def _commit(self, attempt: Attempt) -> None:
+        self.global_step.assign_add(1)
+        for hook in self.hooks.after_update:
+            hook(self.global_step.read_value())
+        for adapter in self._adapters:
+            adapter.update_averages()
+        by_name: dict[str, list[tf.Tensor]] = {}
+        for call, loss, _ in attempt.results:
+            by_name.setdefault(call.name, []).append(loss)
+        losses = {name: tf.add_n(group) / len(group) for name, group in by_name.items()}
+        named = [loss for name, loss in losses.items() if name]
+        self.sums.add_applied(
+            attempt.rows, tf.stack([tf.add_n([*losses.values()]), *named, *attempt.reported])
+        )
+
+    def _skip(self, attempt: Attempt) -> None:
+        self.global_step.assign_add(1)
+        self.undo.restore(attempt.before)
+        self.sums.add_skipped()
+
+
+def _weighted(values: list[Gradient], share: tf.Tensor | None) -> list[Gradient]:
+    return values if share is None else [scaled(value, share) for value in values]
+
+
+def _changed_by(call: Call) -> list[tf.Variable]:
+    weights = [plain(variable) for variable in call.variables]
+    averages = {id(average) for weight in weights for average in call.adapter.averages_of(weight)}
+    return weights + [variable for variable in call.adapter.variables() if id(variable) not in averages]

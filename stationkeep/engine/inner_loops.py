@@ -1,0 +1,172 @@
+"""The two inner loops. In a graph, each is traced once, and is one call and one read from the host."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat.variables import copies
+from stationkeep.actions.base import Output
+from stationkeep.actions.run import SKIP_LIMIT
+from stationkeep.distribute.replicas import Shards, when
+from stationkeep.engine.drivers import Driver
+from stationkeep.engine.guarded_step import ReplicaScope
+from stationkeep.engine.input.feed import Feed
+from stationkeep.engine.protocol import TrainResult
+from stationkeep.engine.sums import LoopSums, PackedResults
+from stationkeep.optimization.update import all_finite, scaled
+from stationkeep.optimization.variables import Undo
+
+Results = Callable[[], dict[str, tf.Tensor]]
+# From whether to stop, to the step's rows, whether the data lasted and whether the workers have agreed to stop.
+NextStep = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor, tf.Tensor]]
+# Keys of the packed results that no metric's name can clash with.
+_STEP, _HAS_DATA, _STOPPED, _FINITE, _SUMS = range(5)
+
+
+@functools.lru_cache(maxsize=256)
+def _loop_arguments(*numbers: int) -> tf.Tensor:
+    return tf.constant(numbers, tf.int64)
+
+
+class TrainLoop:
+    """Takes steps until the count, the data, a signal or a run of skipped steps ends it.
+
+    Args:
+        watched: Weights to check at the end, which saves a guard a call of its own.
+    """
+
+    def __init__(
+        self,
+        step: NextStep,
+        reset_metrics: Callable[[], None],
+        results: Results,
+        sums: LoopSums,
+        global_step: tf.Variable,
+        stop: tf.Variable,
+        driver: Driver,
+        watched: Sequence[tf.Variable],
+    ) -> None:
+        self._step, self._reset_metrics, self._results = step, reset_metrics, results
+        self._watched = watched
+        self._sums, self._global_step, self._stop = sums, global_step, stop
+        self._packer = PackedResults()
+        self._stepping = driver.stepping
+        self._run = driver.loop(self._loop, tf.TensorSpec([2], tf.int64))
+
+    def __call__(self, steps: int, *, is_new: bool) -> TrainResult:
+        results = self._packer.unpack(self._run(_loop_arguments(steps, is_new)))
+        step, flags = (
+            int(results.pop(_STEP)),
+            [bool(results.pop(key)) for key in (_HAS_DATA, _STOPPED, _FINITE)],
+        )
+        means, skipped, in_a_row = self._sums.unpack(results.pop(_SUMS))
+        if not means:  # The metrics have seen nothing either.
+            results = {name: value for name, value in results.items() if name.startswith("learning_rate")}
+        return TrainResult({**means, **results, "skipped_steps": skipped}, step, in_a_row, *flags)
+
+    def _start_loop(self) -> None:
+        self._sums.start_loop()
+        self._reset_metrics()
+
+    def _loop(self, arguments: tf.Tensor) -> tf.Tensor:
+        steps, is_new = tf.unstack(arguments)
+        when(is_new > 0, self._start_loop)
+
+        def may_go_on(
+            done: tf.Tensor, has_data: tf.Tensor, stopped: tf.Tensor, in_a_row: tf.Tensor
+        ) -> tf.Tensor:
+            # A new loop always tries one step, or a second `fit` after that limit could never move.
+            return (done < steps) & has_data & ~stopped & ((in_a_row < SKIP_LIMIT) | (done < is_new))
+
+        def step(done: tf.Tensor, *_: tf.Tensor) -> list[tf.Tensor]:
+            return [done + 1, *self._step(self._stop.read_value())[1:], self._sums.skipped_in_a_row()]
+
+        state = [
+            tf.constant(0, tf.int64),
+            tf.constant(True),
+            tf.constant(False),
+            self._sums.skipped_in_a_row(),
+        ]
+        with self._stepping():
+            _, has_data, stopped, _ = tf.while_loop(may_go_on, step, state, parallel_iterations=1)
+        own = {
+            _STEP: tf.convert_to_tensor(self._global_step),
+            _SUMS: tf.convert_to_tensor(self._sums.variable),
+            _FINITE: all_finite([v.value() for v in self._watched]) if self._watched else tf.constant(False),
+        }
+        return self._packer.pack({**own, _HAS_DATA: has_data, _STOPPED: stopped, **self._results()})
+
+
+class EvalLoop:
+    """Scores batches, and leaves seeds, statistics and metrics as it found them."""
+
+    def __init__(
+        self,
+        step: Callable[[Any], tf.Tensor],
+        reset_metrics: Callable[[], None],
+        results: Results,
+        feed: Feed,
+        scope: ReplicaScope,
+        undo: Undo,
+        stop: tf.Variable,
+        driver: Driver,
+    ) -> None:
+        self._step, self._reset_metrics, self._results = step, reset_metrics, results
+        self._feed, self._scope, self._undo, self._stop = feed, scope, undo, stop
+        self._packer = PackedResults()
+        self._use = driver.on_batch(self._score, feed)
+        signature = tf.data.IteratorSpec(feed.dataset.element_spec), tf.TensorSpec([2], tf.int64)
+        self._run = driver.loop(self._loop, *signature)
+
+    def __call__(self, dataset: tf.data.Dataset, steps: int, *, interruptible: bool) -> Output | None:
+        """None if a signal cut it short."""
+        results = self._packer.unpack(self._run(iter(dataset), _loop_arguments(steps, interruptible)))
+        rows, total = results.pop(_SUMS)
+        if results.pop(_STOPPED):
+            return None
+        if not rows:
+            raise self._feed.empty_error()
+        return {"validation_loss": total / rows, **results}
+
+    def _loop(self, iterator: tf.data.Iterator, arguments: tf.Tensor) -> tf.Tensor:
+        steps, interruptible = tf.unstack(arguments)
+        before, nothing = self._undo.read(), tf.zeros([2], tf.float64)
+        self._use_saved_statistics()
+        self._reset_metrics()
+
+        def may_go_on(done: tf.Tensor, has_data: tf.Tensor, stopped: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+            return ((done < steps) | (steps < 0)) & has_data & ~stopped
+
+        def step(done: tf.Tensor, _: tf.Tensor, __: tf.Tensor, sums: tf.Tensor) -> list[tf.Tensor]:
+            stop = self._stop.read_value() & (interruptible > 0)
+            added, has_data, stopped = self._feed.with_next_batch(iterator, stop, self._use, nothing)
+            return [done + 1, has_data, stopped, sums + added]
+
+        state = [tf.constant(0, tf.int64), tf.constant(True), tf.constant(False), nothing]
+        *_, stopped, sums = tf.while_loop(may_go_on, step, state, parallel_iterations=1)
+        packed = self._packer.pack({_STOPPED: stopped, _SUMS: sums, **self._results()})
+        self._undo.restore(before)
+        return packed
+
+    def _use_saved_statistics(self) -> None:
+        """Each replica has BatchNorm statistics of its own. What is scored has to be what an export holds."""
+        replicas = self._feed.replicas
+        for variable in self._undo.variables if replicas.count > 1 else ():
+            if variable.dtype.is_floating and variable.aggregation != tf.VariableAggregation.SUM:
+                value = replicas.saved_value(variable)
+                for copy in copies(variable):
+                    copy.assign(value)
+
+    def _score(self, shards: Shards) -> tf.Tensor:
+        """The batch's rows, and its loss times that."""
+        replicas = self._feed.replicas
+
+        def on_replica(batch: Any, share: Any) -> tf.Tensor:
+            with self._scope.entered(share):
+                loss = self._step(batch)
+            return loss if share is None else scaled(loss, share)
+
+        loss = replicas.one_copy(replicas.summed([replicas.run(on_replica, shards, self._undo.variables)])[0])
+        return tf.cast(tf.stack([1.0, loss]), tf.float64) * tf.cast(shards.total_rows, tf.float64)

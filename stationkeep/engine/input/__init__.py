@@ -1,0 +1,1 @@
+"""Batches for the replicas, and the position in them."""

@@ -1,0 +1,120 @@
+"""A dataset as a trainer's replicas receive it."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from stationkeep._compat import data as compat
+from stationkeep.distribute.replicas import Replicas, Shards, rows_in
+
+Data: TypeAlias = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
+
+
+class Feed:
+    """A dataset's batches are split between the replicas. A function's dataset gives each a whole batch."""
+
+    def __init__(self, name: str, data: Data, replicas: Replicas) -> None:
+        self.name, self.replicas = name, replicas
+        self.is_per_replica = callable(data) and replicas.count > 1
+        self.dataset = data(replicas.input_context()) if callable(data) else data
+        if not isinstance(self.dataset, tf.data.Dataset):
+            raise TypeError(
+                f"`{name}` must be a batched `tf.data.Dataset`, not a distributed one, or a function of an "
+                f"`InputContext` that returns one. Received a {type(self.dataset).__name__}. For arrays, use "
+                "`tf.data.Dataset.from_tensor_slices((x, y)).batch(size)`."
+            )
+        _check_batched(name, self.dataset.element_spec)
+        cardinality = int(self.dataset.cardinality())
+        if cardinality == 0:
+            raise self.empty_error()
+        self._never_ends = cardinality == tf.data.INFINITE_CARDINALITY and replicas.workers == 1
+        self._stand_in = self.first_batch() if self.is_per_replica and not self._never_ends else None
+
+    def empty_error(self) -> ValueError:
+        return ValueError(
+            f"`{self.name}` is empty: it gave no batch. With `drop_remainder=True`, it needs at least a full one."
+        )
+
+    @functools.cached_property
+    def iterator(self) -> tf.data.Iterator:
+        """The one that training reads."""
+        return iter(self.dataset)
+
+    def first_batch(self) -> Any:
+        """A look ahead. A second iterator would change the order that a seeded shuffle gives the first."""
+        try:
+            position = compat.save_position(self.iterator, exact=False)
+        except tf.errors.OpError:
+            position = None
+        for batch in self.dataset if position is None else self.iterator:
+            if position is not None:
+                compat.load_position(self.iterator, position)
+            return batch
+        raise self.empty_error()
+
+    def first_pass(self, warn: Callable[[str], None], *, is_whole: bool) -> tf.data.Dataset:
+        """The dataset in the order of its first pass, so that every evaluation scores the same batches."""
+        varies = f"Each evaluation scores other batches, also after a resume, because `{self.name}`"
+        if not is_whole and any(map(compat.is_unseeded, compat.stages(self.dataset))):
+            warn(f"{varies} has an unseeded shuffle. Pass `seed=` to it, or remove it.")
+        try:
+            return compat.first_pass(self.dataset)
+        except (tf.errors.OpError, ValueError):
+            if not is_whole:
+                warn(f"{varies} is shuffled and cannot be copied. Pass `reshuffle_each_iteration=False`.")
+            return self.dataset
+
+    def with_next_batch(
+        self, iterator: tf.data.Iterator, stop: tf.Tensor, use: Callable[[Shards], Any], otherwise: Any
+    ) -> tuple[Any, tf.Tensor, tf.Tensor]:
+        """Draws one step's data, in a graph or eagerly.
+
+        Returns:
+            `use(shards)`, or `otherwise` if the data has run out; whether it has not; and whether any worker
+            passed a true `stop`. Workers settle the last two together, so that none waits for one that left.
+        """
+        replicas = self.replicas
+        if self._never_ends and not self.is_per_replica:
+            return use(replicas.split(next(iterator))), tf.constant(True), stop
+        if self.is_per_replica:
+            batches, rows = zip(*(self._next_or_stand_in(iterator) for _ in replicas.ids), strict=True)
+            total, stops = replicas.summed_over_workers(tf.add_n(rows), stop)
+            has_data, shards = total > 0, lambda: Shards(list(batches), list(rows), total)
+        else:
+            optional = iterator.get_next_as_optional()
+            present, stops = replicas.summed_over_workers(optional.has_value(), stop)
+            has_data, shards = present == replicas.workers, lambda: replicas.split(optional.get_value())
+        return (
+            tf.cond(has_data, lambda: use(shards()), lambda: tf.convert_to_tensor(otherwise)),
+            has_data,
+            stops > 0,
+        )
+
+    def _next_or_stand_in(self, iterator: tf.data.Iterator) -> tuple[Any, tf.Tensor]:
+        if self._never_ends:
+            batch = next(iterator)
+            return batch, rows_in(batch)
+        optional = iterator.get_next_as_optional()
+        batch = tf.cond(optional.has_value(), optional.get_value, lambda: self._stand_in)
+        return batch, tf.where(optional.has_value(), rows_in(batch), 0)
+
+    def drop_one(self, iterator: tf.data.Iterator) -> None:
+        for _ in self.replicas.ids if self.is_per_replica else [0]:
+            iterator.get_next_as_optional()
+
+
+def _check_batched(name: str, spec: Any) -> None:
+    parts = spec[:2] if isinstance(spec, tuple) else [spec]
+    if any(all(leaf.shape.rank == 0 for leaf in tf.nest.flatten(part)) for part in parts):
+        raise ValueError(f"`{name}` is not batched: add `.batch(size)`. Its elements are {spec}.")
+    # Not an error, since a batch of padded graphs has more nodes than labels.
+    rows = {leaf.shape[0] for leaf in tf.nest.flatten(parts) if leaf.shape.rank}
+    if len(rows) > 1 and None not in rows:
+        warnings.warn(
+            f"`{name}` does not look batched, since its parts differ in their first dimension. If it is not, add "
+            f"`.batch(size)`. Its elements are {spec}.",
+            stacklevel=5,
+        )

@@ -1,0 +1,163 @@
+"""A run's place in its training data: saving it, returning to it, and the batches that rollbacks leave out."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat import data as compat
+from stationkeep._compat.iterator_state import with_moved_paths
+from stationkeep.actions.run import Rollback
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.distribute.team import team_of
+from stationkeep.engine.input import pipeline
+from stationkeep.engine.input.feed import Feed
+from stationkeep.storage.storage import DEFAULT_STORAGE
+
+# A position costs enough to mention when it is over either, and larger than the rest of the checkpoint.
+_NOTABLE_BYTES, _NOTABLE_SECONDS = 32 << 20, 0.5
+_INEXACT = (
+    "A resumed or rolled-back run will not see the same batches as an unbroken one, because `train_data`"
+)
+
+
+class Position:
+    """It counts batches from the start of the run, those left out included."""
+
+    def __init__(self, feed: Feed, state_bytes: int, warn: Callable[[str], None], *, is_saved: bool) -> None:
+        self._feed, self._state_bytes, self._warn = feed, state_bytes, warn
+        self._worker = team_of(feed.replicas.strategy).index
+        self.iterator = feed.iterator
+        self.drawn = 0
+        # Tried in turn: `exact`, then not, since a random map costs only the exactness. Empty saves nothing.
+        self._modes = [True, False] if is_saved else []
+        self._left_out: list[list[int]] = []  # From, and up to.
+        self._drawn_before_rollback = 0
+        self._has_warned_of_cost = False
+        self._drop = tf.function(self._dropped, autograph=False)
+        if is_saved:
+            self._warn_if_inexact(list(compat.stages(feed.dataset)))
+        outline = pipeline.outline(feed.dataset, with_caches=self._modes == [True, False])
+        outline["replicas"] = [feed.replicas.workers, feed.replicas.count] if feed.is_per_replica else None
+        details = pipeline.details(feed.dataset, DEFAULT_STORAGE) if self._modes else []
+        self._pipeline = {"outline": outline, "details": details}
+        self._described = tf.constant(json.dumps(self._pipeline))
+
+    def _warn_if_inexact(self, stages: list[Any]) -> None:
+        self._saved()
+        if self._modes != [True, False]:
+            return
+        if any(map(compat.is_unseeded, stages)):
+            self._warn(
+                f"{_INEXACT} has an unseeded shuffle. Pass `seed=` to it, or call `tf.random.set_seed` first."
+            )
+        elif any(map(compat.is_unordered, stages)) or self._feed.dataset.options().deterministic is False:
+            self._warn(f"{_INEXACT} has `deterministic=False`. Leave that option out for an exact resume.")
+
+    def _saved(self) -> tf.Tensor | None:
+        while self._modes:
+            try:
+                return compat.save_position(self.iterator, exact=self._modes[0])
+            except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError):
+                self._modes.pop(0)
+                self._warn(
+                    f"{_INEXACT} has state that TensorFlow cannot save: a generator, a Python function or a "
+                    "stateful random op. A generator starts again from its first batch. For an exact resume, read "
+                    "from tensors or files, and use `tf.random.stateless_*` with seeds from `Dataset.random`."
+                )
+        return None
+
+    def save_to(self, extras: Extras) -> None:
+        began = time.perf_counter()
+        saved = self._saved()
+        extras.values["input"] = {
+            "drawn": self.drawn,
+            "pipeline": self._pipeline["outline"],
+            "left_out": self._left_out[:],
+        }
+        if saved is not None:
+            # Workers may read different files.
+            extras.positions |= {
+                f"{self._worker}/iterator": saved,
+                f"{self._worker}/pipeline": self._described,
+            }
+            self._warn_if_costly(int(tf.strings.length(saved)), time.perf_counter() - began)
+
+    def _warn_if_costly(self, size: int, seconds: float) -> None:
+        is_notable = size > _NOTABLE_BYTES or (seconds > _NOTABLE_SECONDS and size > _NOTABLE_BYTES // 8)
+        if is_notable and size > self._state_bytes and not self._has_warned_of_cost:
+            self._has_warned_of_cost = True
+            self._warn(
+                f"The position in `train_data` takes {size / 1e6:.0f} MB of each checkpoint, beside "
+                f"{self._state_bytes / 1e6:.1f} MB for the model, and held training up for {seconds:.2f} s: it "
+                "includes every shuffle buffer and in-memory cache. Shuffle file names, or permute the indices of "
+                "each epoch in one `map`; or pass `save_data_position=False` and give up the exact resume."
+            )
+
+    def restore_from(self, extras: Extras) -> None:
+        self._drawn_before_rollback = self.drawn
+        record = extras.values.get("input")
+        worker = self._worker if f"{self._worker}/iterator" in extras.positions else 0
+        saved, described = (extras.positions.get(f"{worker}/{name}") for name in ("iterator", "pipeline"))
+        if record and saved is not None and self._modes:
+            before = {"outline": record["pipeline"]} if described is None else json.loads(described.numpy())
+            changes = pipeline.compare(before, self._pipeline)
+            if not changes.obstacle and self._moved_to(saved, changes.moves):
+                self.drawn, self._left_out = record["drawn"], list(record["left_out"])
+                if changes.edits:
+                    self._warn(
+                        f"`train_data` has changed since the checkpoint: {'; '.join(changes.edits)}. It goes on "
+                        "from the saved position, with the saved shuffle order and what its buffers held."
+                    )
+                return
+            self._warn(
+                "The saved position in `train_data` does not carry over, because "
+                f"{changes.obstacle or 'the input pipeline has changed'}. The data starts from its beginning; all "
+                "else is restored."
+            )
+        elif self._modes == [True, False] and not self.drawn:
+            self._warn(
+                "The checkpoint holds no position in `train_data`, so the data starts from its beginning."
+            )
+        # The data goes on from where it is, so no old count may point into it.
+        ends = [end for _, end in self._left_out + (record["left_out"] if record else [])]
+        self.drawn = max([self.drawn, record["drawn"] if record else 0, *ends])
+
+    def _moved_to(self, saved: tf.Tensor, moves: dict[str, str]) -> bool:
+        try:
+            compat.load_position(self.iterator, with_moved_paths(saved, moves) if moves else saved)
+        except tf.errors.OpError:
+            compat.restart(self.iterator, self._feed.dataset)  # The failure has left it at an end.
+            return False
+        return True
+
+    def carried(self) -> list[list[int]]:
+        return self._left_out[:]
+
+    def set_carried(self, carried: list[list[int]]) -> None:
+        self._left_out = list(carried)
+
+    def leave_out(self, request: Rollback) -> None:
+        """Follows a rollback. A later one that goes further back leaves these batches out again."""
+        end = max(self.drawn + request.skip_batches, 0 if request.replay else self._drawn_before_rollback)
+        if end > self.drawn:
+            self._left_out.append([self.drawn, end])
+
+    def batches_before_gap(self) -> int | None:
+        """Passes over what is left out here, and returns how many batches come before the next such stretch."""
+        for start, end in sorted(self._left_out):
+            if start > self.drawn:
+                return start - self.drawn
+            if end > self.drawn:
+                self._drop(tf.constant(end - self.drawn))
+                self.drawn = end
+        return None
+
+    def _dropped(self, count: tf.Tensor) -> None:
+        def drop(done: tf.Tensor) -> list[tf.Tensor]:
+            self._feed.drop_one(self.iterator)
+            return [done + 1]
+
+        tf.while_loop(lambda done: done < count, drop, [0], parallel_iterations=1)

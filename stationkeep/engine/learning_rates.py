@@ -1,0 +1,48 @@
+"""Notices when a restore overrides a learning rate that was changed in the code."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.optimization.adapters import rate_holders_in
+
+
+class LearningRates(Saveable):
+    """A checkpoint records the rate that the code asked for, since actions may have moved the real one."""
+
+    def __init__(self, optimizers: list[Any], warn: Callable[[str], None], cure: str) -> None:
+        variables = (adapter.learning_rate_variable for adapter in rate_holders_in(optimizers))
+        self._variables = list({id(v): v for v in variables if v is not None}.values())
+        self._warn, self._cure, self._warns = warn, cure, True
+        self._asked = self._last_seen = self._current()
+        # What the code asked for when the run was saved. It stays on record until the new rate is applied.
+        self._recorded = self._asked
+
+    def _current(self) -> list[float]:
+        return [float(variable.numpy()) for variable in self._variables]
+
+    def note_changes(self, *, warns: bool) -> None:
+        """Takes a rate that was assigned between two calls as the one that the code asks for."""
+        self._warns = warns
+        rates = zip(self._current(), self._last_seen, self._asked, strict=True)
+        self._asked = [asked if now == seen else now for now, seen, asked in rates]
+
+    def save_to(self, extras: Extras) -> None:
+        self._last_seen = self._current()
+        rates = zip(self._last_seen, self._asked, self._recorded, strict=True)
+        self._recorded = [asked if now == asked else recorded for now, asked, recorded in rates]
+        extras.values["learning_rates"] = self._recorded
+
+    def restore_from(self, extras: Extras) -> None:
+        self._last_seen = self._current()
+        recorded = extras.values.get("learning_rates", ())
+        self._recorded = recorded if len(recorded) == len(self._variables) else self._last_seen
+        for asked, before, restored in zip(self._asked, self._recorded, self._last_seen, strict=True):
+            if self._warns and not any(
+                math.isclose(asked, rate, rel_tol=1e-6) for rate in (before, restored)
+            ):
+                self._warn(
+                    f"The checkpoint's learning rate, {restored:.6g}, overrides the {asked:.6g} that the code "
+                    f"asks for. To apply the new one, {self._cure.format(rate=f'{asked:.6g}')}."
+                )

@@ -1,0 +1,78 @@
+"""What a session needs of whatever takes the steps."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from stationkeep.actions.base import Output
+from stationkeep.actions.run import Rollback
+from stationkeep.checkpoints.extras import Saveable
+from stationkeep.optimization.update import Update
+
+
+@dataclasses.dataclass(frozen=True)
+class Hooks:
+    """The actions' methods that are traced into the step."""
+
+    before_update: Sequence[Callable[[Update], None]] = ()
+    after_update: Sequence[Callable[[tf.Tensor], None]] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    """How an inner loop ended."""
+
+    output: Output
+    step: int
+    skipped_in_a_row: int = 0
+    has_data: bool = True
+    interrupted: bool = False
+    # False if the weights were not checked, too.
+    known_finite: bool = False
+
+
+class Engine(Protocol):
+    model: Any
+    optimizer: Any
+    strategy: tf.distribute.Strategy
+    global_step: tf.Variable
+    # Whether it skips bad steps, and can go on with a loop that a signal has cut short.
+    is_guarded: bool
+
+    def saveables(self, *, training: bool) -> dict[str, Saveable]:
+        """The state that it needs saved beside a checkpoint. Each call asks for it before its restore."""
+        return {}
+
+    def prepare_training(self, hooks: Hooks, watched: Callable[[], list[tf.Variable]]) -> None:
+        """Follows the restore. `watched` gives the weights that a loop may check at its end."""
+
+    def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
+        """Takes up to `steps` steps from `step`."""
+
+    def evaluate(self, steps: int, *, interruptible: bool) -> Output | None:
+        """None if a signal cut it short."""
+
+    def skip_batches(self, request: Rollback) -> None:
+        """Leaves out data after a rollback."""
+
+    def set_interrupted(self, value: bool) -> None:
+        """True ends the running inner loop early. It may come from another thread."""
+        return None
+
+    def averaged_weights(self) -> contextlib.AbstractContextManager[Any]:
+        """Puts into the model the weights that an evaluation scores."""
+        return contextlib.nullcontext()
+
+    def report(self, phase: str, output: Output, rate: float | None) -> Output:
+        """Takes an output that the actions have finished with, and returns it as callers get it."""
+        return output
+
+    def is_before(self, step: int) -> bool:
+        """Whether an action has set the step back by itself."""
+        return False
+
+    def check_before_save(self) -> None:
+        return None

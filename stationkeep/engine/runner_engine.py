@@ -1,0 +1,91 @@
+"""The engine over a user's own runners, which it calls as Orbit does, and does not guard."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep.actions.base import Output
+from stationkeep.actions.run import Rollback
+from stationkeep.checkpoints.late_variables import LateVariables
+from stationkeep.engine.protocol import Engine, Hooks, TrainResult
+from stationkeep.optimization.adapters import is_optimizer
+
+
+class RunnerEngine(Engine):
+    """It reads the controller's attributes at each use, since programs replace them between calls."""
+
+    is_guarded = False
+
+    def __init__(self, controller: Any, warn: Callable[[str], None]) -> None:
+        self._controller, self._warn = controller, warn
+        self.global_step, self.strategy = controller.global_step, controller.strategy
+        self.late_variables: LateVariables | None = None
+        manager = controller.checkpoint_manager
+        holders = (controller.trainer, controller.evaluator, manager and manager.checkpoint)
+        self.model, self.optimizer = (
+            next((found for holder in holders if (found := getattr(holder, name, None)) is not None), None)
+            for name in ("model", "optimizer")
+        )
+        if not all(map(is_optimizer, tf.nest.flatten(self.optimizer))):
+            self.optimizer = None  # Actions can adjust only Keras's.
+
+    def prepare_training(self, hooks: Hooks, watched: Callable[[], list[tf.Variable]]) -> None:
+        if self.late_variables:
+            self.late_variables.load("train", self._call_trainer)
+
+    def _call_trainer(self, steps: int) -> Output | None:
+        controller, interval = self._controller, self._controller.summary_interval
+        is_recorded = (lambda: tf.equal(self.global_step % interval, 0)) if interval else False
+        with controller.summary_manager.summary_writer().as_default(), tf.summary.record_if(is_recorded):
+            return controller.trainer.train(tf.constant(steps, tf.int32))
+
+    def _call_evaluator(self, steps: int) -> Output | None:
+        controller = self._controller
+        if controller.evaluator is None:
+            raise ValueError("`evaluator` is required to evaluate, and this `Controller` has none.")
+        with controller.eval_summary_manager.summary_writer().as_default():
+            return controller.evaluator.evaluate(tf.constant(steps, tf.int32))
+
+    def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
+        output = self._call_trainer(steps)
+        reached = int(self.global_step.numpy())
+        if reached <= step:
+            raise RuntimeError(
+                f"`trainer.train({steps})` took `global_step` from {step} to {reached}. The trainer must advance "
+                "it, by 1 a step; or its data has run out."
+            )
+        if reached != step + steps:
+            self._warn("`trainer.train(num_steps)` did not advance `global_step` by `num_steps`.")
+        return TrainResult(self._checked(output), reached)
+
+    def evaluate(self, steps: int, *, interruptible: bool) -> Output:
+        if self.late_variables:
+            self.late_variables.load("eval", self._call_evaluator)
+        return self._checked(self._call_evaluator(steps))
+
+    def _checked(self, output: Output | None) -> Output:
+        if self.late_variables:
+            self.late_variables.check()
+        return {} if output is None else output
+
+    def report(self, phase: str, output: Output, rate: float | None) -> Output:
+        controller = self._controller
+        summaries = controller.summary_manager if phase == "train" else controller.eval_summary_manager
+        reported = tf.nest.map_structure(
+            lambda value: value.numpy() if tf.is_tensor(value) else value, output
+        )
+        if rate is not None:
+            reported["steps_per_second"] = rate
+        summaries.write_summaries(reported)
+        summaries.flush()
+        return reported
+
+    def is_before(self, step: int) -> bool:
+        return int(self.global_step.numpy()) < step
+
+    def skip_batches(self, request: Rollback) -> None:
+        if request.skip_batches:
+            self._warn(
+                "`skip_batches` has no effect, since a runner owns its input. It needs `stationkeep.Trainer`."
+            )

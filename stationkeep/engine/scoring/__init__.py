@@ -1,0 +1,1 @@
+"""Losses and metrics, as a `Trainer` is given them."""

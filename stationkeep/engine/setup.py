@@ -1,0 +1,160 @@
+"""What a guarded engine works on: the model, its optimizers and its data, checked, and where they run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep._compat import data, group_keys
+from stationkeep._compat.layers import keras_of
+from stationkeep._compat.variables import host_variable, plain
+from stationkeep.distribute.placement import LogicalDeviceStrategy
+from stationkeep.distribute.replicas import Replicas
+from stationkeep.distribute.spmd import SPMDStrategy
+from stationkeep.distribute.team import team_of
+from stationkeep.engine.drivers import Driver, GraphDriver, MeshDriver
+from stationkeep.engine.guarded_step import ReplicaScope
+from stationkeep.engine.input.feed import Data, Feed
+from stationkeep.engine.parameter_server import CoordinatedDriver
+from stationkeep.optimization.adapters import Adapter, adapt, is_optimizer
+
+_KERAS_NAMES = {"keras": "Keras 3", "tf_keras": "tf_keras"}
+
+
+class Setup:
+    """It builds nothing, so that bad arguments are refused at once.
+
+    Args:
+        owns_update: The step is the user's, up to its update, so `jit_compile` has to compile all of it.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any,
+        strategy: tf.distribute.Strategy,
+        global_step: tf.Variable,
+        *,
+        owns_update: bool,
+        accumulation_steps: int = 1,
+        jit_compile: bool = False,
+        run_eagerly: bool = False,
+    ) -> None:
+        self.model, self.optimizer, self.global_step = model, optimizer, global_step
+        self.accumulation_steps = _checks.integer("accumulation_steps", accumulation_steps, minimum=1)
+        self.jit_compile, self.run_eagerly = jit_compile, run_eagerly
+        self.compiles_whole_step = jit_compile and owns_update
+        self.adapters = _adapters(optimizer)
+        self.keras = next(iter(self.adapters.values())).keras
+        group_keys.give_own_keys(strategy)
+        self.replicas = Replicas(strategy)
+        # A mesh has no sparse updates. XLA, and a collective in a loop, need the same shapes at every step.
+        needs_fixed_shapes = self.replicas.count > 1 or self.compiles_whole_step
+        self.scope = ReplicaScope(dense_gradients=isinstance(strategy, SPMDStrategy) or needs_fixed_shapes)
+        self.interrupted = host_variable(False)
+        self.train_feed: Feed | None = None
+        self.eval_feed: Feed | None = None
+        self.driver = self._driver(strategy)
+        self._check_versions()
+        self._check_compilation(strategy)
+        self.require_in_scope("model", self.trainable_variables())
+
+    def _driver(self, strategy: tf.distribute.Strategy) -> Driver:
+        if isinstance(strategy, tf.distribute.ParameterServerStrategy):
+            return CoordinatedDriver(
+                self.replicas, self.run_eagerly, self.jit_compile, self.accumulation_steps
+            )
+        if isinstance(strategy, SPMDStrategy):
+            if self.run_eagerly:
+                raise ValueError(
+                    "`run_eagerly` cannot be used under SPMDStrategy, whose eager operations reject ordinary "
+                    "tensors. Debug the step on one device: it sees the same whole tensors there."
+                )
+            return MeshDriver(self.replicas)
+        return Driver(self.replicas) if self.run_eagerly else GraphDriver(self.replicas)
+
+    def _check_versions(self) -> None:
+        models = tf.nest.flatten(self.model)
+        if not all(isinstance(model, tf.Module) or keras_of(model, "Layer") for model in models):
+            raise TypeError(
+                f"`model` must be a Keras model, a `tf.Module` or a dict of them. Received: {self.model!r}"
+            )
+        versions: dict[str, set[Any]] = {
+            "model": {keras_of(model, "Layer") for model in models},
+            "optimizer": {adapter.keras.__name__.partition(".")[0] for adapter in self.adapters.values()},
+        }
+        if len((versions["model"] | versions["optimizer"]) - {None}) > 1:
+            found = {
+                what: " and ".join(_KERAS_NAMES[v] for v in used if v) for what, used in versions.items()
+            }
+            raise TypeError(
+                f"The model is from {found['model']} and the optimizer is from {found['optimizer']}. Take both "
+                "from one Keras version: `keras` or `tf_keras`."
+            )
+
+    def _check_compilation(self, strategy: tf.distribute.Strategy) -> None:
+        if self.jit_compile and self.run_eagerly:
+            raise ValueError("`jit_compile` and `run_eagerly` cannot both be true.")
+        if self.compiles_whole_step and (self.replicas.count > 1 or self.accumulation_steps > 1):
+            raise ValueError(
+                "`jit_compile` cannot compile your own `train_step` across replicas or accumulated batches. Put "
+                "its forward and gradient pass in a `tf.function(jit_compile=True)` instead."
+            )
+        if self.jit_compile and isinstance(strategy, LogicalDeviceStrategy):
+            raise ValueError(
+                "`jit_compile` cannot be used under LogicalDeviceStrategy: XLA compiles for one device. Put each "
+                "device's layers in a `tf.function(jit_compile=True)` instead."
+            )
+
+    def require_in_scope(self, what: str, variables: Any) -> None:
+        strategy = self.replicas.strategy
+        if not all(strategy.extended.variable_created_in_scope(plain(variable)) for variable in variables):
+            raise ValueError(
+                f"The {what} must be created inside `strategy.scope()` of the trainer's strategy, "
+                f"{type(strategy).__name__}."
+            )
+
+    def set_data(self, train_data: Data | None, eval_data: Data | None) -> None:
+        with team_of(self.replicas.strategy).together():  # One worker's data may be missing.
+            self.train_feed = None if train_data is None else Feed("train_data", train_data, self.replicas)
+            self.eval_feed = None if eval_data is None else Feed("eval_data", eval_data, self.replicas)
+        for feed in filter(None, (self.train_feed, self.eval_feed)):
+            self.driver.check(feed)
+
+    def required_train_feed(self) -> Feed:
+        if self.train_feed is None:
+            raise ValueError("There is nothing to train on: the trainer has no `train_data`.")
+        return self.train_feed
+
+    def required_eval_feed(self, steps: int) -> Feed:
+        if self.eval_feed is None:
+            raise ValueError("There is nothing to evaluate on: the trainer has no `eval_data`.")
+        if steps == -1 and data.is_endless(self.eval_feed.dataset):
+            raise ValueError(
+                "`eval_data` repeats endlessly, so an evaluation with `eval_steps=-1` would never end. Remove its "
+                "`.repeat()`, or give a number of steps."
+            )
+        return self.eval_feed
+
+    def trainable_variables(self) -> list[Any]:
+        """Those that exist so far."""
+        # A tf_keras model refuses to list its weights until it is built.
+        models = tf.nest.flatten(self.model)
+        built = [m for m in models if getattr(m, "built", True) or keras_of(m, "Layer") == "keras"]
+        return list({id(v): v for model in built for v in model.trainable_variables}.values())
+
+    def trainable_ids(self) -> set[int]:
+        return set(map(id, self.trainable_variables()))
+
+
+def _adapters(optimizer: Any) -> dict[str, Adapter]:
+    optimizers = optimizer if isinstance(optimizer, Mapping) else {"": optimizer}
+    if not optimizers or not all(
+        isinstance(key, str) and is_optimizer(item) for key, item in optimizers.items()
+    ):
+        raise TypeError(
+            "`optimizer` must be a Keras optimizer object, such as `keras.optimizers.Adam()`, or a dict of them "
+            f"by name. Received: {optimizer!r}"
+        )
+    return {name: adapt(item) for name, item in optimizers.items()}

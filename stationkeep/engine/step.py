@@ -1,0 +1,33 @@
+"""What a guarded engine needs of the code that one replica runs on a batch."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from stationkeep.engine.discovery import DryRuns
+from stationkeep.engine.guarded_step import Call
+
+
+class Step(Protocol):
+    # Whether nothing in `train` follows its one `apply_gradients` call.
+    ends_with_update: bool
+
+    def build(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> list[Call]:
+        """Creates every variable, by dry runs. Returns the `apply_gradients` calls that `train` makes."""
+
+    def train(self, batch: Any) -> Any:
+        """Hands its gradients to `ReplicaScope.submit`. It may return a dict of scalars."""
+
+    def evaluate(self, batch: Any) -> tf.Tensor:
+        """Returns the mean loss."""
+
+    def metric_variables(self) -> dict[str, tf.Variable]:
+        """By the names that they are saved under."""
+
+    def reset_metrics(self) -> None: ...
+    def results(self, phase: str) -> dict[str, tf.Tensor]:
+        """The metrics of "train" or "eval"."""
+
+    def attributes(self) -> dict[str, Any]:
+        """Layers, variables and generators that are to be saved beside the model."""

@@ -1,0 +1,103 @@
+"""Every variable of a guarded run: the optimizers' own, the checkpoint, and what a step changes besides."""
+
+import types
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from stationkeep._compat import checkpoints, layers
+from stationkeep._compat.variables import plain
+from stationkeep.checkpoints.graph import variables_by_path
+from stationkeep.engine.guarded_step import Call
+from stationkeep.engine.setup import Setup
+from stationkeep.engine.step import Step
+from stationkeep.engine.step_state import ExtraVariables, named_by_use, seeds_in, statistics_in
+from stationkeep.engine.sums import LoopSums
+from stationkeep.optimization.adapters import Adapter
+from stationkeep.optimization.variables import distinct
+
+
+def build_optimizers(setup: Setup, step: Step, calls: list[Call]) -> list[Adapter]:
+    """Returns those whose averages were started here, and not by the user."""
+    started = []
+    for name, adapter in setup.adapters.items():
+        own = {id(v): v for call in calls if call.name == name for v in call.variables}
+        adapter.build(own.values())
+        if adapter.ema is not None and not adapter.ema.has_shadow_copy:
+            # With `trainable_weights_only=False`, an optimizer also averages its own layers' statistics.
+            found = layers.layers_in([*tf.nest.flatten(setup.model), *step.attributes().values()])
+            if len(setup.adapters) > 1:
+                found = [layer for layer in found if any(id(w) in own for w in layers.learned_weights(layer))]
+            weights = own | {id(weight): weight for layer in found for weight in layer.weights}
+            adapter.ema.shadow_copy(
+                types.SimpleNamespace(trainable_weights=list(own.values()), weights=list(weights.values()))
+            )
+            started.append(adapter)
+        elif adapter.ema is None and adapter.built_in_average is not None:
+            started.append(adapter)
+    return started
+
+
+def checkpoint_of(setup: Setup, step: Step, calls: list[Call]) -> tf.train.Checkpoint:
+    def ids_in(root: object) -> set[int]:
+        return set(map(id, distinct(variables_by_path(root).values())))
+
+    parts = {"model": setup.model, "optimizer": setup.optimizer, "global_step": setup.global_step}
+    known = ids_in(tf.train.Checkpoint(**parts)) | set(map(id, step.metric_variables().values()))
+    attributes = step.attributes().items()
+    if own := {name: value for name, value in attributes if ids_in(checkpoints.as_trackable(value)) - known}:
+        parts["trainer"] = checkpoints.as_trackable(own)
+    checkpoint = tf.train.Checkpoint(**parts)
+    checkpoint.save_counter  # noqa: B018  `restore(...).assert_consumed()` looks for one.
+    known |= ids_in(checkpoint)
+    for variable in (variable for call in calls for variable in call.variables):
+        if id(plain(variable)) not in known:
+            raise ValueError(
+                f"`train_step` updates {getattr(variable, 'path', variable.name)}, which no checkpoint would "
+                "hold. Make it part of the model, or an attribute of the trainer."
+            )
+    return checkpoint
+
+
+class StepVariables:
+    """Sorts the variables that a step changes without an optimizer.
+
+    Args:
+        written: What the dry runs changed.
+
+    Attributes:
+        train: What a skipped step puts back.
+        eval: What an evaluation puts back.
+        extra: What is saved beside the checkpoint.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        step: Step,
+        checkpoint: tf.train.Checkpoint,
+        written: list[tf.Variable],
+        sums: LoopSums,
+        warn: Callable[[str], None],
+    ) -> None:
+        statistics = statistics_in(checkpoint)
+        statistics = {
+            path: v for path, v in statistics.items() if path not in ("global_step", "save_counter")
+        }
+        seeds = {f"seeds/{path}": seed for path, seed in seeds_in(checkpoint).items()}
+        metrics = {f"metrics/{name}": variable for name, variable in step.metric_variables().items()}
+        listed = [*statistics.values(), *seeds.values(), *metrics.values()]
+        written = [variable for variable in distinct(written) if variable is not setup.global_step]
+        of_optimizers = [variable for adapter in setup.adapters.values() for variable in adapter.variables()]
+        saved = distinct([*variables_by_path(checkpoint).values(), *of_optimizers])
+        self.checkpoint_bytes = sum(
+            (v.shape.num_elements() or 0) * v.dtype.size for v in saved if v.dtype.is_floating
+        )
+        known = set(map(id, [*saved, *listed]))
+        found = named_by_use(variable for variable in written if id(variable) not in known)
+        self.train = distinct([*listed, *written])
+        # A metric that the user keeps outside the trainer is there to be read after an evaluation.
+        totals = {id(v) for v in found.values() if v.aggregation == tf.VariableAggregation.SUM}
+        self.eval = [variable for variable in self.train if id(variable) not in totals]
+        extra = {"tally": sums.variable, **seeds, **found, **metrics}
+        self.extra = ExtraVariables(extra, statistics, setup.replicas, warn)

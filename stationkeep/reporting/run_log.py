@@ -1,0 +1,55 @@
+"""Where a run's events and warnings go, whether or not its log is open yet."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from stationkeep.reporting import values
+from stationkeep.reporting.reporter import Reporter, Sink
+
+
+class RunLog:
+    def __init__(self) -> None:
+        self.current_step: Callable[[], int] = lambda: 0
+        self._reporter: Reporter | None = None
+        # What a restore found. It comes before the step that the log starts from is known.
+        self._early: list[tuple[str, dict[str, Any]]] = []
+        self._warned: set[str] = set()
+
+    @contextlib.contextmanager
+    def opened(self, sinks: Iterable[Sink], **start: Any) -> Iterator[None]:
+        self._reporter = reporter = Reporter(sinks)
+        early, self._early = self._early, []
+        try:
+            for kind, fields in [("start", start), *early]:
+                self.emit(kind, **fields)
+            yield
+        finally:
+            self._reporter = None
+            reporter.close()
+
+    def emit(self, kind: str, step: int | None = None, /, **fields: Any) -> None:
+        if self._reporter is None:
+            self._early.append((kind, fields))
+        else:
+            self._reporter.emit(kind, self.current_step() if step is None else step, **fields)
+
+    def discard_early_events(self) -> None:
+        """What a call that only evaluates has seen is no part of the run."""
+        self._early.clear()
+
+    def flush(self) -> None:
+        if self._reporter is not None:
+            self._reporter.flush()
+
+    def warn(self, message: str) -> None:
+        """Gives each warning once."""
+        if message not in self._warned:
+            self._warned.add(message)
+            self.emit("warning", message=message)
+            self.alert(message)
+
+    def alert(self, message: str) -> None:
+        """Warns of an incident that has an event of its own."""
+        warnings.warn(values.printable(message), stacklevel=2)

@@ -1,0 +1,72 @@
+"""A session for a run that has a directory to itself."""
+
+import os
+import tempfile
+import weakref
+from typing import Any
+
+from stationkeep.actions.registry import Registry
+from stationkeep.checkpoints.checkpointer import DirectoryCheckpointer
+from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.own_directory import OwnDirectoryPolicy
+from stationkeep.checkpoints.store import CheckpointStore
+from stationkeep.checkpoints.weights import times_loaded
+from stationkeep.distribute.team import Team
+from stationkeep.engine.guarded_engine import GuardedEngine
+from stationkeep.reporting import events, history, progress, summaries
+from stationkeep.reporting.reporter import Sink
+from stationkeep.reporting.run_log import RunLog
+from stationkeep.session.session import Session
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
+
+
+class ModelDir:
+    """It checks the path at once. The session has to wait for the engine, which builds the model."""
+
+    def __init__(
+        self,
+        path: paths.PathLike | None,
+        model: Any,
+        team: Team,
+        *,
+        checkpoint_interval: int | None,
+        max_to_keep: int | None,
+        init_checkpoint: paths.PathLike | None,
+        shows_progress: bool,
+        storage: Storage = DEFAULT_STORAGE,
+    ) -> None:
+        self._team, self._loads, self._shows_progress = team, times_loaded(model), shows_progress
+        self._interval, self._max_to_keep, self._init = checkpoint_interval, max_to_keep, init_checkpoint
+        self.path = None if path is None else team.from_chief(paths.normalize(path))
+        if self.path is None and team.size > 1:
+            raise ValueError("Several workers need a `model_dir` that all of them can read.")
+        if (home := self.path) is None:  # Rollbacks and the history still need somewhere to live.
+            home = tempfile.mkdtemp(prefix="stationkeep-")
+            weakref.finalize(self, storage.remove_tree, home)
+        if paths.is_local_file(home):
+            raise NotADirectoryError(f"`model_dir` must be a directory, and {home} is a file.")
+        self._directory = CheckpointDirectory(home, storage=storage, managed=False)
+        self._log_path = os.path.join(home, events.FILE_NAME)
+
+    def session(self, engine: GuardedEngine, actions: Registry, log: RunLog) -> Session:
+        store = CheckpointStore(
+            engine.checkpoint, self._directory, max_to_keep=self._max_to_keep, complete=True
+        )
+        checkpointer = DirectoryCheckpointer(store, engine.global_step, self._team, log, self.path)
+        checkpointer.saveables["actions"] = actions
+        self.policy = checkpointer.policy = OwnDirectoryPolicy(
+            checkpointer, engine.model, self._loads, self._interval, self._init, engine.start_averages
+        )
+        return Session(engine, checkpointer, self._directory.storage, actions, log, self._sinks)
+
+    def history(self) -> list[dict[str, Any]]:
+        return history.read_history(self._log_path, self._directory.storage)
+
+    def _sinks(self, storage: Storage) -> list[Sink]:
+        sinks: list[Sink] = [events.EventLog(self._log_path, storage)]
+        if self.path is not None:
+            sinks.append(summaries.Summaries(self.path, storage))
+        if self._shows_progress:
+            sinks.append(progress.Progress(is_kept=self.path is not None))
+        return sinks

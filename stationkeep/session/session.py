@@ -1,0 +1,316 @@
+"""The one outer loop, behind every way in. `Session._advance` has the order at a boundary."""
+
+import contextlib
+import dataclasses
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+
+from stationkeep.actions.base import Output, UnknownMetric
+from stationkeep.actions.registry import Registry
+from stationkeep.actions.run import SKIP_LIMIT, Rollback, Run
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.protocols import Checkpointer, SaveResult
+from stationkeep.distribute.team import team_of
+from stationkeep.engine.protocol import Engine, Hooks, TrainResult
+from stationkeep.reporting import values
+from stationkeep.reporting.reporter import Sink
+from stationkeep.reporting.run_log import RunLog
+from stationkeep.session.signals import Signals
+from stationkeep.session.state import BoundaryState, Plan, Requests, RunState
+from stationkeep.storage.storage import Storage
+
+
+class _RollBack(BaseException):
+    """Skips the rest of a boundary. It carries no request where an action has gone back by itself."""
+
+    def __init__(self, request: Rollback | None) -> None:
+        self.request = request
+
+
+class Session:
+    """Runs an engine's loops, and between them the actions and the checkpointer.
+
+    Args:
+        sinks: Opens the places that a training call's events go to.
+        refresh: Brings the parts in line with what the user may have edited, before each call and each loop.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        checkpointer: Checkpointer,
+        storage: Storage,
+        actions: Registry,
+        log: RunLog,
+        sinks: Callable[[Storage], list[Sink]],
+        refresh: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.engine, self.storage, self.actions, self.log = engine, storage, actions, log
+        self._sinks, self._refresh, self._signals = sinks, refresh, Signals()
+        self.state, self.team, self.run = RunState(), team_of(engine.strategy), Run(self)
+        log.current_step = lambda: self.state.step
+        self.use(checkpointer)
+
+    def use(self, checkpointer: Checkpointer) -> None:
+        self.checkpointer, checkpointer.run_state = checkpointer, self.state
+        self.state.boundary = BoundaryState()
+
+    def train(self, plan: Plan) -> str:
+        """Trains to the plan's target, and returns the outcome."""
+        state, log, outcome = self.state, self.log, None
+        self.engine.set_interrupted(False)
+        with self._signals.held(lambda: self.engine.set_interrupted(True)), self._opened(training=True):
+            state.eval_steps, state.furthest_step, state.replays = plan.eval_steps, 0, 0
+            traced = (self.actions.hooks(field.name) for field in dataclasses.fields(Hooks))
+            self.engine.prepare_training(Hooks(*traced), self.checkpointer.watched_weights)
+            sinks = self._sinks(self.storage) if self.team.is_chief else []
+            with log.opened(sinks, target=plan.target, pid=os.getpid(), host=socket.gethostname()):
+                try:
+                    self.team.meet()
+                    # No worker reports success if the chief's last save failed.
+                    with self.actions.begun(self.run, lambda: outcome or "failed"), self.team.together():
+                        state.adapt_to(plan)
+                        self.checkpointer.save_start()
+                        outcome = self._advance(plan)
+                        self.actions.save_to(Extras())  # State that cannot be saved fails now, not at a save.
+                        while outcome is None:
+                            outcome = self._advance(plan)
+                except BaseException as error:
+                    self.checkpointer.report_writes(wait=True)
+                    log.emit("end", outcome="failed", reason=f"{type(error).__name__}: {error}")
+                    raise
+                if self._signals.received:
+                    log.emit("signal", name=self._signals.received.name)
+                log.emit("end", outcome=outcome, reason=state.boundary.stop_reason)
+        return outcome
+
+    def _advance(self, plan: Plan) -> str | None:
+        """One inner loop and its boundary. Returns the outcome if the run ends there."""
+        state, has_data = self.state, True
+        before = state.step, dataclasses.replace(state.boundary)
+        self._refresh()
+        try:
+            if state.has_steps_left(plan) and not state.boundary.evaluation_owed:
+                result, rate = self._inner_loop(plan)
+                has_data = self._run_train_actions(plan, result, rate)  # Guards first.
+            if state.boundary.evaluation_owed and not self._agree().signalled:
+                self._evaluate_at_boundary(plan)  # With the eval actions.
+            if (reason := self._agree().stop) is not None:
+                state.boundary.stopped_short_of, state.boundary.stop_reason = plan.target, reason
+                self.checkpointer.note_change()
+            outcome = state.outcome(plan, has_data)
+            if outcome is None and (state.step, state.boundary) == before:
+                raise RuntimeError(f"The run makes no progress: a loop from step {state.step} took no step.")
+            self._save_if_due(plan, outcome)
+            return outcome
+        except _RollBack as rollback:  # From any action, once the workers have agreed.
+            self._roll_back(rollback.request)
+            state.adapt_to(plan)
+            return None
+        finally:
+            state.non_finite = None
+
+    def _inner_loop(self, plan: Plan) -> tuple[TrainResult, float]:
+        """Returns its result, and its steps per second."""
+        for before_loop in self.actions.hooks("before_loop"):
+            self.team.meet()
+            before_loop(self.run)
+        state, boundary, start, began = self.state, self.state.boundary, self.state.step, time.perf_counter()
+        # A loop that a signal cut short may have been at its very end.
+        after = start - (boundary.loop_start is not None)
+        end = min(plan.loop_end(after), plan.next_stop(after), self.actions.next_due(after) or plan.target)
+        self.team.meet()
+        result = self.engine.train(start, max(0, end - start), is_new_loop=boundary.loop_start is None)
+        state.step, state.output, state.skipped_in_a_row = result.step, result.output, result.skipped_in_a_row
+        state.non_finite = [] if result.known_finite else None
+        if result.step != start:
+            boundary.evaluated_at = None  # A step that was set back by hand comes round again.
+            boundary.loop_start = start if boundary.loop_start is None else boundary.loop_start
+        return result, (result.step - start) / (time.perf_counter() - began)
+
+    def _run_train_actions(self, plan: Plan, result: TrainResult, rate: float) -> bool:
+        """Notes whether an evaluation is due, and returns whether the run has data to go on with."""
+        state, boundary = self.state, self.state.boundary
+        if boundary.loop_start is not None:
+            self.checkpointer.note_change()
+            if self.engine.is_guarded and self.team.any(self._signals.received):
+                # The guards see this loop again when it is complete, so only a rollback of theirs counts now.
+                self.actions.save_to(before := Extras())
+                self._run_guards()
+                self.actions.restore_from(before)
+                state.requests = Requests(signalled=True)
+                return True
+            boundary.loop_start = None
+            try:
+                self._run_guards()
+                self._require_applied_steps()
+                self._run_actions("train", result.output, guards=False)
+            finally:  # A loop that ends in a rollback or an error is the one that people will look for.
+                if self.engine.is_guarded and result.output.get("skipped_steps"):
+                    self.log.emit("skip", count=result.output["skipped_steps"])
+                metrics = self.engine.report("train", result.output, rate)
+                self.log.emit("train", metrics=metrics, steps_per_second=rate)
+        is_due = not result.has_data or state.step >= plan.next_stop(state.step - 1)
+        is_new = boundary.evaluated_at != state.step > 0
+        boundary.evaluation_owed = is_due and is_new and plan.eval_steps is not None
+        return result.has_data
+
+    def _require_applied_steps(self) -> None:
+        if self.state.skipped_in_a_row >= SKIP_LIMIT:
+            raise RuntimeError(
+                f"{self.state.skipped_in_a_row} steps in a row were skipped, up to step {self.state.step}: their "
+                "loss or gradients were not finite. Check the data and the learning rate, or add "
+                "`actions.Recovery()` to roll back."
+            )
+
+    def _evaluate_at_boundary(self, plan: Plan) -> None:
+        assert plan.eval_steps is not None
+        self.actions.save_to(before := Extras())
+        try:
+            (plan.evaluate or self.evaluate)(plan.eval_steps)
+        except UnknownMetric:  # A misspelt one shows only now, which may be hours into the run.
+            self.actions.restore_from(before)
+            self._save()
+            raise
+        if plan.evaluate:  # An override need not call the session's.
+            self.state.boundary.evaluation_owed = False
+
+    def _save_if_due(self, plan: Plan, outcome: str | None) -> None:
+        state, checkpointer = self.state, self.checkpointer
+        is_due, state.requests = state.requests.save or checkpointer.is_due(state.step), Requests()
+        checkpointer.report_writes()
+        if outcome is not None:
+            if not (is_due or plan.save_at_end or outcome != "completed"):
+                return checkpointer.report_writes(wait=True)
+            is_due = not checkpointer.is_saved()
+        if is_due and (result := self._save()).non_finite:
+            state.non_finite = result.non_finite
+            self._run_guards(even_if_not_due=True)
+            raise RuntimeError(
+                f"Step {state.step} was not saved, because {result.refusal}. Earlier checkpoints are intact. "
+                "`actions.Recovery()` rolls back in such a case."
+            )
+        if outcome is not None:
+            checkpointer.require_saved()
+
+    def _save(self) -> SaveResult:
+        self.engine.check_before_save()
+        return self.checkpointer.save()
+
+    def _roll_back(self, request: Rollback | None) -> None:
+        state = self.state
+        state.count_rollback(request)
+        state.requests, state.non_finite = Requests(signalled=state.requests.signalled), None
+        if request:
+            skip_batches = lambda: self.engine.skip_batches(request)  # noqa: E731
+            self.checkpointer.roll_back(request.reason, request.min_steps_back, skip_batches)
+        else:
+            self.checkpointer.abandon_later("an action restored an earlier step")
+        self.read_step()
+        for after_rollback in self.actions.hooks("after_rollback"):
+            after_rollback(self.run)
+
+    def _run_guards(self, *, even_if_not_due: bool = False) -> None:
+        self._run_actions("train", self.state.output, guards=True, even_if_not_due=even_if_not_due)
+        self._agree()
+
+    def _run_actions(
+        self, phase: str, output: Output, *, guards: bool, even_if_not_due: bool = False
+    ) -> None:
+        state = self.state
+        for added in self.actions.group(phase, guards=guards):
+            self.team.meet()  # Even reading a variable may be a collective.
+            if even_if_not_due or added.cadence.is_due(state.step, output, self.team.from_chief):
+                state.phase = phase
+                added.action(output)
+                state.non_finite = state.non_finite or None  # It may have changed the weights.
+                if state.is_training and self.engine.is_before(state.step):
+                    raise _RollBack(None)
+        state.phase = phase
+
+    def _agree(self) -> Requests:
+        """Pools every worker's requests. A rollback ends the boundary here."""
+        state = self.state
+        if self._signals.received:
+            state.request(signalled=True)
+        state.requests = state.requests.agreed(self.team)
+        if state.requests.rollback:
+            raise _RollBack(state.requests.rollback)
+        return state.requests
+
+    def evaluate(self, steps: int) -> Output:
+        """Scores the model and runs the eval actions."""
+        state = self.state
+        with (
+            self.reading(),
+            self.engine.averaged_weights() if state.scores_averages else contextlib.nullcontext(),
+        ):
+            state.eval_steps, began = state.eval_steps if state.is_training else steps, time.perf_counter()
+            output = self.engine.evaluate(steps, interruptible=state.is_training)
+            if output is None:
+                return {}
+            rate = steps / (time.perf_counter() - began) if steps > 0 else None
+            self._run_actions("eval", output, guards=True)
+            if state.is_training and self.actions.group("eval", guards=True):
+                self._agree()
+            self._run_actions("eval", output, guards=False)
+            output = self.engine.report("eval", output, rate)
+            if state.is_training:
+                state.boundary.evaluation_owed, state.boundary.evaluated_at = False, state.step
+                state.boundary.metrics = values.plain(output)
+                self.log.emit("eval", metrics=output)
+                self.checkpointer.note_change()
+        return output
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Frames a call that only evaluates, unless it is part of another."""
+        state = self.state
+        if state.is_open:
+            self._refresh()
+            self.team.meet()
+            yield
+            return
+        outcome = lambda: "completed" if state.requests.stop is None else "stopped"  # noqa: E731
+        with self._opened(training=False), self.actions.begun(self.run, outcome):
+            self.team.meet()
+            yield
+            if state.requests.save or state.requests.rollback:
+                self.log.warn(
+                    "An action asked for a checkpoint or a rollback, which a call that only evaluates ignores."
+                )
+        self.log.discard_early_events()
+
+    @contextlib.contextmanager
+    def _opened(self, *, training: bool) -> Iterator[None]:
+        """Takes the lock if the call trains, builds the actions, and restores."""
+        state = self.state
+        if state.is_open:
+            raise RuntimeError("An action cannot start training from inside the run that called it.")
+        self._refresh()
+        state.is_open, state.is_training, state.requests = True, training, Requests()
+        try:
+            with self.team.together(), self.checkpointer.writing() if training else contextlib.nullcontext():
+                self._require_same_actions()  # It also tells the others if the chief was refused the lock.
+                self.read_step()
+                self.checkpointer.saveables |= self.engine.saveables(training=training)
+                with self.engine.strategy.scope():
+                    self.actions.build(self.run)
+                    state.scores_averages = self.checkpointer.prepare(training=training)
+                self.read_step()
+                yield
+        finally:
+            state.is_open = state.is_training = False
+
+    def read_step(self) -> None:
+        self.state.step = int(self.engine.global_step.numpy())
+
+    def _require_same_actions(self) -> None:
+        added = self.team.share([f"{r.name} on {'+'.join(r.phases)}" for r in self.actions.registrations])
+        if other := next((index for index, own in enumerate(added) if own != added[0]), None):
+            raise ValueError(
+                f"Every worker must add the same actions, but the chief has {added[0]} and worker {other} has "
+                f"{added[other]}. To act on the chief alone, test `run.is_chief` inside an `Action`."
+            )

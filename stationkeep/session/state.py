@@ -1,0 +1,143 @@
+"""What a call of a session is to do, and how far the run has got."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from stationkeep.actions.base import Output
+from stationkeep.actions.run import Rollback
+from stationkeep.actions.triggers import next_multiple
+from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.distribute.team import Team
+
+_REPLAY_LIMIT = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    target: int
+    # From a step to the next boundary, if nothing else falls due before it.
+    loop_end: Callable[[int], int]
+    # None never evaluates.
+    eval_steps: int | None = None
+    eval_interval: int | None = None
+    # Evaluations fall on multiples of the interval after this step.
+    origin: int = 0
+    save_at_end: bool = True
+    # Whether a run that is at its target already gets the evaluation that it lacks.
+    evaluates_if_finished: bool = True
+    # Takes the place of `Session.evaluate`, which it calls in turn.
+    evaluate: Callable[[int], Any] | None = None
+
+    def next_stop(self, step: int) -> int:
+        """The next evaluation, or the target."""
+        if self.eval_steps is None or self.eval_interval is None:
+            return self.target
+        return min(self.target, self.origin + next_multiple(step - self.origin, self.eval_interval))
+
+
+@dataclasses.dataclass(frozen=True)
+class Requests:
+    """What actions and signals have asked for since the last boundary."""
+
+    stop: str | None = None
+    save: bool = False
+    rollback: Rollback | None = None
+    signalled: bool = False
+
+    def merged_with(self, other: "Requests") -> "Requests":
+        both = self.rollback and other.rollback and self.rollback.merged_with(other.rollback)
+        return Requests(
+            other.stop if self.stop is None else self.stop,
+            self.save or other.save,
+            both or self.rollback or other.rollback,
+            self.signalled or other.signalled,
+        )
+
+    def agreed(self, team: Team) -> "Requests":
+        """What any worker has asked for."""
+        if team.size == 1:
+            return self
+        shared = [
+            Requests(**{**fields, "rollback": fields["rollback"] and Rollback(**fields["rollback"])})
+            for fields in team.share(dataclasses.asdict(self))
+        ]
+        return functools.reduce(Requests.merged_with, shared)
+
+
+@dataclasses.dataclass
+class BoundaryState:
+    """How far the boundary at this step has got. Checkpoints hold it, by the names of these fields."""
+
+    # The step at which the loop began that a signal cut short. Its actions have yet to run.
+    loop_start: int | None = None
+    evaluation_owed: bool = False
+    evaluated_at: int | None = None
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # An action stopped the run on its way to this step.
+    stopped_short_of: int | None = None
+    stop_reason: str | None = None
+
+
+@dataclasses.dataclass
+class RunState(Saveable):
+    step: int = 0
+    boundary: BoundaryState = dataclasses.field(default_factory=BoundaryState)
+    requests: Requests = dataclasses.field(default_factory=Requests)
+    # Of the call that is under way.
+    is_open: bool = False
+    is_training: bool = False
+    eval_steps: int | None = None
+    scores_averages: bool = True
+    furthest_step: int = 0
+    replays: int = 0
+    # Of the boundary that is under way.
+    phase: str = "train"
+    output: Output = dataclasses.field(default_factory=dict)
+    skipped_in_a_row: int = 0
+    # The variables that are not finite, where that is known without a look.
+    non_finite: list[str] | None = None
+
+    def save_to(self, extras: Extras) -> None:
+        extras.values["marks"] = dataclasses.asdict(self.boundary)
+
+    def restore_from(self, extras: Extras) -> None:
+        self.boundary = BoundaryState(**extras.values.get("marks", {}))
+
+    def request(self, **fields: Any) -> None:
+        self.requests = self.requests.merged_with(Requests(**fields))
+
+    def adapt_to(self, plan: Plan) -> None:
+        """Settles what an earlier call, with another plan, left open at the checkpoint that was restored."""
+        boundary = self.boundary
+        if boundary.stopped_short_of is not None and plan.target > boundary.stopped_short_of:
+            boundary.stopped_short_of = boundary.stop_reason = None
+        if plan.evaluates_if_finished and self.step == plan.target and not self.has_steps_left(plan):
+            boundary.evaluation_owed |= (
+                boundary.stopped_short_of is None and boundary.evaluated_at != self.step
+            )
+        boundary.evaluation_owed &= plan.eval_steps is not None
+
+    def has_steps_left(self, plan: Plan) -> bool:
+        is_stopped = self.boundary.stopped_short_of is not None
+        return self.boundary.loop_start is not None or (self.step < plan.target and not is_stopped)
+
+    def outcome(self, plan: Plan, has_data: bool) -> str | None:
+        """None if the run goes on."""
+        if self.requests.signalled and (self.boundary.evaluation_owed or self.has_steps_left(plan)):
+            return "preempted"
+        if self.boundary.stopped_short_of is not None:
+            return "stopped"
+        return "completed" if self.step >= plan.target else None if has_data else "data_exhausted"
+
+    def count_rollback(self, request: Rollback | None) -> None:
+        """A rollback that leaves batches out makes progress through the data. One that replays may never."""
+        is_replay = request is None or (request.replay and not request.skip_batches)
+        self.replays = self.replays + 1 if is_replay and self.step <= self.furthest_step else 0
+        self.furthest_step = max(self.furthest_step, self.step)
+        if self.replays >= _REPLAY_LIMIT:
+            raise RuntimeError(
+                f"The run makes no progress: it has gone back {_REPLAY_LIMIT} times without getting past step "
+                f"{self.furthest_step}{f' ({request.reason})' if request else ''}."
+            )
