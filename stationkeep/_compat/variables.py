@@ -33,6 +33,11 @@ def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     return tuple(variable.values) if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
 
 
+def differs_by_replica(variable: tf.Variable) -> bool:
+    """Keras 3 declares BatchNorm's statistics as mirrored, but each replica writes its own."""
+    return isinstance(variable, tf.distribute.DistributedValues) and not variable.trainable
+
+
 def is_undistributed(variable: tf.Variable) -> bool:
     return type(variable) is ResourceVariable
 

@@ -21,13 +21,17 @@ _Loaded = tuple[Entry, Match, Extras]
 class DirectoryCheckpointer(Checkpointer):
     """Only the chief chooses checkpoints and writes them."""
 
-    policy: Policy
-
     def __init__(
-        self, store: CheckpointStore, global_step: tf.Variable, team: Team, log: Events, model_dir: str | None
+        self,
+        store: CheckpointStore,
+        policy: Policy,
+        global_step: tf.Variable,
+        team: Team,
+        log: Events,
+        model_dir: str | None,
     ) -> None:
         self.store, self.model_dir, self.saveables, self.rollbacks = store, model_dir, {}, []
-        self._global_step, self._team, self._log = global_step, team, log
+        self._policy, self._global_step, self._team, self._log = policy, global_step, team, log
         # The step of the checkpoint that holds the present state, or will once it is written.
         self._saved_at: int | None = None
         self._failure: Exception | None = None
@@ -51,10 +55,10 @@ class DirectoryCheckpointer(Checkpointer):
         return sorted(steps | {step for step in [self.store.step_in_flight] if step is not None})
 
     def prepare(self, *, training: bool) -> bool:
-        return self.policy.prepare(training=training)
+        return self._policy.prepare(training=training)
 
     def is_due(self, step: int) -> bool:
-        return self._saved_at != step and self.policy.is_due(step)
+        return self._saved_at != step and self._policy.is_due(step)
 
     def note_change(self) -> None:
         self._saved_at = None
@@ -138,7 +142,7 @@ class DirectoryCheckpointer(Checkpointer):
             self._global_step.assign(loaded[0].step)
         self._set_carried(carried)
         adjust()
-        self.policy.restart_interval()
+        self._policy.restart_interval()
         self.needs_restore = True
         self.abandon_later(reason)
         self.needs_restore = False
@@ -152,7 +156,7 @@ class DirectoryCheckpointer(Checkpointer):
         self._log.emit("rollback", to_step=step, reason=reason)
 
     def save_start(self) -> None:
-        if not self.policy.saves_start:
+        if not self._policy.saves_start:
             return
         entries = self.directory.entries
         # A second try goes on from memory, which may have diverged. The start that the first one saved stays.
@@ -162,7 +166,7 @@ class DirectoryCheckpointer(Checkpointer):
 
     def save(self, name: str | None = None) -> SaveResult:
         step = self._step
-        name = name or self.policy.next_name(step)
+        name = name or self._policy.next_name(step)
         self.report_writes(wait=True)
         self._team.meet()
         snapshot, non_finite = self.store.snapshot()
@@ -176,7 +180,7 @@ class DirectoryCheckpointer(Checkpointer):
         if self._team.is_chief:
             self.store.write(name, step, snapshot, extras)
         self._saved_at, self._failure = None if name == START else step, None
-        self.policy.restart_interval()
+        self._policy.restart_interval()
         return SaveResult(name)
 
     def report_writes(self, *, wait: bool = False) -> None:

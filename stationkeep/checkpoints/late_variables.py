@@ -23,7 +23,7 @@ class LateVariables:
         global_step: tf.Variable,
         warn: Callable[[str], None],
     ) -> None:
-        self._store, self._strategy, self._global_step, self._warn = store, strategy, global_step, warn
+        self.store, self._strategy, self._global_step, self._warn = store, strategy, global_step, warn
         self._prefix = ""
         self._untried: set[str] = set()
         self._restored: list[tf.Variable] = []
@@ -36,9 +36,6 @@ class LateVariables:
                 if cancel_deferred_restore(item, base):
                     self._untried |= phases
 
-    def check(self) -> None:
-        self._store.check_late_variables()
-
     def load(self, phase: str, loop: Callable[[int], object]) -> None:
         """Builds and restores whatever `loop` needs. What the first restore reached keeps its present value."""
         if phase not in self._untried:
@@ -46,8 +43,8 @@ class LateVariables:
         before = [(variable, read(variable)) for variable in (*self._restored, self._global_step)]
         loop(1)
         with self._strategy.scope():
-            self._store.restore(self._store.verify(self._prefix), self._warn)
+            self.store.restore(self.store.verify(self._prefix), self._warn)
             for variable, value in before:
                 variable.assign(value)
-        self.note_restore(self._prefix, self._store.graph())
+        self.note_restore(self._prefix, self.store.graph())
         self._untried &= {"train"} - {phase}

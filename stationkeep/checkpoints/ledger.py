@@ -72,7 +72,10 @@ class Ledger:
             fields = json.loads(content)
             version = int(fields.pop("format"))
             if version <= FORMAT:
-                return cls(entries=list(map(_parsed_entry, fields.pop("entries"))), **fields)
+                entries = [
+                    Entry(hidden=each.pop(_HIDDEN_ON_DISK, False), **each) for each in fields.pop("entries")
+                ]
+                return cls(entries=entries, **fields)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UnreadableLedger(f"{ledger_path(directory)} is damaged ({error})") from error
         raise newer_format(directory, version)
@@ -83,10 +86,6 @@ class Ledger:
         content = json.dumps({"format": FORMAT, **fields}, indent=1).encode()
         storage.write(ledger_path(directory), content)
         return content
-
-
-def _parsed_entry(fields: dict[str, Any]) -> Entry:
-    return Entry(hidden=fields.pop(_HIDDEN_ON_DISK, False), **fields)
 
 
 def _as_on_disk(fields: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -49,8 +49,7 @@ class ManagerPolicy(Policy):
             keep_every_n_hours=fields.keep_every_n_hours,
         )
         store.trains = trains
-        self.checkpointer = DirectoryCheckpointer(store, global_step, self._team, log, path)
-        self.checkpointer.policy = self
+        self.checkpointer = DirectoryCheckpointer(store, self, global_step, self._team, log, path)
         self.late_variables = LateVariables(store, strategy, global_step, log.warn)
         override_methods(manager, _Managed)
         self.claim()

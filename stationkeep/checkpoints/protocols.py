@@ -105,6 +105,7 @@ class Policy(Protocol):
     def next_name(self, step: int) -> str: ...
     def restart_interval(self) -> None:
         """Follows a save or a rollback."""
+        return None
 
 
 class Events(Protocol):

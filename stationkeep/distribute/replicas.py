@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.variables import copies
+from stationkeep._compat.variables import copies, differs_by_replica
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +34,6 @@ class Replicas:
 
     def input_context(self) -> tf.distribute.InputContext:
         return tf.distribute.InputContext(self.workers, self.ids[0] // len(self.ids), self.count)
-
-    def differs_by_replica(self, variable: tf.Variable) -> bool:
-        # Keras 3 declares its statistics mirrored, and yet each replica assigns its own.
-        is_statistic = variable.aggregation == tf.VariableAggregation.NONE and variable.dtype.is_floating
-        return (
-            self.count > 1
-            and isinstance(variable, tf.distribute.DistributedValues)
-            and (_is_combined_on_read(variable) or (is_statistic and not variable.trainable))
-        )
 
     def saved_value(self, variable: tf.Variable) -> tf.Tensor:
         """What the chief reads from a floating-point variable, and so writes to a checkpoint."""
@@ -73,7 +64,7 @@ class Replicas:
         if self.count == 1:
             return self.strategy.run(step, (shards.batches[0], None))
         shares = [tf.cast(rows / tf.maximum(shards.total_rows, 1), tf.float32) for rows in shards.rows]
-        own = [copies(variable) for variable in state if self.differs_by_replica(variable)]
+        own = [copies(variable) for variable in state if _is_replicas_own(variable)]
         before = [[copy.read_value() for copy in parts] for parts in own]
         result = self.strategy.run(step, (self._spread(shards.batches), self._spread(shares)))
         for index, rows in enumerate(shards.rows):
@@ -121,6 +112,12 @@ def rows_in(batch: Any) -> tf.Tensor:
 def _assign(pairs: list[tuple[tf.Variable, tf.Tensor]]) -> None:
     for variable, value in pairs:
         variable.assign(value)
+
+
+def _is_replicas_own(variable: tf.Variable) -> bool:
+    """Such as a statistic or a metric. An idle replica's seeds go on, so that they stay equal to the others'."""
+    is_statistic = variable.aggregation == tf.VariableAggregation.NONE and variable.dtype.is_floating
+    return differs_by_replica(variable) and (is_statistic or _is_combined_on_read(variable))
 
 
 def _is_combined_on_read(variable: tf.Variable) -> bool:

@@ -89,7 +89,7 @@ class Accumulation:
         )
         attempt = Attempt(before, rows, guarded.totals(reported))
         for call, values in zip(guarded.calls, updates, strict=True):
-            guarded.update(attempt, call, values, settle=call is guarded.calls[-1])
+            guarded.update(attempt, call, values, ends_step=call is guarded.calls[-1])
         guarded.finish(attempt)
 
 

@@ -125,7 +125,7 @@ class GuardedEngine(Engine):
                 "An action has frozen or unfrozen layers, which has no effect on a step that is traced already."
             )
 
-    def start_averages(self, even_the_users: bool) -> None:
+    def start_averages(self, *, even_the_users: bool) -> None:
         """Sets them to the weights, if no step has been taken."""
         if int(self.global_step.numpy()) == 0:
             for adapter in self._setup.adapters.values() if even_the_users else self._own_averages:
@@ -153,12 +153,16 @@ class GuardedEngine(Engine):
         return list(map(id, self._rate_sources())) != list(map(id, self._traced_rates))
 
     def _trace(self) -> None:
-        self._train_loop, self._traced_rates, setup = None, self._rate_sources(), self._setup
+        self._train_loop, self._traced_rates = None, self._rate_sources()
         with self.strategy.scope():
             self._train_loop = TrainLoop(
-                self._next_step(), self._reset_metrics, self._train_results, self._guarded.sums,
-                setup.global_step, setup.interrupted, setup.driver, self._watched,
-            )  # fmt: skip
+                self._setup,
+                self._next_step(),
+                self._reset_metrics,
+                self._train_results,
+                self._guarded.sums,
+                self._watched,
+            )
 
     def _next_step(self) -> NextStep:
         setup, feed, iterator = self._setup, self._setup.required_train_feed(), self._position.iterator
@@ -191,15 +195,14 @@ class GuardedEngine(Engine):
             step, is_new_loop = result.step, False
 
     def evaluate(self, steps: int, *, interruptible: bool) -> Output | None:
-        setup, feed = self._setup, self._setup.required_eval_feed(steps)
+        feed = self._setup.required_eval_feed(steps)
         if not interruptible:  # A training call has looked already.
             self._forget_stale_traces()
         dataset = feed.first_pass(self._warn, is_whole=steps == -1)
         with self.strategy.scope(), self._eval_seeds.put_back(is_new=self._eval_loop is None) as read:
             self._eval_loop = self._eval_loop or EvalLoop(
-                self._step.evaluate, self._reset_metrics, lambda: self._step.results("eval"), feed, setup.scope,
-                Undo(self._variables.eval), setup.interrupted, setup.driver,
-            )  # fmt: skip
+                self._setup, self._step, self._reset_metrics, Undo(self._variables.eval)
+            )
             read()
             return self._eval_loop(dataset, steps, interruptible=interruptible)
 

@@ -110,7 +110,7 @@ class Attempt:
     # For each call, its loss and whether that and its gradients were finite.
     results: list[tuple[Call, tf.Tensor, tf.Tensor]] = dataclasses.field(default_factory=list)
     applied: tf.Tensor | None = None
-    is_settled: bool = False
+    has_ended: bool = False
 
 
 class GuardedStep:
@@ -148,7 +148,7 @@ class GuardedStep:
 
         def receive(call: Call, gradients: list[Gradient], loss: tf.Tensor) -> None:
             tf.distribute.get_replica_context().merge_call(
-                lambda _, values: self.update(attempt, call, values, settle=self._ends_with_update),
+                lambda _, values: self.update(attempt, call, values, ends_step=self._ends_with_update),
                 (_weighted([loss, *gradients], self.scope.share),),
             )
 
@@ -174,12 +174,12 @@ class GuardedStep:
     def totals(self, values: list[Any]) -> list[tf.Tensor]:
         return [self.replicas.one_copy(value) for value in self.replicas.summed(values)] if values else []
 
-    def update(self, attempt: Attempt, call: Call, values: list[Any], *, settle: bool) -> None:
+    def update(self, attempt: Attempt, call: Call, values: list[Any], *, ends_step: bool) -> None:
         """Applies one call's update, if it and all before it are sound.
 
         Args:
             values: Its loss, then its gradients.
-            settle: Ends the step in the same branch, so that no weight's mask and average wait for another's update.
+            ends_step: Does so in the same branch, so that no weight's mask and average wait for another's update.
         """
         summed = self.replicas.summed(values)
         loss, *gradients = local = [self.replicas.one_copy(value) for value in summed]
@@ -187,12 +187,12 @@ class GuardedStep:
         def apply(gradients: list[Any]) -> tf.Tensor:
             on_replica = lambda own: call.adapter.apply(zip(own, call.variables, strict=True))  # noqa: E731
             self.replicas.strategy.run(on_replica, (gradients,))
-            if settle:
+            if ends_step:
                 self._commit(attempt)
             return tf.constant(True)
 
         def refuse() -> tf.Tensor:
-            if settle:
+            if ends_step:
                 self._skip(attempt)
             return tf.constant(False)
 
@@ -209,12 +209,12 @@ class GuardedStep:
         finite = all_finite(local)
         attempt.results.append((call, loss, finite))
         is_sound = finite if attempt.applied is None else finite & attempt.applied
-        attempt.applied, attempt.is_settled = tf.cond(is_sound, judge, refuse), settle
+        attempt.applied, attempt.has_ended = tf.cond(is_sound, judge, refuse), ends_step
 
     def finish(self, attempt: Attempt) -> None:
         if [call.name for call, _, _ in attempt.results] != [call.name for call in self.calls]:
             raise RuntimeError("`train_step` must make the same `apply_gradients` calls at every step.")
-        if not attempt.is_settled:
+        if not attempt.has_ended:
             when(attempt.applied, lambda: self._commit(attempt), lambda: self._skip(attempt))
         for adapter in self._adapters:
             if adapter.has_loss_scale:

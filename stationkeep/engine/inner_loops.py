@@ -10,10 +10,9 @@ from stationkeep._compat.variables import copies
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import SKIP_LIMIT
 from stationkeep.distribute.replicas import Shards, when
-from stationkeep.engine.drivers import Driver
-from stationkeep.engine.guarded_step import ReplicaScope
-from stationkeep.engine.input.feed import Feed
 from stationkeep.engine.protocol import TrainResult
+from stationkeep.engine.setup import Setup
+from stationkeep.engine.step import Step
 from stationkeep.engine.sums import LoopSums, PackedResults
 from stationkeep.optimization.update import all_finite, scaled
 from stationkeep.optimization.variables import Undo
@@ -39,21 +38,16 @@ class TrainLoop:
 
     def __init__(
         self,
+        setup: Setup,
         step: NextStep,
         reset_metrics: Callable[[], None],
         results: Results,
         sums: LoopSums,
-        global_step: tf.Variable,
-        stop: tf.Variable,
-        driver: Driver,
         watched: Sequence[tf.Variable],
     ) -> None:
         self._step, self._reset_metrics, self._results = step, reset_metrics, results
-        self._watched = watched
-        self._sums, self._global_step, self._stop = sums, global_step, stop
-        self._packer = PackedResults()
-        self._stepping = driver.stepping
-        self._run = driver.loop(self._loop, tf.TensorSpec([2], tf.int64))
+        self._setup, self._sums, self._watched, self._packer = setup, sums, watched, PackedResults()
+        self._run = setup.driver.loop(self._loop, tf.TensorSpec([2], tf.int64))
 
     def __call__(self, steps: int, *, is_new: bool) -> TrainResult:
         results = self._packer.unpack(self._run(_loop_arguments(steps, is_new)))
@@ -81,7 +75,11 @@ class TrainLoop:
             return (done < steps) & has_data & ~stopped & ((in_a_row < SKIP_LIMIT) | (done < is_new))
 
         def step(done: tf.Tensor, *_: tf.Tensor) -> list[tf.Tensor]:
-            return [done + 1, *self._step(self._stop.read_value())[1:], self._sums.skipped_in_a_row()]
+            return [
+                done + 1,
+                *self._step(self._setup.interrupted.read_value())[1:],
+                self._sums.skipped_in_a_row(),
+            ]
 
         state = [
             tf.constant(0, tf.int64),
@@ -89,10 +87,10 @@ class TrainLoop:
             tf.constant(False),
             self._sums.skipped_in_a_row(),
         ]
-        with self._stepping():
+        with self._setup.driver.stepping():
             _, has_data, stopped, _ = tf.while_loop(may_go_on, step, state, parallel_iterations=1)
         own = {
-            _STEP: tf.convert_to_tensor(self._global_step),
+            _STEP: tf.convert_to_tensor(self._setup.global_step),
             _SUMS: tf.convert_to_tensor(self._sums.variable),
             _FINITE: all_finite([v.value() for v in self._watched]) if self._watched else tf.constant(False),
         }
@@ -102,23 +100,12 @@ class TrainLoop:
 class EvalLoop:
     """Scores batches, and leaves seeds, statistics and metrics as it found them."""
 
-    def __init__(
-        self,
-        step: Callable[[Any], tf.Tensor],
-        reset_metrics: Callable[[], None],
-        results: Results,
-        feed: Feed,
-        scope: ReplicaScope,
-        undo: Undo,
-        stop: tf.Variable,
-        driver: Driver,
-    ) -> None:
-        self._step, self._reset_metrics, self._results = step, reset_metrics, results
-        self._feed, self._scope, self._undo, self._stop = feed, scope, undo, stop
-        self._packer = PackedResults()
-        self._use = driver.on_batch(self._score, feed)
+    def __init__(self, setup: Setup, step: Step, reset_metrics: Callable[[], None], undo: Undo) -> None:
+        self._setup, self._step, self._reset_metrics, self._undo = setup, step, reset_metrics, undo
+        self._feed = feed = setup.required_eval_feed(1)
+        self._use, self._packer = setup.driver.on_batch(self._score, feed), PackedResults()
         signature = tf.data.IteratorSpec(feed.dataset.element_spec), tf.TensorSpec([2], tf.int64)
-        self._run = driver.loop(self._loop, *signature)
+        self._run = setup.driver.loop(self._loop, *signature)
 
     def __call__(self, dataset: tf.data.Dataset, steps: int, *, interruptible: bool) -> Output | None:
         """None if a signal cut it short."""
@@ -140,13 +127,13 @@ class EvalLoop:
             return ((done < steps) | (steps < 0)) & has_data & ~stopped
 
         def step(done: tf.Tensor, _: tf.Tensor, __: tf.Tensor, sums: tf.Tensor) -> list[tf.Tensor]:
-            stop = self._stop.read_value() & (interruptible > 0)
+            stop = self._setup.interrupted.read_value() & (interruptible > 0)
             added, has_data, stopped = self._feed.with_next_batch(iterator, stop, self._use, nothing)
             return [done + 1, has_data, stopped, sums + added]
 
         state = [tf.constant(0, tf.int64), tf.constant(True), tf.constant(False), nothing]
         *_, stopped, sums = tf.while_loop(may_go_on, step, state, parallel_iterations=1)
-        packed = self._packer.pack({_STOPPED: stopped, _SUMS: sums, **self._results()})
+        packed = self._packer.pack({_STOPPED: stopped, _SUMS: sums, **self._step.results("eval")})
         self._undo.restore(before)
         return packed
 
@@ -164,8 +151,8 @@ class EvalLoop:
         replicas = self._feed.replicas
 
         def on_replica(batch: Any, share: Any) -> tf.Tensor:
-            with self._scope.entered(share):
-                loss = self._step(batch)
+            with self._setup.scope.entered(share):
+                loss = self._step.evaluate(batch)
             return loss if share is None else scaled(loss, share)
 
         loss = replicas.one_copy(replicas.summed([replicas.run(on_replica, shards, self._undo.variables)])[0])

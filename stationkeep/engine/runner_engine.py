@@ -66,7 +66,7 @@ class RunnerEngine(Engine):
 
     def _checked(self, output: Output | None) -> Output:
         if self.late_variables:
-            self.late_variables.check()
+            self.late_variables.store.check_late_variables()
         return {} if output is None else output
 
     def report(self, phase: str, output: Output, rate: float | None) -> Output:

@@ -8,7 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.tracing import is_plain_graph
-from stationkeep._compat.variables import copies, host_variable, is_undistributed, plain, strategy_of
+from stationkeep._compat.variables import (
+    copies,
+    differs_by_replica,
+    host_variable,
+    is_undistributed,
+    plain,
+    strategy_of,
+)
 from stationkeep.optimization.decay import DecayProfile, blend_rate
 from stationkeep.optimization.variables import compiled, distinct, scope_of
 
@@ -27,11 +34,6 @@ def can_average(variable: tf.Variable) -> bool:
         tf.VariableAggregation.SUM,
     )
     return (variable.dtype.is_floating or variable.dtype.is_complex) and not (is_mask or is_total)
-
-
-def _differs_by_replica(variable: tf.Variable) -> bool:
-    """Keras 3 declares BatchNorm's statistics as mirrored, but each replica writes its own."""
-    return isinstance(variable, tf.distribute.DistributedValues) and not variable.trainable
 
 
 def _is_on_mesh(variable: tf.Variable) -> bool:
@@ -92,7 +94,7 @@ class Averages:
 
     def _lives_on_host(self, weight: tf.Variable) -> bool:
         # A swap needs a place for each replica's statistics, and they are small.
-        return self._on_host and not _differs_by_replica(weight)
+        return self._on_host and not differs_by_replica(weight)
 
     def _create(self, weight: tf.Variable, name: str) -> tf.Variable:
         name = f"{weight.name.partition(':')[0]}/{name}"
@@ -140,7 +142,7 @@ class Averages:
                     move(average, value, rates[average.dtype])
             else:
                 # Read here, statistics have the one value that a checkpoint would hold.
-                source = weight.read_value() if _differs_by_replica(weight) else weight
+                source = weight.read_value() if differs_by_replica(weight) else weight
                 strategy_of(average).extended.update(
                     average, move, (source, rates[average.dtype]), group=False
                 )

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep._compat.variables import copies
 from stationkeep.optimization.ema_config import LIVE, UNNAMED
 from stationkeep.optimization.variables import Undo, compiled
 
@@ -17,21 +16,20 @@ class BuiltInAverage:
     average_names = (UNNAMED,)
 
     def __init__(self, pairs: list[tuple[tf.Variable, tf.Variable]]) -> None:
-        self._pairs = pairs
-        self._undo = Undo(weight for _, weight in pairs)
-        self._show = compiled(lambda: _copy(pairs))
+        self._averages, self._weights = (Undo(variables) for variables in zip(*pairs, strict=True))
+        self._show = compiled(lambda: self._weights.restore(self._averages.read()))
         self._show_live: list[Callable[[], None]] = []
         self._showing: str | None = None
         self._swapped = None
 
     def reset(self) -> None:
-        _copy([(weight, average) for average, weight in self._pairs])
+        self._averages.restore(self._weights.read())
 
     @contextlib.contextmanager
     def averaged_weights(self, name: str | None = None) -> Iterator[None]:
         outer = self._showing
         name = _checks.one_of("name", name or outer or UNNAMED, (UNNAMED, LIVE))
-        with self._undo.restoring() as put_back:
+        with self._weights.restoring() as put_back:
             self._show_live.append(put_back)
             self._showing = name
             try:
@@ -40,9 +38,3 @@ class BuiltInAverage:
             finally:
                 self._show_live.pop()
                 self._showing = outer
-
-
-def _copy(pairs: list[tuple[tf.Variable, tf.Variable]]) -> None:
-    for source, target in pairs:
-        for own, part in zip(copies(source), copies(target), strict=True):
-            part.assign(own.read_value(), read_value=False)

@@ -17,11 +17,6 @@ from stationkeep import _checks
 UNIFORM_SIGMA_REL = math.sqrt(1 / 12)
 
 
-def sigma_rel_of(gamma: float) -> float:
-    """The standard deviation of a power profile, as a share of the run."""
-    return math.sqrt((gamma + 1) / (gamma + 3)) / (gamma + 2)
-
-
 def gamma_of(sigma_rel: float) -> float:
     """The exponent of the power profile with this width."""
     inverse = _checks.number("sigma_rel", sigma_rel, 0, UNIFORM_SIGMA_REL, "(]") ** -2

@@ -59,7 +59,7 @@ def scaled(gradient: Gradient, factor: tf.Tensor) -> Gradient:
 
 
 def all_finite(values: Sequence[Gradient]) -> tf.Tensor:
-    """One pass with no temporaries: a NaN or an infinity anywhere spoils the sum."""
+    """One pass with no temporaries: a NaN or an infinity anywhere shows in the sum."""
     dense = [value.values if isinstance(value, tf.IndexedSlices) else value for value in values]
     wide = [tf.cast(value, tf.float32) if value.dtype == tf.float16 else value for value in dense]
     return tf.math.is_finite(tf.add_n([tf.cast(tf.reduce_sum(value), tf.float32) for value in wide]))

@@ -1,15 +1,12 @@
 """Reads every checkpoint of a run, the state beside it, and its exports. This imports TensorFlow."""
 
 import dataclasses
-import os
 import warnings
 
 from stationkeep.checkpoints import bundles
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.ledger import Entry
-from stationkeep.storage import paths
-from stationkeep.storage.storage import DEFAULT_STORAGE
 
 
 @dataclasses.dataclass
@@ -37,7 +34,7 @@ def _verify_one(directory: CheckpointDirectory, name: str, found: Verification) 
         elif directory.changed_on_disk():  # A live run moved or deleted it under this reader.
             directory.refresh()
             continue
-        elif not _is_on_its_way(directory, entry):
+        else:
             found.damage[directory.prefix(entry)] = fault
         return
 
@@ -50,9 +47,3 @@ def _fault_of(directory: CheckpointDirectory, entry: Entry) -> str | None:
     except bundles.Damaged as error:
         return str(error)
     return None
-
-
-def _is_on_its_way(directory: CheckpointDirectory, entry: Entry) -> bool:
-    """It was verified and committed, and this writer or the next has yet to move its files into place."""
-    staged = os.path.join(directory.path, paths.STAGING, f"{entry.name}.index")
-    return entry.name == directory.ledger.publishing and DEFAULT_STORAGE.exists(staged)

@@ -1,4 +1,4 @@
-"""A session for a run that has a directory to itself."""
+"""A run that has a directory to itself: its session, and when it saves and restores."""
 
 import os
 import tempfile
@@ -8,9 +8,9 @@ from typing import Any
 from stationkeep.actions.registry import Registry
 from stationkeep.checkpoints.checkpointer import DirectoryCheckpointer
 from stationkeep.checkpoints.directory import CheckpointDirectory
-from stationkeep.checkpoints.own_directory import OwnDirectoryPolicy
+from stationkeep.checkpoints.protocols import Policy
 from stationkeep.checkpoints.store import CheckpointStore
-from stationkeep.checkpoints.weights import times_loaded
+from stationkeep.checkpoints.weights import times_loaded, warm_start
 from stationkeep.distribute.team import Team
 from stationkeep.engine.guarded_engine import GuardedEngine
 from stationkeep.reporting import events, history, progress, summaries
@@ -21,8 +21,10 @@ from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 
-class ModelDir:
+class ModelDir(Policy):
     """It checks the path at once. The session has to wait for the engine, which builds the model."""
+
+    saves_start = True
 
     def __init__(
         self,
@@ -36,7 +38,8 @@ class ModelDir:
         shows_progress: bool,
         storage: Storage = DEFAULT_STORAGE,
     ) -> None:
-        self._team, self._loads, self._shows_progress = team, times_loaded(model), shows_progress
+        self._team, self._shows_progress = team, shows_progress
+        self._own_loads, self._has_trained = times_loaded(model), False
         self._interval, self._max_to_keep, self._init = checkpoint_interval, max_to_keep, init_checkpoint
         self.path = None if path is None else team.from_chief(paths.normalize(path))
         if self.path is None and team.size > 1:
@@ -53,12 +56,34 @@ class ModelDir:
         store = CheckpointStore(
             engine.checkpoint, self._directory, max_to_keep=self._max_to_keep, complete=True
         )
-        checkpointer = DirectoryCheckpointer(store, engine.global_step, self._team, log, self.path)
-        checkpointer.saveables["actions"] = actions
-        self.policy = checkpointer.policy = OwnDirectoryPolicy(
-            checkpointer, engine.model, self._loads, self._interval, self._init, engine.start_averages
-        )
+        checkpointer = DirectoryCheckpointer(store, self, engine.global_step, self._team, log, self.path)
+        checkpointer.saveables["actions"], self._engine, self._checkpointer = actions, engine, checkpointer
         return Session(engine, checkpointer, self._directory.storage, actions, log, self._sinks)
+
+    def prepare(self, *, training: bool) -> bool:
+        checkpointer = self._checkpointer
+        if not training and times_loaded(self._engine.model) != self._own_loads:
+            return False
+        # With no directory, or after a `fit` that only an evaluation follows, memory has the latest state.
+        is_current = self._has_trained and (self.path is None or not training)
+        checkpointer.store.trains = training
+        if not ((is_current and not checkpointer.needs_restore) or checkpointer.resume(with_input=training)):
+            self.start_afresh()
+        self._has_trained |= training
+        self._own_loads, self._init = times_loaded(self._engine.model), None
+        return True
+
+    def start_afresh(self) -> None:
+        if self._init is not None:
+            warm_start(self._engine.model, self._init)
+        self._engine.start_averages(even_the_users=self._init is not None)
+        self._init = None
+
+    def is_due(self, step: int) -> bool:
+        return self._interval is not None and step % self._interval == 0
+
+    def next_name(self, step: int) -> str:
+        return f"{self._directory.name}-{step}"
 
     def history(self) -> list[dict[str, Any]]:
         return history.read_history(self._log_path, self._directory.storage)

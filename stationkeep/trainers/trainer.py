@@ -204,7 +204,7 @@ class Trainer:
                 "`as_orbit()`, construct it without them, and give the other controller those that need no `run`."
             )
         self._session  # noqa: B018  It builds the engine.
-        self._model_dir.policy.start_afresh()
+        self._model_dir.start_afresh()
         return runner_for(self._engine)
 
     @_as_written

@@ -72,7 +72,7 @@ def test_sigma_rel_is_the_profiles_standard_deviation(sigma_rel):
     times = (np.arange(100_000) + 0.5) / 100_000
     gamma = posthoc.gamma_of(sigma_rel)
     assert np.cov(times, aweights=times**gamma, ddof=0) ** 0.5 == pytest.approx(sigma_rel, rel=1e-5)
-    assert posthoc.sigma_rel_of(gamma) == pytest.approx(sigma_rel)
+    assert ((gamma + 1) / (gamma + 3)) ** 0.5 / (gamma + 2) == pytest.approx(sigma_rel)
 
 
 SNAPSHOTS = [(t, posthoc.gamma_of(width)) for t in range(100, 2001, 100) for width in (0.05, 0.1)]

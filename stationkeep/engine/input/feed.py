@@ -74,7 +74,7 @@ class Feed:
 
         Returns:
             `use(shards)`, or `otherwise` if the data has run out; whether it has not; and whether any worker
-            passed a true `stop`. Workers settle the last two together, so that none waits for one that left.
+            passed a true `stop`. Workers agree on the last two together, so that none waits for one that left.
         """
         replicas = self.replicas
         if self._never_ends and not self.is_per_replica:
