@@ -43,7 +43,7 @@ def bind_to_mesh(graph: tf.Graph, anchor: MeshVariable) -> None:
             )
 
     # TensorFlow sends a function to the mesh only if one of its inputs is there.
-    graph.save_to(anchor.handle)
+    graph.capture(anchor.handle)
     while graph.outer_graph.building_function:
         graph = graph.outer_graph
     captures = graph.function_captures.by_val_external
@@ -57,7 +57,7 @@ def bind_to_mesh(graph: tf.Graph, anchor: MeshVariable) -> None:
 def _writes_from_outside(graph: tf.Graph, handle: tf.Tensor) -> bool:
     if tf.is_symbolic_tensor(handle) or mesh_values.is_on_mesh(handle):
         return False
-    inside = graph.save_to(handle)
+    inside = graph.capture(handle)
     return any(inside in get_read_write_resource_inputs(op)[1] for op in inside.consumers())
 
 
