@@ -65,8 +65,9 @@ class TrainerStep(Step):
         return calls
 
     def _find_metrics(self, dry_runs: DryRuns, step: Callable[[Any], Any], phase: str) -> None:
-        with self.metrics.noting_updates() as updated:
+        with self.metrics.noting_updates() as noted:
             dry_runs.run(step, phase)
+        updated = set(noted)
         if any(id(metric) not in updated for metric in self.metrics.comparing()):
             dry_runs.run(self._score_metrics, "metrics")  # It may make a copy of each for every output.
         self._left_out[phase] = [metric for metric in self.metrics.comparing() if id(metric) not in updated]

@@ -118,7 +118,7 @@ def test_a_direct_call_runs_the_function_and_still_names_the_line_that_failed():
 
     call = direct_call(tf.function(add).get_concrete_function(tf.TensorSpec([])))
     assert [float(call(tf.constant(2.0))) for _ in range(2)] == [2, 4]
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r'test_compat.py", line \d+, in add'):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r'test_private_names.py", line \d+, in add'):
         call(tf.constant(np.nan))
 
 
