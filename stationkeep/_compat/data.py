@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from stationkeep._compat.iterator_state import before_its_draw
+
 _IGNORE_EXTERNAL_STATE, _FAIL_ON_EXTERNAL_STATE = 1, 2
 _READER = re.compile(r"ReadFile|MatchingFiles|(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset")
 _SETTINGS = ("batch_size", "drop_remainder", "count", "start", "step", "num_shards", "index", "block_length")
@@ -30,6 +32,55 @@ def load_position(iterator: tf.data.Iterator, position: tf.Tensor) -> None:
 
 def restart(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
     tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=iterator._iterator_resource)
+
+
+def pass_counters(dataset: tf.data.Dataset) -> list[tf.data.Iterator]:
+    """For each shuffle, an iterator that is never read. Its position is how many passes the shuffle has begun.
+
+    That count decides the order of the next pass, and a pipeline's own position lacks it once a pass has ended.
+    """
+    random = {id(stage): stage for stage in stages_with_file_lists(dataset) if hasattr(stage, "_seed2")}
+    counters = [iter(untuned(stage)) for stage in random.values()]
+    for counter in counters:
+        load_position(counter, before_its_draw(save_position(counter, exact=False)))
+    return counters
+
+
+def length(dataset: Any) -> int | None:
+    """None if it is unknown or infinite, or `dataset` is a function."""
+    cardinality = int(dataset.cardinality()) if isinstance(dataset, tf.data.Dataset) else -1
+    return cardinality if cardinality >= 0 else None
+
+
+def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Ending an iterator can wait many seconds for its tuning thread."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
+def undistributed(data: Any) -> Any:
+    """The dataset, or the function, that a distributed dataset was made from; anything else unchanged."""
+    if not isinstance(data, tf.distribute.DistributedDataset):
+        return data
+    return data._dataset_fn if hasattr(data, "_dataset_fn") else data._original_dataset
+
+
+def batch_spec(batches: list[Any], *, any_shape: bool) -> Any:
+    """The spec of batches like these, of any number of rows."""
+
+    def common(*parts: Any) -> Any:
+        if parts[0] is None:
+            return tf.data.DatasetSpec.from_value(tf.data.Dataset.from_tensors(None)).element_spec
+        first, *others = map(tf.type_spec_from_value, parts)
+        spec = first.most_specific_common_supertype(others)
+        if spec is None:
+            raise ValueError(f"The first two batches do not have the same types: {first} and {others[0]}.")
+        if any_shape or not spec.shape.rank:
+            return spec._with_tensor_ranks_only()
+        return spec._unbatch()._batch(None)
+
+    return tf.nest.map_structure(common, *batches)
 
 
 def stages(dataset: tf.data.Dataset) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """The inside of a saved iterator: a list of variants, each of which holds one compressed list of tensors."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -18,27 +18,46 @@ def with_moved_paths(position: tf.Tensor, moves: dict[str, str]) -> tf.Tensor:
     }
     pattern = re.compile(b"|".join(b"^" + re.escape(old) for old in sorted(targets, key=len, reverse=True)))
     moved = np.frompyfunc(lambda text: pattern.sub(lambda found: targets[found[0]], text), 1, 1)
+
+    def edit(_: bytes, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        return [
+            tf.constant(moved(np.array(t.numpy(), object)), tf.string) if t.dtype == tf.string else t
+            for t in tensors
+        ]
+
+    return _edited(position, tf.string, edit)
+
+
+def before_its_draw(position: tf.Tensor) -> tf.Tensor:
+    """Of a new iterator over a random stage. Making it took two numbers from the stage's generator of seeds."""
+
+    def edit(names: bytes, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        keys = names.split(b"@@")[1:]
+        return [
+            tf.maximum(t - 2, 0) if key.endswith(b"epoch_num_random_samples") else t
+            for key, t in zip(keys, tensors, strict=True)
+        ]
+
+    return _edited(position, tf.int64, edit)
+
+
+def _edited(
+    position: tf.Tensor, dtype: tf.DType, edit: Callable[[bytes, list[tf.Tensor]], list[tf.Tensor]]
+) -> tf.Tensor:
+    """Gives `edit` the names and the tensors of each stage that has one of `dtype`."""
     state = TensorProto.FromString(position.numpy())
     parts = list(_variants(state))
     for part in parts:
         [packed] = part.tensors
-        dtypes = [
-            each.dtype
-            for each in CompressedElement.FromString(packed.variant_val[0].metadata).component_metadata
-        ]
-        if tf.string in dtypes:
+        components = CompressedElement.FromString(packed.variant_val[0].metadata).component_metadata
+        if dtype in (dtypes := [each.dtype for each in components]):
             tensors = tf.raw_ops.UncompressElement(
                 compressed=tf.io.parse_tensor(packed.SerializeToString(), tf.variant),
                 output_types=dtypes,
                 output_shapes=[None] * len(dtypes),
             )
-            tensors = [
-                tf.constant(moved(np.array(t.numpy(), object)), tf.string) if t.dtype == tf.string else t
-                for t in tensors
-            ]
-            packed.ParseFromString(
-                tf.io.serialize_tensor(tf.raw_ops.CompressElement(components=tensors)).numpy()
-            )
+            compressed = tf.raw_ops.CompressElement(components=edit(part.metadata, tensors))
+            packed.ParseFromString(tf.io.serialize_tensor(compressed).numpy())
     return tf.constant(
         TensorProto(dtype=state.dtype, tensor_shape=state.tensor_shape, variant_val=parts).SerializeToString()
     )

@@ -17,13 +17,18 @@ from stationkeep._compat.variables import is_variable, plain
 GradsAndVars = Sequence[tuple[Any, Any]]
 # An optimizer's lists, under their names in a checkpoint too. Only Keras 3 has the second.
 BUILT_IN_AVERAGES, BUILT_FOR = "_model_variables_moving_average", "_trainable_variables"
+# Names the methods that are replaced on an optimizer while a foreign step runs.
+DIVERTED = "_stationkeep_diverted"
 _BASE_CLASS = re.compile(r"(TF|_?Base)?Optimizer(V2)?")
 
 
 def _altered_view(optimizer: Any, **attributes: Any) -> Any:
     """Shares the optimizer's state. Patching the optimizer itself would race between replicas' threads."""
     view = object.__new__(type(optimizer))
-    vars(view).update(vars(optimizer), **attributes)
+    diverted = vars(optimizer).get(DIVERTED, ())
+    vars(view).update(
+        {name: value for name, value in vars(optimizer).items() if name not in diverted}, **attributes
+    )
     return view
 
 

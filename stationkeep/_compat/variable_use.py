@@ -38,8 +38,7 @@ def noting_use(
 
 def whole(variable: tf.Variable) -> tf.Variable:
     """The distributed variable that it is a copy of, or else itself."""
-    on_servers = getattr(variable, "_aggregating_container", lambda: None)
-    container = getattr(variable.handle, "_distributed_container", on_servers)()
+    container = getattr(variable.handle, "_distributed_container", lambda: None)()
     return variable if container is None else container
 
 

@@ -54,7 +54,7 @@ class CheckpointDirectory:
         # None unless the lock is held.
         self._check_lock: Callable[[], None] | None = None
         # A commit failed on the way, so the disk may hold the ledger before it or after it.
-        self._is_unsettled = False
+        self._is_commit_pending = False
         self.refresh()
 
     def refresh(self) -> None:
@@ -119,16 +119,16 @@ class CheckpointDirectory:
     @contextlib.contextmanager
     def lock(self, seconds: float = _LOCK_SECONDS) -> Iterator[None]:
         """Makes this the only writer, and finishes what the last one left. A dead writer holds nothing."""
-        known, self._is_unsettled = self.ledger, False
+        known, self._is_commit_pending = self.ledger, False
         with contextlib.suppress(UnreadableLedger):  # A newer format is refused before anything is touched.
             Ledger.read(self.path, self.storage)
         with lock.locked(self.path, self.storage, seconds) as self._check_lock:
             try:
                 self.refresh()
-                self.was_overtaken = _course(self.ledger) != _course(known)
+                self.was_overtaken = _history(self.ledger) != _history(known)
                 if not self.was_overtaken:
                     self.ledger.entries = known.entries  # They remember which ones failed to read.
-                self._settle()
+                self._apply_ledger()
                 yield
             finally:
                 self._check_lock = None
@@ -177,22 +177,22 @@ class CheckpointDirectory:
             left_alone=[*self.ledger.left_alone, *(entry.name for entry in gone if entry.foreign)],
             **changes,  # type: ignore[arg-type]
         )
-        self._is_unsettled = True
+        self._is_commit_pending = True
         self.finish_commit()
 
     def finish_commit(self) -> None:
         """Carries through a commit that the storage has interrupted, if there is one."""
-        if self._is_unsettled and self._check_lock:
+        if self._is_commit_pending and self._check_lock:
             self._require_lock()
             self._seen = self._seen[0], self.ledger.write(self.path, self.storage)
-            self._settle()
-            self._is_unsettled = False
+            self._apply_ledger()
+            self._is_commit_pending = False
 
     def _require_lock(self) -> None:
         assert self._check_lock is not None
         self._check_lock()
 
-    def _settle(self) -> None:
+    def _apply_ledger(self) -> None:
         """Makes the files agree with the ledger. It can be repeated from any point."""
         ledger, content = self.ledger, self._seen[1]
         hidden = {entry.name for entry in ledger.entries if entry.hidden}
@@ -253,5 +253,5 @@ def _has_index(listing: _Listing, name: str) -> bool:
     return f"{name}.index" in listing.get(name, ())
 
 
-def _course(ledger: Ledger) -> object:
+def _history(ledger: Ledger) -> object:
     return [(entry.name, entry.hidden) for entry in ledger.entries], ledger.rollbacks

@@ -36,8 +36,12 @@ class DryRuns:
         self.written: list[tf.Variable] = []
         self.random_ops: set[str] = set()
 
-    def run(self, step: Callable[[Any], Any], phase: str) -> None:
-        """`phase` is "train", "eval", or another name for a further part of the training step."""
+    def run(self, step: Callable[[Any], Any], phase: str, *, keeps_changes: bool = False) -> None:
+        """`phase` is "train", "eval", or another name for a further part of the training step.
+
+        Args:
+            keeps_changes: What an evaluation changes is state too.
+        """
         setup = self._setup
         feed = setup.eval_feed if phase == "eval" else setup.train_feed or setup.eval_feed
         assert feed is not None
@@ -52,7 +56,7 @@ class DryRuns:
         with setup.driver.dry_run():
             written, random_ops = (_executed if setup.run_eagerly else _traced)(on_replica, feed)
         self.random_ops |= random_ops
-        if phase != "eval":
+        if phase != "eval" or keeps_changes:
             self.written += written
 
 

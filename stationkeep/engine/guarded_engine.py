@@ -1,8 +1,9 @@
 """The engine that runs a step in compiled loops, skips it if it is not finite, and keeps its place in the data."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +17,7 @@ from stationkeep.engine.accumulation import Accumulation
 from stationkeep.engine.discovery import DryRuns
 from stationkeep.engine.guarded_step import GuardedStep, scalar_names
 from stationkeep.engine.inner_loops import EvalLoop, NextStep, TrainLoop
+from stationkeep.engine.input.passes import Passes
 from stationkeep.engine.input.position import Position
 from stationkeep.engine.learning_rates import LearningRates
 from stationkeep.engine.protocol import Engine, Hooks, TrainResult
@@ -48,19 +50,20 @@ class GuardedEngine(Engine):
         is_resumable: bool,
         saves_position: bool,
     ) -> None:
-        self.model, self.optimizer, self.global_step = setup.model, setup.optimizer, setup.global_step
+        self.model, self.global_step, self.evaluates = setup.model, setup.global_step, bool(setup.eval_feed)
         self.strategy, self._setup, self._step, self._warn = setup.replicas.strategy, setup, step, warn
         self._warn_of_resume = warn if is_resumable else lambda _: None
         self._saves_position = saves_position
         self._dry_runs = dry_runs = DryRuns(setup)
         calls = step.build(dry_runs, warn)
+        self.optimizer = setup.optimizer
         self._warn_of_float16()
         self._trainable = setup.trainable_ids()
         self._own_averages = build_optimizers(setup, step, calls)
         self.checkpoint = checkpoint_of(setup, step, calls)
         self._constants = LayerConstants(list(checkpoints.reachable(self.checkpoint).values()))
         step.reset_metrics()
-        metrics = Undo(step.metric_variables().values())
+        metrics = Undo(() if step.accumulates else step.metric_variables().values())
         self._reset_metrics = functools.partial(metrics.restore, metrics.read())
         sums = LoopSums(scalar_names(calls, dry_runs.reported))
         self._variables = StepVariables(setup, step, self.checkpoint, dry_runs.written, sums, warn)
@@ -105,7 +108,9 @@ class GuardedEngine(Engine):
     @functools.cached_property
     def _position(self) -> Position:
         feed, size = self._setup.required_train_feed(), self._variables.checkpoint_bytes
-        return Position(feed, size, self._warn_of_resume, is_saved=self._saves_position)
+        return (Passes if feed.source else Position)(
+            feed, size, self._warn_of_resume, is_saved=self._saves_position
+        )
 
     def saveables(self, *, training: bool) -> dict[str, Saveable]:
         self._rates.note_changes(warns=training)
@@ -189,22 +194,45 @@ class GuardedEngine(Engine):
             position.drawn += (result.step - step) * batches
             if not result.has_data and not position.drawn:
                 raise self._setup.required_train_feed().empty_error()
-            is_cut_short = result.interrupted or not result.has_data or result.skipped_in_a_row >= SKIP_LIMIT
-            if is_cut_short or not step < result.step < end:
-                return result
+            has_data = result.has_data or position.goes_on()
+            is_stuck = result.step == step and result.has_data
+            if (
+                is_stuck
+                or result.step >= end
+                or result.interrupted
+                or not has_data
+                or result.skipped_in_a_row >= SKIP_LIMIT
+            ):
+                break
             step, is_new_loop = result.step, False
+        output = result.output
+        if (
+            "training_loss" not in output and not self._step.accumulates
+        ):  # The metrics have seen nothing either.
+            output = {
+                k: v for k, v in output.items() if k.startswith("learning_rate") or k == "skipped_steps"
+            }
+        return dataclasses.replace(result, output=output, has_data=has_data)
 
     def evaluate(self, steps: int, *, interruptible: bool) -> Output | None:
         feed = self._setup.required_eval_feed(steps)
         if not interruptible:  # A training call has looked already.
             self._forget_stale_traces()
-        dataset = feed.first_pass(self._warn, is_whole=steps == -1)
-        with self.strategy.scope(), self._eval_seeds.put_back(is_new=self._eval_loop is None) as read:
-            self._eval_loop = self._eval_loop or EvalLoop(
-                self._setup, self._step, self._reset_metrics, Undo(self._variables.eval)
-            )
+        with feed.evaluation_pass(self._warn, is_whole=steps == -1) as iterator, self._scoring() as score:
+            scored = score(iterator, steps, interruptible=interruptible)
+        if not scored.batches:
+            raise feed.empty_error()
+        return None if scored.interrupted else scored.output
+
+    @contextlib.contextmanager
+    def _scoring(self) -> Iterator[EvalLoop]:
+        with self._eval_seeds.put_back(is_new=self._eval_loop is None) as read:
+            with self.strategy.scope():
+                self._eval_loop = self._eval_loop or EvalLoop(
+                    self._setup, self._step, self._reset_metrics, self._variables
+                )
             read()
-            return self._eval_loop(dataset, steps, interruptible=interruptible)
+            yield self._eval_loop
 
     def set_interrupted(self, value: bool) -> None:
         self._setup.interrupted.assign(value)

@@ -36,8 +36,8 @@ class ReplicaScope(threading.local):
     receive: Callable[[Call, list[Gradient], tf.Tensor], None] | None = None
     graph: tf.Graph | None = None
 
-    def __init__(self, *, dense_gradients: bool) -> None:
-        self._dense_gradients = dense_gradients
+    def __init__(self, *, dense_gradients: bool, sums_rows: bool) -> None:
+        self._dense_gradients, self._sums_rows = dense_gradients, sums_rows
 
     @contextlib.contextmanager
     def entered(self, share: Any, receive: Any = None) -> Iterator[None]:
@@ -48,12 +48,15 @@ class ReplicaScope(threading.local):
         finally:
             self.share, self.receive, self.graph = outer
 
+    def can_submit(self) -> bool:
+        return self.receive is not None and tf.compat.v1.get_default_graph() is self.graph
+
     def submit(self, adapters: dict[str, Adapter], optimizer: Any, pairs: Iterable[Any], loss: Any) -> None:
         if self.receive is None:
             raise RuntimeError(
                 "`apply_gradients` can only be called from `train_step`, while the trainer runs it."
             )
-        if tf.compat.v1.get_default_graph() is not self.graph:
+        if not self.can_submit():
             raise RuntimeError(
                 "`apply_gradients` was called inside a `tf.function`, or a condition or loop on a tensor. Call it "
                 "from `train_step` itself, the same number of times at every step, so that the step can be undone."
@@ -72,7 +75,7 @@ class ReplicaScope(threading.local):
         gradients, variables = map(list, zip(*pairs, strict=True))
         if self._dense_gradients:
             gradients = list(map(tf.convert_to_tensor, gradients))
-        elif adapters[name].keras.__name__ == "keras":
+        elif self._sums_rows and adapters[name].keras.__name__ == "keras":
             # It would square a repeated row's parts one by one, and so differ from the dense update.
             gradients = list(map(each_row_once, gradients))
         if adapters[name].expects_scaled_gradients:
@@ -214,7 +217,9 @@ class GuardedStep:
     def finish(self, attempt: Attempt) -> None:
         if [call.name for call, _, _ in attempt.results] != [call.name for call in self.calls]:
             raise RuntimeError("`train_step` must make the same `apply_gradients` calls at every step.")
-        if not attempt.has_ended:
+        if attempt.applied is None:
+            self._commit(attempt)
+        elif not attempt.has_ended:
             when(attempt.applied, lambda: self._commit(attempt), lambda: self._skip(attempt))
         for adapter in self._adapters:
             if adapter.has_loss_scale:
@@ -233,7 +238,7 @@ class GuardedStep:
         losses = {name: tf.add_n(group) / len(group) for name, group in by_name.items()}
         named = [loss for name, loss in losses.items() if name]
         self.sums.add_applied(
-            attempt.rows, tf.stack([tf.add_n([*losses.values()]), *named, *attempt.reported])
+            attempt.rows, tf.stack([tf.add_n([*losses.values()] or [0.0]), *named, *attempt.reported])
         )
 
     def _skip(self, attempt: Attempt) -> None:

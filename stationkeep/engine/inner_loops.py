@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -14,11 +14,12 @@ from stationkeep.engine.protocol import TrainResult
 from stationkeep.engine.setup import Setup
 from stationkeep.engine.step import Step
 from stationkeep.engine.sums import LoopSums, PackedResults
+from stationkeep.engine.variables import StepVariables
 from stationkeep.optimization.update import all_finite, scaled
 from stationkeep.optimization.variables import Undo
 
 Results = Callable[[], dict[str, tf.Tensor]]
-# From whether to stop, to the step's rows, whether the data lasted and whether the workers have agreed to stop.
+# Takes one step, given this worker's stop flag. Returns (rows, whether there was data, any worker's stop flag).
 NextStep = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor, tf.Tensor]]
 # Keys of the packed results that no metric's name can clash with.
 _STEP, _HAS_DATA, _STOPPED, _FINITE, _SUMS = range(5)
@@ -33,7 +34,7 @@ class TrainLoop:
     """Takes steps until the count, the data, a signal or a run of skipped steps ends it.
 
     Args:
-        watched: Weights to check at the end, which saves a guard a call of its own.
+        watched: Weights whose finiteness it reports at the end, so that `Recovery` need not read them again.
     """
 
     def __init__(
@@ -50,14 +51,12 @@ class TrainLoop:
         self._run = setup.driver.loop(self._loop, tf.TensorSpec([2], tf.int64))
 
     def __call__(self, steps: int, *, is_new: bool) -> TrainResult:
-        results = self._packer.unpack(self._run(_loop_arguments(steps, is_new)))
+        results = self._packer.unpack(self._run(_loop_arguments(steps, is_new)).numpy().tolist())
         step, flags = (
             int(results.pop(_STEP)),
             [bool(results.pop(key)) for key in (_HAS_DATA, _STOPPED, _FINITE)],
         )
         means, skipped, in_a_row = self._sums.unpack(results.pop(_SUMS))
-        if not means:  # The metrics have seen nothing either.
-            results = {name: value for name, value in results.items() if name.startswith("learning_rate")}
         return TrainResult({**means, **results, "skipped_steps": skipped}, step, in_a_row, *flags)
 
     def _start_loop(self) -> None:
@@ -97,25 +96,31 @@ class TrainLoop:
         return self._packer.pack({**own, _HAS_DATA: has_data, _STOPPED: stopped, **self._results()})
 
 
+class Scored(NamedTuple):
+    output: Output
+    batches: int
+    interrupted: bool
+
+
 class EvalLoop:
     """Scores batches, and leaves seeds, statistics and metrics as it found them."""
 
-    def __init__(self, setup: Setup, step: Step, reset_metrics: Callable[[], None], undo: Undo) -> None:
-        self._setup, self._step, self._reset_metrics, self._undo = setup, step, reset_metrics, undo
+    def __init__(
+        self, setup: Setup, step: Step, reset_metrics: Callable[[], None], variables: StepVariables
+    ) -> None:
+        self._setup, self._step, self._reset_metrics = setup, step, reset_metrics
+        self._undo, self._state = Undo(variables.eval), variables.train
         self._feed = feed = setup.required_eval_feed(1)
         self._use, self._packer = setup.driver.on_batch(self._score, feed), PackedResults()
         signature = tf.data.IteratorSpec(feed.dataset.element_spec), tf.TensorSpec([2], tf.int64)
         self._run = setup.driver.loop(self._loop, *signature)
 
-    def __call__(self, dataset: tf.data.Dataset, steps: int, *, interruptible: bool) -> Output | None:
-        """None if a signal cut it short."""
-        results = self._packer.unpack(self._run(iter(dataset), _loop_arguments(steps, interruptible)))
-        rows, total = results.pop(_SUMS)
-        if results.pop(_STOPPED):
-            return None
-        if not rows:
-            raise self._feed.empty_error()
-        return {"validation_loss": total / rows, **results}
+    def __call__(self, iterator: tf.data.Iterator, steps: int, *, interruptible: bool) -> Scored:
+        results = self._packer.unpack(
+            self._run(iterator, _loop_arguments(steps, interruptible)).numpy().tolist()
+        )
+        (rows, total), batches, stopped = (results.pop(key) for key in (_SUMS, _STEP, _STOPPED))
+        return Scored({"validation_loss": total / (rows or 1), **results}, int(batches), bool(stopped))
 
     def _loop(self, iterator: tf.data.Iterator, arguments: tf.Tensor) -> tf.Tensor:
         steps, interruptible = tf.unstack(arguments)
@@ -129,11 +134,13 @@ class EvalLoop:
         def step(done: tf.Tensor, _: tf.Tensor, __: tf.Tensor, sums: tf.Tensor) -> list[tf.Tensor]:
             stop = self._setup.interrupted.read_value() & (interruptible > 0)
             added, has_data, stopped = self._feed.with_next_batch(iterator, stop, self._use, nothing)
-            return [done + 1, has_data, stopped, sums + added]
+            return [done + tf.cast(has_data, tf.int64), has_data, stopped, sums + added]
 
         state = [tf.constant(0, tf.int64), tf.constant(True), tf.constant(False), nothing]
-        *_, stopped, sums = tf.while_loop(may_go_on, step, state, parallel_iterations=1)
-        packed = self._packer.pack({_STOPPED: stopped, _SUMS: sums, **self._step.results("eval")})
+        done, _, stopped, sums = tf.while_loop(may_go_on, step, state, parallel_iterations=1)
+        packed = self._packer.pack(
+            {_STEP: done, _STOPPED: stopped, _SUMS: sums, **self._step.results("eval")}
+        )
         self._undo.restore(before)
         return packed
 
@@ -155,5 +162,5 @@ class EvalLoop:
                 loss = self._step.evaluate(batch)
             return loss if share is None else scaled(loss, share)
 
-        loss = replicas.one_copy(replicas.summed([replicas.run(on_replica, shards, self._undo.variables)])[0])
+        loss = replicas.one_copy(replicas.summed([replicas.run(on_replica, shards, self._state)])[0])
         return tf.cast(tf.stack([1.0, loss]), tf.float64) * tf.cast(shards.total_rows, tf.float64)

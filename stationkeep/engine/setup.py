@@ -27,6 +27,7 @@ class Setup:
 
     Args:
         owns_update: The step is the user's, up to its update, so `jit_compile` has to compile all of it.
+        is_foreign: The step was written for another loop, whose results it has to give to the last bit.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Setup:
         global_step: tf.Variable,
         *,
         owns_update: bool,
+        is_foreign: bool = False,
         accumulation_steps: int = 1,
         jit_compile: bool = False,
         run_eagerly: bool = False,
@@ -51,7 +53,9 @@ class Setup:
         self.replicas = Replicas(strategy)
         # A mesh has no sparse updates. XLA, and a collective in a loop, need the same shapes at every step.
         needs_fixed_shapes = self.replicas.count > 1 or self.compiles_whole_step
-        self.scope = ReplicaScope(dense_gradients=isinstance(strategy, SPMDStrategy) or needs_fixed_shapes)
+        self.scope = ReplicaScope(
+            dense_gradients=isinstance(strategy, SPMDStrategy) or needs_fixed_shapes, sums_rows=not is_foreign
+        )
         self.interrupted = host_variable(False)
         self.train_feed: Feed | None = None
         self.eval_feed: Feed | None = None
@@ -115,10 +119,19 @@ class Setup:
                 f"{type(strategy).__name__}."
             )
 
-    def set_data(self, train_data: Data | None, eval_data: Data | None) -> None:
+    def use_only(self, adapters: dict[str, Adapter]) -> None:
+        """Drops the other optimizers. One by itself has no name."""
+        self.optimizer = {name: adapter.optimizer for name, adapter in adapters.items()}
+        if len(adapters) == 1:
+            [self.optimizer], adapters = self.optimizer.values(), dict.fromkeys([""], *adapters.values())
+        self.adapters = adapters
+
+    def set_data(
+        self, train: Data, held_out: Data, names: tuple[str, str] = ("train_data", "eval_data")
+    ) -> None:
         with team_of(self.replicas.strategy).together():  # One worker's data may be missing.
-            self.train_feed = None if train_data is None else Feed("train_data", train_data, self.replicas)
-            self.eval_feed = None if eval_data is None else Feed("eval_data", eval_data, self.replicas)
+            self.train_feed = None if train is None else Feed(names[0], train, self.replicas)
+            self.eval_feed = None if held_out is None else Feed(names[1], held_out, self.replicas)
         for feed in filter(None, (self.train_feed, self.eval_feed)):
             self.driver.check(feed)
 
@@ -132,8 +145,8 @@ class Setup:
             raise ValueError("There is nothing to evaluate on: the trainer has no `eval_data`.")
         if steps == -1 and data.is_endless(self.eval_feed.dataset):
             raise ValueError(
-                "`eval_data` repeats endlessly, so an evaluation with `eval_steps=-1` would never end. Remove its "
-                "`.repeat()`, or give a number of steps."
+                f"`{self.eval_feed.name}` repeats endlessly, so an evaluation of all of it would never end. Remove "
+                "its `.repeat()`, or give a number of steps."
             )
         return self.eval_feed
 

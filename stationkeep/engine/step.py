@@ -12,6 +12,8 @@ from stationkeep.engine.guarded_step import Call
 class Step(Protocol):
     # Whether nothing in `train` follows its one `apply_gradients` call.
     ends_with_update: bool
+    # Whether its metrics go on from loop to loop, and an evaluation's changes stay, as in `model.fit`.
+    accumulates: bool = False
 
     def build(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> list[Call]:
         """Creates every variable, by dry runs. Returns the `apply_gradients` calls that `train` makes."""

@@ -68,11 +68,12 @@ class PackedResults:
         if unknown := [name for name, result in results.items() if not result.shape.is_fully_defined()]:
             raise ValueError(f"The result of the metric {unknown[0]!r} must have a fixed shape.")
         self._shapes = {name: result.shape.as_list() for name, result in results.items()}
-        return tf.concat([tf.reshape(tf.cast(result, tf.float64), [-1]) for result in results.values()], 0)
+        flat = [tf.reshape(tf.cast(result, tf.float64), [-1]) for result in results.values()]
+        return tf.concat(flat, 0) if flat else tf.zeros([1], tf.float64)
 
-    def unpack(self, packed: tf.Tensor) -> dict[Any, Any]:
+    def unpack(self, values: list[float]) -> dict[Any, Any]:
         """Python numbers, or lists of them."""
-        values, start, results = packed.numpy().tolist(), 0, {}
+        start, results = 0, {}
         for name, shape in self._shapes.items():
             end = start + math.prod(shape)
             part = values[start:end]

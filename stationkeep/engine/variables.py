@@ -6,7 +6,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from stationkeep._compat import checkpoints, layers
-from stationkeep._compat.variables import plain
+from stationkeep._compat.variables import copies, plain
 from stationkeep.checkpoints.graph import variables_by_path
 from stationkeep.engine.guarded_step import Call
 from stationkeep.engine.setup import Setup
@@ -22,6 +22,8 @@ def build_optimizers(setup: Setup, step: Step, calls: list[Call]) -> list[Adapte
     started = []
     for name, adapter in setup.adapters.items():
         own = {id(v): v for call in calls if call.name == name for v in call.variables}
+        if not own:  # A foreign step may make all its updates by itself.
+            continue
         adapter.build(own.values())
         if adapter.ema is not None and not adapter.ema.has_shadow_copy:
             # With `trainable_weights_only=False`, an optimizer also averages its own layers' statistics.
@@ -68,6 +70,7 @@ class StepVariables:
     Attributes:
         train: What a skipped step puts back.
         eval: What an evaluation puts back.
+        all: These, and those in the checkpoint.
         extra: What is saved beside the checkpoint.
     """
 
@@ -87,17 +90,24 @@ class StepVariables:
         seeds = {f"seeds/{path}": seed for path, seed in seeds_in(checkpoint).items()}
         metrics = {f"metrics/{name}": variable for name, variable in step.metric_variables().items()}
         listed = [*statistics.values(), *seeds.values(), *metrics.values()]
-        written = [variable for variable in distinct(written) if variable is not setup.global_step]
         of_optimizers = [variable for adapter in setup.adapters.values() for variable in adapter.variables()]
         saved = distinct([*variables_by_path(checkpoint).values(), *of_optimizers])
         self.checkpoint_bytes = sum(
             (v.shape.num_elements() or 0) * v.dtype.size for v in saved if v.dtype.is_floating
         )
+        # On a parameter server, a dry run sees the variable inside the one that the model holds.
+        by_handle = {id(copies(v)[0].handle): v for v in (*saved, *listed)}
+        written = [by_handle.get(id(copies(v)[0].handle), v) for v in distinct(written)]
+        written = [variable for variable in written if variable is not setup.global_step]
         known = set(map(id, [*saved, *listed]))
         found = named_by_use(variable for variable in written if id(variable) not in known)
         self.train = distinct([*listed, *written])
         # A metric that the user keeps outside the trainer is there to be read after an evaluation.
         totals = {id(v) for v in found.values() if v.aggregation == tf.VariableAggregation.SUM}
         self.eval = [variable for variable in self.train if id(variable) not in totals]
+        if step.accumulates:  # Only the statistics that an evaluation has to even out between the replicas.
+            self.eval = [v for v in statistics.values() if setup.replicas.count > 1 and v.dtype.is_floating]
+            self.eval = [v for v in self.eval if v.aggregation != tf.VariableAggregation.SUM]
+        self.all = distinct([*saved, *self.train])
         extra = {"tally": sums.variable, **seeds, **found, **metrics}
         self.extra = ExtraVariables(extra, statistics, setup.replicas, warn)

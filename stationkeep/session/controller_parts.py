@@ -1,5 +1,6 @@
 """A session whose manager and actions are a controller's attributes, which programs edit between and during calls."""
 
+import dataclasses
 import logging
 import os
 from typing import Any
@@ -9,6 +10,7 @@ from stationkeep.actions.registry import Registration, Registry
 from stationkeep.checkpoints.manager import ManagerPolicy
 from stationkeep.checkpoints.protocols import NullCheckpointer
 from stationkeep.engine.learning_rates import LearningRates
+from stationkeep.engine.protocol import Hooks
 from stationkeep.engine.runner_engine import RunnerEngine
 from stationkeep.reporting import events, wording
 from stationkeep.reporting.reporter import Event, Sink
@@ -88,7 +90,7 @@ class ControllerParts:
             for key, action in listed.items()
         }
         actions.replace(list(registered.values()))
-        for action in actions.with_hook("before_update") + actions.with_hook("after_update"):
+        for action in (each for hook in dataclasses.fields(Hooks) for each in actions.with_hook(hook.name)):
             raise ValueError(
                 f"`{type(action).__name__}` works inside the training step, and a runner's step is its own. Use "
                 "it with `stationkeep.Trainer`."

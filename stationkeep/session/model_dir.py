@@ -3,6 +3,7 @@
 import os
 import tempfile
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from stationkeep.actions.registry import Registry
@@ -13,7 +14,7 @@ from stationkeep.checkpoints.store import CheckpointStore
 from stationkeep.checkpoints.weights import times_loaded, warm_start
 from stationkeep.distribute.team import Team
 from stationkeep.engine.guarded_engine import GuardedEngine
-from stationkeep.reporting import events, history, progress, summaries
+from stationkeep.reporting import events, history, summaries
 from stationkeep.reporting.reporter import Sink
 from stationkeep.reporting.run_log import RunLog
 from stationkeep.session.session import Session
@@ -34,11 +35,11 @@ class ModelDir(Policy):
         *,
         checkpoint_interval: int | None,
         max_to_keep: int | None,
-        init_checkpoint: paths.PathLike | None,
-        shows_progress: bool,
+        display: Callable[[], list[Sink]],
+        init_checkpoint: paths.PathLike | None = None,
         storage: Storage = DEFAULT_STORAGE,
     ) -> None:
-        self._team, self._shows_progress = team, shows_progress
+        self._team, self._display, self.storage = team, display, storage
         self._own_loads, self._has_trained = times_loaded(model), False
         self._interval, self._max_to_keep, self._init = checkpoint_interval, max_to_keep, init_checkpoint
         self.path = None if path is None else team.from_chief(paths.normalize(path))
@@ -58,7 +59,7 @@ class ModelDir(Policy):
         )
         checkpointer = DirectoryCheckpointer(store, self, engine.global_step, self._team, log, self.path)
         checkpointer.saveables["actions"], self._engine, self._checkpointer = actions, engine, checkpointer
-        return Session(engine, checkpointer, self._directory.storage, actions, log, self._sinks)
+        return Session(engine, checkpointer, self.storage, actions, log, self._sinks)
 
     def prepare(self, *, training: bool) -> bool:
         checkpointer = self._checkpointer
@@ -85,13 +86,15 @@ class ModelDir(Policy):
     def next_name(self, step: int) -> str:
         return f"{self._directory.name}-{step}"
 
+    def remove_if_temporary(self) -> None:
+        if self.path is None:
+            self.storage.remove_tree(self._directory.path)
+
     def history(self) -> list[dict[str, Any]]:
-        return history.read_history(self._log_path, self._directory.storage)
+        return history.read_history(self._log_path, self.storage)
 
     def _sinks(self, storage: Storage) -> list[Sink]:
         sinks: list[Sink] = [events.EventLog(self._log_path, storage)]
         if self.path is not None:
             sinks.append(summaries.Summaries(self.path, storage))
-        if self._shows_progress:
-            sinks.append(progress.Progress(is_kept=self.path is not None))
-        return sinks
+        return sinks + self._display()

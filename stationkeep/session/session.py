@@ -66,7 +66,7 @@ class Session:
             traced = (self.actions.hooks(field.name) for field in dataclasses.fields(Hooks))
             self.engine.prepare_training(Hooks(*traced), self.checkpointer.watched_weights)
             sinks = self._sinks(self.storage) if self.team.is_chief else []
-            with log.opened(sinks, target=plan.target, pid=os.getpid(), host=socket.gethostname()):
+            with log.opened(sinks, target=plan.last_step, pid=os.getpid(), host=socket.gethostname()):
                 try:
                     self.team.meet()
                     # No worker reports success if the chief's last save failed.
@@ -89,7 +89,7 @@ class Session:
     def _advance(self, plan: Plan) -> str | None:
         """One inner loop and its boundary. Returns the outcome if the run ends there."""
         state, has_data = self.state, True
-        before = state.step, dataclasses.replace(state.boundary)
+        before = state.step, plan.progress(state.step), dataclasses.replace(state.boundary)
         self._refresh()
         try:
             if state.has_steps_left(plan) and not state.boundary.evaluation_owed:
@@ -101,7 +101,7 @@ class Session:
                 state.boundary.stopped_short_of, state.boundary.stop_reason = plan.target, reason
                 self.checkpointer.note_change()
             outcome = state.outcome(plan, has_data)
-            if outcome is None and (state.step, state.boundary) == before:
+            if outcome is None and (state.step, plan.progress(state.step), state.boundary) == before:
                 raise RuntimeError(f"The run makes no progress: a loop from step {state.step} took no step.")
             self._save_if_due(plan, outcome)
             return outcome
@@ -120,7 +120,7 @@ class Session:
         state, boundary, start, began = self.state, self.state.boundary, self.state.step, time.perf_counter()
         # A loop that a signal cut short may have been at its very end.
         after = start - (boundary.loop_start is not None)
-        end = min(plan.loop_end(after), plan.next_stop(after), self.actions.next_due(after) or plan.target)
+        end = min(filter(None, (plan.loop_end(after), self.actions.next_due(after))))
         self.team.meet()
         result = self.engine.train(start, max(0, end - start), is_new_loop=boundary.loop_start is None)
         state.step, state.output, state.skipped_in_a_row = result.step, result.output, result.skipped_in_a_row
@@ -152,9 +152,7 @@ class Session:
                     self.log.emit("skip", count=result.output["skipped_steps"])
                 metrics = self.engine.report("train", result.output, rate)
                 self.log.emit("train", metrics=metrics, steps_per_second=rate)
-        is_due = not result.has_data or state.step >= plan.next_stop(state.step - 1)
-        is_new = boundary.evaluated_at != state.step > 0
-        boundary.evaluation_owed = is_due and is_new and plan.eval_steps is not None
+        boundary.evaluation_owed = plan.owes_evaluation(state, result.has_data)
         return result.has_data
 
     def _require_applied_steps(self) -> None:
@@ -166,16 +164,14 @@ class Session:
             )
 
     def _evaluate_at_boundary(self, plan: Plan) -> None:
-        assert plan.eval_steps is not None
         self.actions.save_to(before := Extras())
         try:
-            (plan.evaluate or self.evaluate)(plan.eval_steps)
+            plan.evaluate(self.state, self.evaluate)
         except UnknownMetric:  # A misspelt one shows only now, which may be hours into the run.
             self.actions.restore_from(before)
             self._save()
             raise
-        if plan.evaluate:  # An override need not call the session's.
-            self.state.boundary.evaluation_owed = False
+        self.checkpointer.note_change()
 
     def _save_if_due(self, plan: Plan, outcome: str | None) -> None:
         state, checkpointer = self.state, self.checkpointer
@@ -266,7 +262,7 @@ class Session:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Frames a call that only evaluates, unless it is part of another."""
+        """The context of a call that only evaluates, unless it is part of another."""
         state = self.state
         if state.is_open:
             self._refresh()

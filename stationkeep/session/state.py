@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import Rollback
@@ -14,12 +14,32 @@ from stationkeep.distribute.team import Team
 _REPLAY_LIMIT = 100
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
+class Plan(Protocol):
+    """What a training call is to do."""
+
+    # In the unit of `progress`.
     target: int
-    # From a step to the next boundary, if nothing else falls due before it.
-    loop_end: Callable[[int], int]
+    # The step at the target, if that is known.
+    last_step: int | None
     # None never evaluates.
+    eval_steps: int | None
+    save_at_end: bool = True
+
+    def progress(self, step: int) -> int: ...
+    def loop_end(self, step: int) -> int:
+        """The next boundary, unless an action falls due before it."""
+
+    def owes_evaluation(self, state: "RunState", has_data: bool | None) -> bool:
+        """`has_data` is from the loop that has just ended; None after a restore."""
+
+    def evaluate(self, state: "RunState", evaluate: Callable[[int], Output]) -> None:
+        """Makes the evaluation that is owed, with the session's `evaluate`."""
+
+
+@dataclasses.dataclass
+class StepPlan(Plan):
+    target: int
+    next_boundary: Callable[[int], int]
     eval_steps: int | None = None
     eval_interval: int | None = None
     # Evaluations fall on multiples of the interval after this step.
@@ -27,14 +47,36 @@ class Plan:
     save_at_end: bool = True
     # Whether a run that is at its target already gets the evaluation that it lacks.
     evaluates_if_finished: bool = True
-    # Takes the place of `Session.evaluate`, which it calls in turn.
-    evaluate: Callable[[int], Any] | None = None
+    # Takes the place of the session's `evaluate`, which it need not call.
+    own_evaluate: Callable[[int], Any] | None = None
 
-    def next_stop(self, step: int) -> int:
-        """The next evaluation, or the target."""
+    def __post_init__(self) -> None:
+        self.last_step = self.target
+
+    def progress(self, step: int) -> int:
+        return step
+
+    def _next_evaluation(self, step: int) -> int:
         if self.eval_steps is None or self.eval_interval is None:
             return self.target
         return min(self.target, self.origin + next_multiple(step - self.origin, self.eval_interval))
+
+    def loop_end(self, step: int) -> int:
+        return min(self.next_boundary(step), self._next_evaluation(step))
+
+    def owes_evaluation(self, state: "RunState", has_data: bool | None) -> bool:
+        boundary, step = state.boundary, state.step
+        if has_data is None:
+            is_finished = step == self.target and boundary.loop_start is boundary.stopped_short_of is None
+            is_due = boundary.evaluation_owed or (is_finished and self.evaluates_if_finished)
+        else:
+            is_due = not has_data or step >= self._next_evaluation(step - 1)
+        return is_due and self.eval_steps is not None and boundary.evaluated_at != step > 0
+
+    def evaluate(self, state: "RunState", evaluate: Callable[[int], Output]) -> None:
+        assert self.eval_steps is not None
+        (self.own_evaluate or evaluate)(self.eval_steps)
+        state.boundary.evaluation_owed &= self.own_evaluate is None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,15 +155,13 @@ class RunState(Saveable):
         boundary = self.boundary
         if boundary.stopped_short_of is not None and plan.target > boundary.stopped_short_of:
             boundary.stopped_short_of = boundary.stop_reason = None
-        if plan.evaluates_if_finished and self.step == plan.target and not self.has_steps_left(plan):
-            boundary.evaluation_owed |= (
-                boundary.stopped_short_of is None and boundary.evaluated_at != self.step
-            )
-        boundary.evaluation_owed &= plan.eval_steps is not None
+        boundary.evaluation_owed = plan.owes_evaluation(self, None)
 
     def has_steps_left(self, plan: Plan) -> bool:
         is_stopped = self.boundary.stopped_short_of is not None
-        return self.boundary.loop_start is not None or (self.step < plan.target and not is_stopped)
+        return self.boundary.loop_start is not None or (
+            plan.progress(self.step) < plan.target and not is_stopped
+        )
 
     def outcome(self, plan: Plan, has_data: bool) -> str | None:
         """None if the run goes on."""
@@ -129,7 +169,9 @@ class RunState(Saveable):
             return "preempted"
         if self.boundary.stopped_short_of is not None:
             return "stopped"
-        return "completed" if self.step >= plan.target else None if has_data else "data_exhausted"
+        if plan.progress(self.step) >= plan.target:
+            return "completed"
+        return None if has_data else "data_exhausted"
 
     def count_rollback(self, request: Rollback | None) -> None:
         """A rollback that leaves batches out makes progress through the data. One that replays may never."""

@@ -14,7 +14,7 @@ from stationkeep.checkpoints.watching import new_checkpoints
 from stationkeep.distribute.team import team_of
 from stationkeep.reporting.summary_manager import SummaryManager, SummaryManagerInterface
 from stationkeep.session.controller_parts import ControllerParts
-from stationkeep.session.state import Plan
+from stationkeep.session.state import StepPlan
 from stationkeep.storage import paths
 from stationkeep.trainers.common import get_value
 from stationkeep.trainers.runner import AbstractEvaluator, AbstractTrainer, Output
@@ -108,7 +108,7 @@ class Controller:
         """Trains until `global_step` is `steps`."""
         self._require("trainer", "train")
         save_at_end = checkpoint_at_completion and self._saves
-        self._session.train(Plan(_count("steps", steps, 0), self._loop_end, save_at_end=save_at_end))
+        self._session.train(StepPlan(_count("steps", steps, 0), self._loop_end, save_at_end=save_at_end))
 
     def evaluate(self, steps: int = -1) -> Output | None:
         """Evaluates `steps` batches, or all of them if it is -1, and returns the output as NumPy values."""
@@ -126,7 +126,7 @@ class Controller:
         self._require("evaluator", "train_and_evaluate")
         last: collections.deque[Output | None] = collections.deque([None], maxlen=1)
         self._session.train(
-            Plan(
+            StepPlan(
                 _count("train_steps", train_steps, 0),
                 self._loop_end,
                 _checks.batches("eval_steps", _count("eval_steps", eval_steps, -1)),
@@ -134,7 +134,7 @@ class Controller:
                 origin=int(self.global_step.numpy()),
                 save_at_end=self._saves,
                 evaluates_if_finished=False,
-                evaluate=lambda steps: last.append(self.evaluate(steps)),  # A subclass's, too.
+                own_evaluate=lambda steps: last.append(self.evaluate(steps)),  # A subclass's, too.
             )
         )
         return last[0]

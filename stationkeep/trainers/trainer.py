@@ -18,10 +18,11 @@ from stationkeep.engine.scoring import outputs
 from stationkeep.engine.scoring.objective import Objective
 from stationkeep.engine.setup import Setup
 from stationkeep.engine.trainer_step import TrainerStep
+from stationkeep.reporting.progress import Progress
 from stationkeep.reporting.run_log import RunLog
 from stationkeep.session.model_dir import ModelDir
 from stationkeep.session.session import Session
-from stationkeep.session.state import Plan
+from stationkeep.session.state import StepPlan
 from stationkeep.storage import paths
 from stationkeep.trainers.common import create_global_step
 from stationkeep.trainers.orbit_runner import runner_for
@@ -48,6 +49,7 @@ class Trainer:
         metrics: Keras metric objects or functions, or a dict of them by output.
         train_data: A batched dataset of `x`, `(x, y)` or `(x, y, weight)`, whose batches are split between
             the replicas; or a function of an `InputContext`, whose dataset gives each replica whole batches.
+            Or a generator, or a `PyDataset` or `Sequence`, which is read in order, again and again.
         eval_data: The same, for evaluation.
         model_dir: Where the run is kept. With None, nothing outlasts the trainer.
         actions: Each is passed to `add_action`.
@@ -117,7 +119,7 @@ class Trainer:
             checkpoint_interval=checkpoint_interval,
             max_to_keep=_positive_or_none("max_to_keep", max_to_keep),
             init_checkpoint=init_checkpoint,
-            shows_progress=progress,
+            display=lambda: [Progress(is_kept=model_dir is not None)] if progress else [],
         )
         self.model_dir, self._registry, self._saves_position = (
             self._model_dir.path,
@@ -183,7 +185,7 @@ class Trainer:
             setup.required_eval_feed(eval_steps)
         loop_end = lambda step: min(next_multiple(step, interval) for interval in intervals)  # noqa: E731
         outcome = self._session.train(
-            Plan(steps, loop_end, eval_steps if setup.eval_feed else None, eval_interval)
+            StepPlan(steps, loop_end, eval_steps if setup.eval_feed else None, eval_interval)
         )
         state = self._session.state
         return Result(outcome, state.step, dict(state.boundary.metrics), self._model_dir.history())

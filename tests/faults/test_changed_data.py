@@ -126,3 +126,18 @@ def test_an_unseeded_one_is_named():
     assert warned(trainer.evaluate) == []
     [message] = warned(trainer.evaluate, 2)
     assert "`eval_data` has an unseeded shuffle" in message
+
+
+def test_a_checkpoint_just_after_a_short_last_batch_keeps_the_order_of_later_passes(tmp_path):
+    def data():
+        return (
+            toy.untuned(tf.data.Dataset.from_tensor_slices(toy.arrays(36)))
+            .shuffle(36, seed=1)
+            .batch(8)
+            .repeat()
+        )
+
+    quick(tmp_path / "unbroken", train_data=data()).fit(20)
+    for steps in (10, 20):
+        quick(tmp_path / "broken", train_data=data()).fit(steps)
+    toy.assert_same_state(tmp_path / "broken", tmp_path / "unbroken")

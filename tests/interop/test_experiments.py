@@ -42,8 +42,7 @@ def resnet(directory):
 
 def bert(directory):
     encoder = {"vocab_size": 50, "hidden_size": 8, "num_layers": 1, "num_attention_heads": 2}
-    # Model Garden's dropout draws from random ops whose state no checkpoint holds.
-    encoder |= {"intermediate_size": 8, "dropout_rate": 0.0, "attention_dropout_rate": 0.0}
+    encoder |= {"intermediate_size": 8}
     task = {"model": {"encoder": {"bert": encoder}, "num_classes": 2}}
     task["train_data"] = {"input_path": "dummy", "seq_length": 8, "global_batch_size": 4}
     rates = {
@@ -51,6 +50,14 @@ def bert(directory):
         "warmup": {"polynomial": {"warmup_steps": 2}},
     }
     return task, {"optimizer_config": rates}
+
+
+def without_dropout(model):
+    """Model Garden's draws from random ops whose state no checkpoint holds."""
+    for layer in model.submodules:
+        if isinstance(layer, tf_keras.layers.Dropout):
+            layer.rate = 0.0
+    return model
 
 
 EXPERIMENTS = {"resnet_imagenet": resnet, "bert/sentence_prediction": bert}
@@ -69,6 +76,8 @@ def test_it_resumes_rolls_back_and_loads(name, tmp_path):
         params = exp_factory.get_exp_config(name)
         params.override({"task": task_settings, "trainer": loop | {"train_steps": steps}})
         task, strategy = task_factory.get_task(params.task), tf.distribute.MirroredStrategy(["CPU:0"])
+        build = task.build_model
+        task.build_model = lambda: without_dropout(build())
         # One batch throughout, since a runner starts its data again when it resumes.
         batches[:] = batches or [next(iter(task.build_inputs(params.task.train_data)))]
         task.build_inputs = lambda *_, **__: tf.data.Dataset.from_tensors(batches[0]).repeat()

@@ -9,7 +9,7 @@ from stationkeep.engine.protocol import Engine, TrainResult
 from stationkeep.reporting.run_log import RunLog
 from stationkeep.session.model_dir import ModelDir
 from stationkeep.session.session import Session
-from stationkeep.session.state import Plan
+from stationkeep.session.state import StepPlan
 from stationkeep.storage.file_systems import file_system_of
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 from tests import toy
@@ -49,7 +49,7 @@ def test_the_order_at_a_boundary():
     registry.add(lambda _: calls.append("train action"))
     registry.add(Guard())
     session = Session(Counting(), Noting(), DEFAULT_STORAGE, registry, RunLog(), lambda _: [])
-    assert session.train(Plan(4, lambda step: step + 5, eval_steps=1, eval_interval=3)) == "completed"
+    assert session.train(StepPlan(4, lambda step: step + 5, eval_steps=1, eval_interval=3)) == "completed"
     boundary = ["guard", "train action", "evaluate", "eval action"]
     assert calls == ["train 3", *boundary, "save", "train 1", *boundary]
 

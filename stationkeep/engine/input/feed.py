@@ -1,16 +1,19 @@
 """A dataset as a trainer's replicas receive it."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from stationkeep._compat import data as compat
 from stationkeep.distribute.replicas import Replicas, Shards, rows_in
+from stationkeep.engine.input.sources import Source, python_source
 
-Data: TypeAlias = tf.data.Dataset | Callable[[tf.distribute.InputContext], tf.data.Dataset]
+# A dataset, a function from an `InputContext` to one, a `PyDataset` or `Sequence`, a generator, or a `Source`.
+Data: TypeAlias = Any
 
 
 class Feed:
@@ -18,14 +21,21 @@ class Feed:
 
     def __init__(self, name: str, data: Data, replicas: Replicas) -> None:
         self.name, self.replicas = name, replicas
+        # None for a dataset that is read once.
+        self.source = data if isinstance(data, Source) else python_source(data)
+        data = data if self.source is None else self.source.dataset
+        self._evaluations = 0
         self.is_per_replica = callable(data) and replicas.count > 1
         self.dataset = data(replicas.input_context()) if callable(data) else data
         if not isinstance(self.dataset, tf.data.Dataset):
             raise TypeError(
-                f"`{name}` must be a batched `tf.data.Dataset`, not a distributed one, or a function of an "
-                f"`InputContext` that returns one. Received a {type(self.dataset).__name__}. For arrays, use "
+                f"`{name}` must be a batched `tf.data.Dataset`, not a distributed one; a function of an "
+                "`InputContext` that returns one; or a `PyDataset`, a `Sequence` or a generator. "
+                f"Received a {type(self.dataset).__name__}. For arrays, use "
                 "`tf.data.Dataset.from_tensor_slices((x, y)).batch(size)`."
             )
+        if self.source is not None:
+            self.source.dataset = self.dataset
         _check_batched(name, self.dataset.element_spec)
         cardinality = int(self.dataset.cardinality())
         if cardinality == 0:
@@ -45,6 +55,8 @@ class Feed:
 
     def first_batch(self) -> Any:
         """A look ahead. A second iterator would change the order that a seeded shuffle gives the first."""
+        if self.source is not None and self.source.first_batch is not None:
+            return self.source.first_batch
         try:
             position = compat.save_position(self.iterator, exact=False)
         except tf.errors.OpError:
@@ -55,7 +67,18 @@ class Feed:
             return batch
         raise self.empty_error()
 
-    def first_pass(self, warn: Callable[[str], None], *, is_whole: bool) -> tf.data.Dataset:
+    @contextlib.contextmanager
+    def evaluation_pass(self, warn: Callable[[str], None], *, is_whole: bool) -> Iterator[tf.data.Iterator]:
+        if self.source is None or not self.source.can_seek:
+            yield iter(self._first_pass(warn, is_whole=is_whole))
+            return
+        self._evaluations += 1
+        self.source.call_hooks(2 * self._evaluations - 1)
+        with contextlib.closing(self.source):
+            yield iter(self.source.open(0, 0))
+        self.source.call_hooks(2 * self._evaluations)
+
+    def _first_pass(self, warn: Callable[[str], None], *, is_whole: bool) -> tf.data.Dataset:
         """The dataset in the order of its first pass, so that every evaluation scores the same batches."""
         varies = f"Each evaluation scores other batches, also after a resume, because `{self.name}`"
         if not is_whole and any(map(compat.is_unseeded, compat.stages(self.dataset))):
@@ -101,14 +124,16 @@ class Feed:
         batch = tf.cond(optional.has_value(), optional.get_value, lambda: self._stand_in)
         return batch, tf.where(optional.has_value(), rows_in(batch), 0)
 
-    def drop_one(self, iterator: tf.data.Iterator) -> None:
-        for _ in self.replicas.ids if self.is_per_replica else [0]:
-            iterator.get_next_as_optional()
+    def drop_one(self, iterator: tf.data.Iterator) -> tf.Tensor:
+        """Returns whether there was one."""
+        drawn = [iterator.get_next_as_optional() for _ in (self.replicas.ids if self.is_per_replica else [0])]
+        return drawn[0].has_value()
 
 
 def _check_batched(name: str, spec: Any) -> None:
     parts = spec[:2] if isinstance(spec, tuple) else [spec]
-    if any(all(leaf.shape.rank == 0 for leaf in tf.nest.flatten(part)) for part in parts):
+    parts = [[leaf for leaf in tf.nest.flatten(part) if hasattr(leaf, "shape")] for part in parts]
+    if any(all(leaf.shape.rank == 0 for leaf in part) for part in parts if part):
         raise ValueError(f"`{name}` is not batched: add `.batch(size)`. Its elements are {spec}.")
     # Not an error, since a batch of padded graphs has more nodes than labels.
     rows = {leaf.shape[0] for leaf in tf.nest.flatten(parts) if leaf.shape.rank}

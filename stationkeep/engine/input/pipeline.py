@@ -82,6 +82,10 @@ def _hashed(parts: Iterable[object]) -> str:
     return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:16]
 
 
+def digest_of(tensors: Iterable[tf.Tensor]) -> str:
+    return _hashed(map(_digest, tensors))
+
+
 def _digest(tensor: tf.Tensor) -> object:
     if tensor.dtype in (tf.variant, tf.resource) or not tensor.shape.num_elements():
         return tensor.shape.as_list()

@@ -18,9 +18,6 @@ from stationkeep.storage.storage import DEFAULT_STORAGE
 
 # A position costs enough to mention when it is over either, and larger than the rest of the checkpoint.
 _NOTABLE_BYTES, _NOTABLE_SECONDS = 32 << 20, 0.5
-_INEXACT = (
-    "A resumed or rolled-back run will not see the same batches as an unbroken one, because `train_data`"
-)
 
 
 class Position:
@@ -30,6 +27,10 @@ class Position:
         self._feed, self._state_bytes, self._warn = feed, state_bytes, warn
         self._worker = team_of(feed.replicas.strategy).index
         self.iterator = feed.iterator
+        self._inexact = (
+            "A resumed or rolled-back run will not see the same batches as an unbroken one, "
+            f"because `{feed.name}`"
+        )
         self.drawn = 0
         # Tried in turn: `exact`, then not, since a random map costs only the exactness. Empty saves nothing.
         self._modes = [True, False] if is_saved else []
@@ -39,6 +40,7 @@ class Position:
         self._drop = tf.function(self._dropped, autograph=False)
         if is_saved:
             self._warn_if_inexact(list(compat.stages(feed.dataset)))
+        self._counters = compat.pass_counters(feed.dataset) if self._modes else []
         outline = pipeline.outline(feed.dataset, with_caches=self._modes == [True, False])
         outline["replicas"] = [feed.replicas.workers, feed.replicas.count] if feed.is_per_replica else None
         details = pipeline.details(feed.dataset, DEFAULT_STORAGE) if self._modes else []
@@ -51,10 +53,12 @@ class Position:
             return
         if any(map(compat.is_unseeded, stages)):
             self._warn(
-                f"{_INEXACT} has an unseeded shuffle. Pass `seed=` to it, or call `tf.random.set_seed` first."
+                f"{self._inexact} has an unseeded shuffle. Pass `seed=` to it, or call `tf.random.set_seed` first."
             )
         elif any(map(compat.is_unordered, stages)) or self._feed.dataset.options().deterministic is False:
-            self._warn(f"{_INEXACT} has `deterministic=False`. Leave that option out for an exact resume.")
+            self._warn(
+                f"{self._inexact} has `deterministic=False`. Leave that option out for an exact resume."
+            )
 
     def _saved(self) -> tf.Tensor | None:
         while self._modes:
@@ -63,15 +67,21 @@ class Position:
             except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError):
                 self._modes.pop(0)
                 self._warn(
-                    f"{_INEXACT} has state that TensorFlow cannot save: a generator, a Python function or a "
+                    f"{self._inexact} has state that TensorFlow cannot save: a generator, a Python function or a "
                     "stateful random op. A generator starts again from its first batch. For an exact resume, read "
                     "from tensors or files, and use `tf.random.stateless_*` with seeds from `Dataset.random`."
                 )
         return None
 
+    def _passes(self) -> list[tf.Tensor]:
+        return [compat.save_position(counter, exact=False) for counter in self._counters]
+
     def save_to(self, extras: Extras) -> None:
         began = time.perf_counter()
-        saved = self._saved()
+        while True:  # Prefetching may begin a pass in between.
+            passes, saved = self._passes(), self._saved()
+            if all(map(tf.equal, passes, self._passes())):
+                break
         extras.values["input"] = {
             "drawn": self.drawn,
             "pipeline": self._pipeline["outline"],
@@ -82,6 +92,7 @@ class Position:
             extras.positions |= {
                 f"{self._worker}/iterator": saved,
                 f"{self._worker}/pipeline": self._described,
+                **{f"{self._worker}/passes/{index}": count for index, count in enumerate(passes)},
             }
             self._warn_if_costly(int(tf.strings.length(saved)), time.perf_counter() - began)
 
@@ -90,7 +101,7 @@ class Position:
         if is_notable and size > self._state_bytes and not self._has_warned_of_cost:
             self._has_warned_of_cost = True
             self._warn(
-                f"The position in `train_data` takes {size / 1e6:.0f} MB of each checkpoint, beside "
+                f"The position in `{self._feed.name}` takes {size / 1e6:.0f} MB of each checkpoint, beside "
                 f"{self._state_bytes / 1e6:.1f} MB for the model, and held training up for {seconds:.2f} s: it "
                 "includes every shuffle buffer and in-memory cache. Shuffle file names, or permute the indices of "
                 "each epoch in one `map`; or pass `save_data_position=False` and give up the exact resume."
@@ -106,20 +117,23 @@ class Position:
             changes = pipeline.compare(before, self._pipeline)
             if not changes.obstacle and self._moved_to(saved, changes.moves):
                 self.drawn, self._left_out = record["drawn"], list(record["left_out"])
+                for index, counter in enumerate(self._counters):
+                    if (count := extras.positions.get(f"{worker}/passes/{index}")) is not None:
+                        compat.load_position(counter, count)
                 if changes.edits:
                     self._warn(
-                        f"`train_data` has changed since the checkpoint: {'; '.join(changes.edits)}. It goes on "
+                        f"`{self._feed.name}` has changed since the checkpoint: {'; '.join(changes.edits)}. It goes on "
                         "from the saved position, with the saved shuffle order and what its buffers held."
                     )
                 return
             self._warn(
-                "The saved position in `train_data` does not carry over, because "
+                f"The saved position in `{self._feed.name}` does not carry over, because "
                 f"{changes.obstacle or 'the input pipeline has changed'}. The data starts from its beginning; all "
                 "else is restored."
             )
         elif self._modes == [True, False] and not self.drawn:
             self._warn(
-                "The checkpoint holds no position in `train_data`, so the data starts from its beginning."
+                f"The checkpoint holds no position in `{self._feed.name}`, so the data starts from its beginning."
             )
         # The data goes on from where it is, so no old count may point into it.
         ends = [end for _, end in self._left_out + (record["left_out"] if record else [])]
@@ -151,13 +165,20 @@ class Position:
             if start > self.drawn:
                 return start - self.drawn
             if end > self.drawn:
-                self._drop(tf.constant(end - self.drawn))
-                self.drawn = end
+                self.drawn += int(self._drop(tf.constant(end - self.drawn)))
         return None
 
-    def _dropped(self, count: tf.Tensor) -> None:
-        def drop(done: tf.Tensor) -> list[tf.Tensor]:
-            self._feed.drop_one(self.iterator)
-            return [done + 1]
+    def goes_on(self) -> bool:
+        """Follows the end of the data. Returns whether there is more after all."""
+        return False
 
-        tf.while_loop(lambda done: done < count, drop, [0], parallel_iterations=1)
+    def _dropped(self, count: tf.Tensor) -> tf.Tensor:
+        """Returns how many there were."""
+
+        def drop(done: tf.Tensor, _: tf.Tensor) -> list[tf.Tensor]:
+            has_data = self._feed.drop_one(self.iterator)
+            return [done + tf.cast(has_data, tf.int32), has_data]
+
+        return tf.while_loop(
+            lambda done, more: more & (done < count), drop, [0, True], parallel_iterations=1
+        )[0]

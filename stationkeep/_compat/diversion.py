@@ -1,0 +1,99 @@
+"""Takes the optimizer calls out of a step that someone else wrote."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat import optimizers as compat
+from stationkeep._compat.layers import replaced
+from stationkeep._compat.variables import plain
+
+# From an optimizer, its gradients with their variables, the loss if it was seen, and whether the gradients are
+# summed over the replicas already; to whether it has taken the call.
+Receiver = Callable[[Any, list[tuple[Any, Any]], Any, bool], bool]
+_as_written = tf.autograph.experimental.do_not_convert
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.is_receiving = False
+        # By the id of each variable, what its gradient was last taken of.
+        self.losses: dict[int, Any] = {}
+
+
+class Diversion:
+    """The call does not carry the loss, so that is noted when the tape is asked for the gradients."""
+
+    def __init__(self, optimizers: Iterable[Any], receive: Receiver) -> None:
+        self._optimizers, self._receive, self._thread = list(optimizers), receive, _Thread()
+        self._patches, self._replicas = contextlib.ExitStack(), 0
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Frames one replica's step. Their threads take turns, so the first patches and the last restores."""
+        if not self._replicas:
+            self._patches.enter_context(self._noting_losses())
+            for optimizer in self._optimizers:
+                self._patches.enter_context(replaced(optimizer, **self._methods_for(optimizer)))
+        self._replicas += 1
+        try:
+            yield
+        finally:
+            self._replicas -= 1
+            self._thread.losses.clear()
+            if not self._replicas:
+                self._patches.close()
+
+    @contextlib.contextmanager
+    def _noting_losses(self) -> Iterator[None]:
+        original = tf.GradientTape.gradient
+
+        @_as_written
+        def gradient(tape: tf.GradientTape, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+            self._thread.losses |= {id(plain(source)): target for source in tf.nest.flatten(sources)}
+            return original(tape, target, sources, *args, **kwargs)
+
+        tf.GradientTape.gradient = gradient
+        try:
+            yield
+        finally:
+            tf.GradientTape.gradient = original
+
+    def _methods_for(self, optimizer: Any) -> dict[str, Any]:
+        def apply_gradients(own: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+            pairs = list(grads_and_vars)
+            is_summed = kwargs.get("skip_gradients_aggregation") or not kwargs.get(
+                "experimental_aggregate_gradients", True
+            )
+            return self._offer(optimizer, pairs, bool(is_summed), lambda: own(pairs, *args, **kwargs))
+
+        def apply(own: Any, grads: Any, trainable_variables: Any = None) -> Any:
+            variables = (
+                compat.built_variables(optimizer) if trainable_variables is None else trainable_variables
+            )
+            pairs = list(zip(grads, variables, strict=True))
+            return self._offer(optimizer, pairs, False, lambda: own(grads, trainable_variables))
+
+        methods: list[Any] = (
+            [apply_gradients, apply] if compat.family_of(optimizer) is compat.KERAS3 else [apply_gradients]
+        )
+        bound = {
+            m.__name__: _as_written(functools.partial(m, getattr(optimizer, m.__name__))) for m in methods
+        }
+        return {**bound, compat.DIVERTED: tuple(bound)}
+
+    def _offer(self, optimizer: Any, pairs: list[Any], is_summed: bool, original: Callable[[], Any]) -> Any:
+        thread = self._thread
+        if thread.is_receiving:
+            return original()
+        seen = (thread.losses.get(id(plain(variable))) for _, variable in pairs)
+        loss = next((target for target in seen if target is not None), None)
+        thread.is_receiving = True
+        try:
+            return None if self._receive(optimizer, pairs, loss, is_summed) else original()
+        finally:
+            thread.is_receiving = False

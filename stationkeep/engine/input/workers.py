@@ -1,0 +1,76 @@
+"""Reads the batches of a `PyDataset` or a `Sequence` ahead and in order, in threads or processes."""
+
+import collections
+import concurrent.futures
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+_in_worker: Any = None
+
+
+class Workers:
+    def __init__(self, data: Any, workers: int, use_multiprocessing: bool, max_queue_size: int) -> None:
+        self._data, self._count, self._in_processes, self._ahead = (
+            data,
+            workers,
+            use_multiprocessing,
+            max_queue_size,
+        )
+        self._pool: concurrent.futures.Executor | None = None
+
+    def batches(self, indices: Iterable[int]) -> Iterator[Any]:
+        """Processes are started anew, so that they see what `on_epoch_end` has changed."""
+        self.close()
+        if self._in_processes and self._count > 0:
+            self._pool = concurrent.futures.ProcessPoolExecutor(
+                self._count, None, _start_worker, (self._data,)
+            )
+            return self._read_ahead(self._pool, _read_in_worker, iter(indices))
+        if self._count > 1:
+            self._pool = concurrent.futures.ThreadPoolExecutor(self._count, "stationkeep-input")
+            return self._read_ahead(self._pool, self._data.__getitem__, iter(indices))
+        return map(self._data.__getitem__, indices)
+
+    def _read_ahead(
+        self, pool: concurrent.futures.Executor, read: Any, indices: Iterator[int]
+    ) -> Iterator[Any]:
+        # Here and not in the generator, so that processes are forked from the caller's thread.
+        waiting = collections.deque(
+            pool.submit(read, i) for i in itertools.islice(indices, max(1, self._ahead))
+        )
+
+        def in_order() -> Iterator[Any]:
+            while waiting and pool is self._pool:
+                waiting.extend(pool.submit(read, index) for index in itertools.islice(indices, 1))
+                yield waiting.popleft().result()
+
+        return in_order()
+
+    def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(data: Any) -> None:
+    """It outlasts a signal to the whole job, so that the run can end its step and save. It ends with its parent."""
+    global _in_worker
+    _in_worker, parent = data, multiprocessing.parent_process()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    np.random.seed()  # Or all would draw the same augmentations.
+    random.seed()
+    assert parent is not None
+    threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()  # type: ignore[func-returns-value]
+
+
+def _read_in_worker(index: int) -> Any:
+    return _in_worker[index]

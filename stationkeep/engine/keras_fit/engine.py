@@ -1,0 +1,318 @@
+"""The guarded engine in epochs, with Keras's callbacks around its batches."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat import keras_fit as compat
+from stationkeep.actions.base import Output
+from stationkeep.actions.run import SKIP_LIMIT, Rollback
+from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.engine.guarded_engine import GuardedEngine
+from stationkeep.engine.input.passes import Passes
+from stationkeep.engine.input.sources import ArraySource, IndexedSource
+from stationkeep.engine.keras_fit.callbacks import Callbacks
+from stationkeep.engine.keras_fit.step import LOGS, KerasStep, as_logs
+from stationkeep.engine.protocol import Hooks, TrainResult
+from stationkeep.engine.setup import Setup
+from stationkeep.optimization.adapters import adapters_in, showing
+from stationkeep.optimization.variables import Undo
+
+_SECONDS_BETWEEN_UPDATES = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Epochs:
+    """The arguments of `fit` that say how long it is."""
+
+    first: int
+    end: int
+    steps: int | None
+    validation_steps: int | None
+    validation_freq: int | list[int]
+
+    def validates(self, epoch: int) -> bool:
+        every = self.validation_freq
+        return (epoch + 1) % every == 0 if isinstance(every, int) else epoch + 1 in every
+
+
+@dataclasses.dataclass
+class EpochState(Saveable):
+    """Checkpoints hold it, by the names of these fields."""
+
+    # Those that have ended.
+    epoch: int = 0
+    # The step at which the present one began; None between two.
+    began_at: int | None = None
+    has_applied: bool = False
+    # Its logs, once its steps are over. Its validation and `on_epoch_end` are then owed.
+    logs: dict[str, Any] | None = None
+    stops: bool = False
+    has_data: bool = True
+
+    def save_to(self, extras: Extras) -> None:
+        extras.values["epoch"] = dataclasses.asdict(self)
+
+    def restore_from(self, extras: Extras) -> None:
+        if "epoch" not in extras.values:
+            raise ValueError(
+                "The checkpoint in `model_dir` was not written by `stationkeep.fit`, so it has no epoch. Load its "
+                "weights with `stationkeep.load_weights`, and use a new directory."
+            )
+        vars(self).update(extras.values["epoch"])
+
+
+class KerasOutput(dict[str, Any]):
+    """An evaluation's output, which also answers to Keras's names, such as `val_loss` and `val_accuracy`."""
+
+    def _own(self, name: Any) -> Any:
+        if super().__contains__(name) or not isinstance(name, str):
+            return name
+        metric, slash, average = name.removeprefix("val_").partition("/")
+        return f"{'validation_loss' if metric == 'loss' else metric}{slash}{average}"
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(self._own(name))
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(self._own(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(self._own(name), default)
+
+
+class KerasEngine(GuardedEngine):
+    """A loop is run in pieces: of `steps_per_execution` if a callback needs each batch, else for the progress bar.
+
+    Args:
+        make_callbacks: From the run's variables and the steps in an epoch.
+    """
+
+    _step: KerasStep
+    _position: Passes
+
+    def __init__(
+        self,
+        setup: Setup,
+        epochs: Epochs,
+        make_callbacks: Callable[[list[tf.Variable], int | None], Callbacks],
+        warn: Callable[[str], None],
+        *,
+        is_resumable: bool,
+        shows_progress: bool,
+    ) -> None:
+        super().__init__(setup, KerasStep(setup), warn, is_resumable=is_resumable, saves_position=True)
+        self.epochs, self.state, self._is_keras3 = epochs, EpochState(), compat.is_keras3(setup.keras)
+        self._per_execution = compat.steps_per_execution(self.model)
+        self._position.repeats = False
+        self.steps_per_epoch = epochs.steps or self._position.source.length()
+        self.callbacks = make_callbacks(self._variables.all, self.steps_per_epoch)
+        # Workers have to make the same calls, whatever their clocks say.
+        self._paces = shows_progress and setup.replicas.workers == 1
+        self._piece, self._announced, self.has_trained = 1, False, False
+        self._validation_logs: Output = {}
+
+    def saveables(self, *, training: bool) -> dict[str, Saveable]:
+        return {"epoch": self.state, **super().saveables(training=training), "callbacks": self.callbacks}
+
+    def prepare_training(self, hooks: Hooks, watched: Callable[[], list[tf.Variable]]) -> None:
+        if self.state.began_at is None:
+            self.state.epoch = max(self.state.epoch, self.epochs.first)
+        self.model.stop_training, self.state.has_data = False, True
+        self.callbacks.begin(has_epochs_left=self.state.epoch < self.epochs.end)
+        # A check of the weights after each batch would cost more than it saves.
+        super().prepare_training(hooks, list if self.callbacks.by_batch["train"] else watched)
+
+    def _open_epoch(self, step: int) -> int:
+        """Returns the step at which it began."""
+        state = self.state
+        if state.began_at is None:
+            self.model.reset_metrics()
+            state.began_at, state.has_applied = step, False
+            self.callbacks.hooks.on_epoch_begin(state.epoch)
+            self._position.begin_epoch()
+        elif not self._announced:
+            with self.callbacks.repeating():
+                self.callbacks.hooks.on_epoch_begin(state.epoch)
+        self._announced = self.has_trained = True
+        return state.began_at
+
+    def skip_batches(self, request: Rollback) -> None:
+        super().skip_batches(request)
+        self._announced = self.model.stop_training = False
+
+    def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
+        state, hooks, end = self.state, self.callbacks.hooks, step + steps
+        began_at, by_batch = self._open_epoch(step), self.callbacks.by_batch["train"]
+        while True:
+            done, began = step - began_at, time.perf_counter()
+            count = int(min(end - step, self._left_in_epoch(done), self._piece_size(done, by_batch)))
+            if count:
+                hooks.on_train_batch_begin(done)
+            result = super().train(step, count, is_new_loop=is_new_loop)
+            logs = self._step.batch_logs("train", result.output.pop(LOGS))
+            state.has_applied |= "training_loss" in result.output
+            if result.step > step:
+                self._note_pace(result.step - step, time.perf_counter() - began)
+                if by_batch:
+                    compat.count_steps(self.model, result.step)
+                hooks.on_train_batch_end(self._last_batch(done, result.step - step, by_batch), dict(logs))
+            step, is_new_loop = result.step, False
+            if state.logs is None:
+                self._end_steps_if_over(step - began_at, result.has_data, logs)
+            if (
+                state.logs is not None
+                or not state.has_data
+                or step >= end
+                or result.interrupted
+                or result.skipped_in_a_row >= SKIP_LIMIT
+            ):
+                output = result.output | (
+                    {k: _as_json(v) for k, v in logs.items()} if state.has_applied else {}
+                )
+                return dataclasses.replace(result, output=output, has_data=state.has_data)
+
+    def _left_in_epoch(self, done: int) -> float:
+        if self.state.logs is not None:
+            return 0
+        in_pass, steps = self._position.left_in_pass(), self.epochs.steps
+        if steps and self._is_keras3:  # It ends an execution that it has begun.
+            steps += -steps % self._per_execution
+        return min(math.inf if in_pass is None else in_pass, steps - done if steps else math.inf)
+
+    def _piece_size(self, done: int, by_batch: bool) -> float:
+        if by_batch:
+            return self._per_execution - done % self._per_execution
+        return max(self._piece, self._per_execution) if self._paces else math.inf
+
+    def _note_pace(self, steps: int, seconds: float) -> None:
+        self._piece = max(1, int(steps * _SECONDS_BETWEEN_UPDATES / max(seconds, 1e-6)))
+
+    def _last_batch(self, done: int, steps: int, by_batch: bool) -> int:
+        """Keras 3 numbers a short last execution as a whole one."""
+        return (
+            done
+            + (
+                self._per_execution
+                if by_batch and self._is_keras3 and not done % self._per_execution
+                else steps
+            )
+            - 1
+        )
+
+    def _end_steps_if_over(self, done: int, has_data: bool, logs: Output) -> None:
+        state, passes, steps, source = self.state, self._position, self.epochs.steps, self._position.source
+        state.stops = bool(self.model.stop_training)
+        is_full = state.stops or (steps is not None and done >= steps)
+        is_pass_over = not has_data or passes.left_in_pass() == 0
+        if not (is_full or is_pass_over):
+            return
+        is_empty = not passes.in_pass
+        if (
+            not is_full
+            and steps
+            and not is_empty
+            and (not done or (isinstance(source, ArraySource) and not self._is_keras3))
+        ):
+            return passes.next_pass()  # The epoch goes on in the next.
+        if not is_full and (steps or is_empty):
+            state.has_data = self._is_keras3 and not is_empty
+            self._warn(
+                "The data ran out before `steps_per_epoch * epochs` batches, which ends "
+                f"{'the epoch' if state.has_data else 'the training'}. Give more, for example with `.repeat()`."
+            )
+        if is_empty and not done:
+            state.began_at = None
+            return
+        logs = self._step.epoch_logs("train", logs)
+        state.logs = {
+            name: _as_json(value if state.has_applied else value * math.nan) for name, value in logs.items()
+        }
+        if is_pass_over or not steps or (isinstance(source, IndexedSource) and not self._is_keras3):
+            passes.next_pass()
+
+    def end_epoch(self, evaluate: Callable[[int], Output]) -> bool:
+        """Validates with `evaluate`, and calls `on_epoch_end`. False if a signal cut it short."""
+        state = self.state
+        assert state.logs is not None
+        self._open_epoch(0)
+        logs = as_logs(state.logs)
+        if self._is_keras3:  # Not before the guards have run: a rollback cannot undo the data's own hook.
+            self._position.end_epoch()
+        validates = self._setup.eval_feed is not None and self.epochs.validates(state.epoch)
+        with self.averaged_weights() if validates else contextlib.nullcontext():
+            if validates:
+                if not evaluate(self.epochs.validation_steps or -1):
+                    return False
+                logs |= {f"val_{name}": value for name, value in self._validation_logs.items()}
+            self.callbacks.hooks.on_epoch_end(state.epoch, logs)
+        self._position.end_epoch()
+        state.epoch, state.began_at, state.logs = state.epoch + 1, None, None
+        self.model.stop_training |= state.stops
+        return True
+
+    def evaluate(self, steps: int, *, interruptible: bool) -> Output | None:
+        """An epoch's validation leaves its traces in seeds and metrics, as in Keras. Any other leaves none."""
+        undo = Undo(self._variables.train)
+        before, logs = undo.read(), None
+        try:
+            logs = self._validate(steps, is_epochs=interruptible)
+        finally:
+            if logs is None or not interruptible:
+                undo.restore(before)
+        if logs is None:
+            return None
+        if interruptible:
+            self._validation_logs = logs
+        return KerasOutput({"validation_loss" if k == "loss" else k: _as_json(v) for k, v in logs.items()})
+
+    def _validate(self, steps: int, *, is_epochs: bool) -> Output | None:
+        feed, hooks = self._setup.required_eval_feed(steps), self.callbacks.hooks
+        by_batch, done = is_epochs and self.callbacks.by_batch["test"], 0
+        if is_epochs:
+            hooks.on_test_begin()
+        self.model.reset_metrics()
+        with feed.evaluation_pass(self._warn, is_whole=steps == -1) as iterator, self._scoring() as score:
+            lengths = [
+                n for n in (steps, feed.source.length() if feed.source else None) if n is not None and n >= 0
+            ]
+            end = min(lengths, default=None)
+            while True:
+                count = -1 if end is None else end - done
+                if by_batch:
+                    hooks.on_test_batch_begin(done)
+                    count = self._per_execution if end is None else min(count, self._per_execution)
+                scored = score(iterator, count, interruptible=is_epochs)
+                if scored.interrupted:
+                    return None
+                logs = self._step.batch_logs("eval", scored.output[LOGS])
+                if by_batch and scored.batches:
+                    hooks.on_test_batch_end(self._last_batch(done, scored.batches, by_batch), dict(logs))
+                done += scored.batches
+                if scored.batches != count or done == end:
+                    break
+        if not done:
+            raise feed.empty_error()
+        logs = self._step.epoch_logs("eval", logs)
+        if is_epochs:
+            hooks.on_test_end(dict(logs))
+        return logs
+
+    def averaged_weights(self) -> contextlib.AbstractContextManager[Any]:
+        """Not those of `use_ema=True`, which Keras puts into the model only at the end."""
+        return showing(adapter.ema for adapter in adapters_in(self.optimizer) if adapter.ema is not None)
+
+    def end_training(self) -> None:
+        for adapter in adapters_in(self.model.optimizer):
+            if adapter.optimizer is self.optimizer and adapter.built_in_average and self.epochs.end > 0:
+                adapter.optimizer.finalize_variable_values(self.model.trainable_variables)
+        self.callbacks.hooks.on_train_end(self.callbacks.last_logs())
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

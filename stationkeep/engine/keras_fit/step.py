@@ -1,0 +1,113 @@
+"""A compiled model's own `train_step` and `test_step`, with its optimizer calls led through the guard."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stationkeep._compat import keras_fit
+from stationkeep._compat.tracing import with_autograph
+from stationkeep._compat.variables import plain
+from stationkeep.engine.discovery import DryRuns
+from stationkeep.engine.foreign_updates import ForeignUpdates
+from stationkeep.engine.guarded_step import Call
+from stationkeep.engine.setup import Setup
+from stationkeep.engine.step import Step
+from stationkeep.engine.sums import PackedResults
+
+_METHODS = {"train": "train_step", "eval": "test_step"}
+LOGS = "logs"
+
+
+class KerasStep(Step):
+    """What the last applied step returned is kept in a variable, so that a skip or a rollback covers it too."""
+
+    ends_with_update = False
+    accumulates = True
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._model, self._updates = setup, setup.model, ForeignUpdates(setup)
+        self._packers = {phase: PackedResults() for phase in _METHODS}
+        self._sizes: dict[str, int] = {}
+        self._logs: dict[str, tf.Variable] = {}
+        self._returned_names: dict[str, set[str]] = {}
+
+    def build(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> list[Call]:
+        keras_fit.build_metrics(self._model, self._setup.required_train_feed().dataset.element_spec)
+        dry_runs.run(self.train, "train")
+        self._updates.keep_used_optimizers(dry_runs, warn)
+        if self._setup.eval_feed:
+            dry_runs.run(self.evaluate, "eval", keeps_changes=True)
+        for phase, size in self._sizes.items():
+            self._logs[phase] = tf.Variable(
+                tf.zeros([size], tf.float64),
+                trainable=False,
+                synchronization=tf.VariableSynchronization.ON_READ,
+                aggregation=tf.VariableAggregation.MEAN,
+                name=f"{phase}_logs",
+            )
+        return dry_runs.calls
+
+    def train(self, batch: Any) -> None:
+        with self._updates.diverted():
+            self._run("train", batch)
+
+    def evaluate(self, batch: Any) -> tf.Tensor:
+        self._run("eval", batch)
+        return tf.constant(0.0)
+
+    def _run(self, phase: str, batch: Any) -> None:
+        method = getattr(self._model, _METHODS[phase])
+        # A `tf.function` around it would put the update in a graph of its own.
+        returned = with_autograph(getattr(method, "python_function", method))(batch)
+        if not isinstance(returned, Mapping):
+            raise TypeError(f"`{_METHODS[phase]}` must return a dict of metrics. It returned {returned!r}")
+        self._returned_names[phase] = set(returned)
+        tensors = {name: tf.convert_to_tensor(value) for name, value in _flattened(returned).items()}
+        packed = self._packers[phase].pack(
+            {name: t if t.shape.is_fully_defined() else tf.reduce_mean(t) for name, t in tensors.items()}
+        )
+        self._sizes[phase] = packed.shape[0]
+        if phase in self._logs:
+            self._logs[phase].assign(packed)
+
+    def results(self, phase: str) -> dict[str, tf.Tensor]:
+        return {LOGS: tf.convert_to_tensor(self._logs[phase])}
+
+    def batch_logs(self, phase: str, packed: list[float]) -> dict[str, Any]:
+        return as_logs(self._packers[phase].unpack(packed))
+
+    def epoch_logs(self, phase: str, batch_logs: dict[str, Any]) -> dict[str, Any]:
+        """As in Keras, the metrics' results take the place of the last step's logs if they have the same names."""
+        results = self._model.get_metrics_result()
+        return as_logs(_flattened(results)) if set(results) == self._returned_names[phase] else batch_logs
+
+    def metric_variables(self) -> dict[str, tf.Variable]:
+        own = {f"{LOGS}/{phase}": variable for phase, variable in self._logs.items()}
+        return own | {
+            f"{place}/{metric.name}/{index}": plain(variable)
+            for place, metric in enumerate(self._model.metrics)
+            for index, variable in enumerate(metric.variables)
+        }
+
+    def reset_metrics(self) -> None:
+        """The epochs do."""
+
+    def attributes(self) -> dict[str, Any]:
+        return {}
+
+
+def _flattened(logs: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in logs.items():
+        flat |= _flattened(value) if isinstance(value, Mapping) else {} if value is None else {name: value}
+    return flat
+
+
+def as_logs(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Floats, and arrays for metrics that have several values."""
+    return {
+        name: np.asarray(value, np.float32) if np.ndim(value) else float(value)
+        for name, value in values.items()
+    }

@@ -1,0 +1,277 @@
+"""`fit`: `model.fit`, under every protection."""
+
+import contextlib
+import importlib
+import inspect
+import secrets
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep._compat import data as data_compat
+from stationkeep._compat import keras_fit as compat
+from stationkeep._compat.layers import keras_of, layers_in, strategy_of_model
+from stationkeep.actions.recovery import Recovery
+from stationkeep.actions.registry import ActionFn, Registry
+from stationkeep.actions.triggers import Every, When
+from stationkeep.distribute.team import team_of
+from stationkeep.engine.foreign_updates import optimizers_on
+from stationkeep.engine.keras_fit.callbacks import Callbacks
+from stationkeep.engine.keras_fit.data import source_of
+from stationkeep.engine.keras_fit.engine import Epochs, KerasEngine
+from stationkeep.engine.setup import Setup
+from stationkeep.reporting.notices import Notices
+from stationkeep.reporting.run_log import RunLog
+from stationkeep.session.epoch_plan import EpochPlan
+from stationkeep.session.model_dir import ModelDir
+from stationkeep.storage import paths
+from stationkeep.trainers.common import create_global_step
+from stationkeep.trainers.result import Result
+
+# A minute short of ten, for the loop that is under way.
+_SECONDS_BETWEEN_SAVES = 540
+_WORKER_OPTIONS = ("max_queue_size", "workers", "use_multiprocessing")
+
+
+def fit(
+    model: Any,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: Any = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool | str = True,
+    class_weight: Any = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: int | list[int] = 1,
+    max_queue_size: int = 10,
+    workers: int = 1,
+    use_multiprocessing: bool = False,
+    *,
+    model_dir: paths.PathLike | None = None,
+    actions: Iterable[ActionFn] = (),
+    default_actions: bool = True,
+    seed: int | None = None,
+    checkpoint_interval: int | None = None,
+    max_to_keep: int | None = 5,
+    **kwargs: Any,
+) -> Any:
+    """Does what `model.fit` does, and skips bad steps, rolls back a divergence and resumes exactly.
+
+    ```python
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    history = sk.fit(model, train, epochs=2, steps_per_epoch=10, model_dir="runs/fit")  # Run it again, and it resumes.
+    ```
+
+    The arguments before `model_dir` are those of `model.fit`. The last three of them are tf_keras's.
+
+    Args:
+        model: A compiled model of tf_keras or Keras 3.
+        model_dir: Where the run is kept. With None, nothing outlasts the call.
+        actions: Functions of the output, or `Action`s. They may name a metric as Keras does.
+        default_actions: False leaves out the `Recovery` that is otherwise added, unless `actions` has one.
+        seed: Decides the order of arrays, a `PyDataset` or a `Sequence`. By default it is that of
+            `keras.utils.set_random_seed`, or else random. A resumed run keeps its own.
+        checkpoint_interval: Saves at multiples of this step. By default it saves after each epoch, and at
+            least every 10 minutes. The last step is always saved.
+        max_to_keep: How many checkpoints to keep. None keeps all.
+        **kwargs: For a model that overrides `fit` with arguments of its own.
+
+    Returns:
+        Keras's `History` of the whole run, with the `Result` as `result`.
+    """
+    given = dict(locals())
+    if not keras_of(model, "Model"):
+        raise TypeError(f"`model` must be a compiled Keras model. Received: {model!r}")
+    keras = importlib.import_module(str(keras_of(model, "Model")))
+    if compat.is_keras3(keras) and (backend := keras.config.backend()) != "tensorflow":
+        raise ValueError(
+            f"stationkeep needs Keras's TensorFlow backend, not {backend}. Set KERAS_BACKEND=tensorflow."
+        )
+    parameters = inspect.signature(fit).parameters
+    own = {name: given[name] for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
+    defaults = {
+        name: each.default for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD
+    }
+    del defaults["model"]
+    # An override has defaults of its own, so it gets only what the caller chose.
+    chosen = {n: given[n] for n, d in defaults.items() if type(given[n]) is not type(d) or given[n] != d}
+    if compat.is_keras3(keras) and (unknown := [name for name in _WORKER_OPTIONS if name in chosen]):
+        raise TypeError(f"Keras 3's `fit` has no `{unknown[0]}`. Pass it to the `PyDataset`'s constructor.")
+    histories: list[Any] = []
+
+    def protected(*args: Any, **named: Any) -> Any:
+        if unknown := [name for name in named if name not in defaults]:
+            raise TypeError(f"`fit` got an unexpected argument `{unknown[0]}`.")
+        if histories and model_dir is not None:
+            raise ValueError(f"`{type(model).__name__}.fit` trains twice, and one `model_dir` holds one run.")
+        with compat.as_compiled(model), contextlib.ExitStack() as cleanup:
+            arguments = defaults | dict(zip(defaults, args, strict=False)) | named
+            histories.append(_run(model, keras, arguments, cleanup, **own))
+        return histories[-1]
+
+    with compat.base_fit_replaced(model, keras, protected):
+        returned = model.fit(**chosen, **kwargs)
+    if not histories:
+        warnings.warn(
+            f"`{type(model).__name__}.fit` never calls `super().fit`, so nothing was guarded or saved.",
+            stacklevel=2,
+        )
+    return returned
+
+
+def _run(
+    model: Any,
+    keras: Any,
+    given: dict[str, Any],
+    cleanup: contextlib.ExitStack,
+    *,
+    model_dir: paths.PathLike | None,
+    actions: Iterable[ActionFn],
+    default_actions: bool,
+    seed: int | None,
+    checkpoint_interval: int | None,
+    max_to_keep: int | None,
+) -> Any:
+    if not compat.is_compiled(model):
+        raise ValueError("The model is not compiled. Call `model.compile(...)` before `fit`.")
+    epochs, log, verbose = _epochs(given), RunLog(), given["verbose"]
+    setup = _setup(model, keras, log)
+    team = team_of(setup.replicas.strategy)
+    _set_data(setup, keras, given, epochs, team.from_chief(_seed(seed)), cleanup)
+    callbacks = _without_backups(given["callbacks"], log)
+    registry = _registry(actions, default_actions, evaluates=setup.eval_feed is not None)
+    directory = ModelDir(
+        model_dir,
+        model,
+        team,
+        checkpoint_interval=None,
+        max_to_keep=None if max_to_keep is None else _checks.integer("max_to_keep", max_to_keep, minimum=1),
+        display=lambda: [Notices()] if verbose else [],
+    )
+    cleanup.callback(directory.remove_if_temporary)
+
+    def make_callbacks(variables: list[tf.Variable], steps: int | None) -> Callbacks:
+        hooks = compat.callback_list(keras, model, callbacks, verbose, epochs.end, steps)
+        return Callbacks(hooks, model.history, variables, directory.storage if team.is_chief else None)
+
+    when: When = Every(seconds=_SECONDS_BETWEEN_SAVES)
+    if checkpoint_interval is not None:
+        when = Every(steps=_checks.integer("checkpoint_interval", checkpoint_interval, minimum=1))
+    registry.add(lambda _: session.run.request_checkpoint(), when=when, name="checkpoint_interval")
+    with team.together():
+        with setup.replicas.strategy.scope():
+            engine = KerasEngine(
+                setup, epochs, make_callbacks, log.warn,
+                is_resumable=model_dir is not None, shows_progress=verbose in (1, "auto"),
+            )  # fmt: skip
+        session = directory.session(engine, registry, log)
+    per_execution = compat.steps_per_execution(model)
+    outcome = session.train(EpochPlan(engine, per_execution, saves_each_epoch=checkpoint_interval is None))
+    state = session.state
+    if outcome != "preempted":
+        engine.end_training()
+    if not engine.has_trained and state.step and team.is_chief:
+        print(
+            f"The run in {directory.path} has {outcome} already, after epoch {engine.state.epoch}. "
+            "Its weights and history are restored."
+        )
+    model.history.result = Result(outcome, state.step, dict(state.boundary.metrics), directory.history())
+    return model.history
+
+
+def _epochs(given: dict[str, Any]) -> Epochs:
+    def count(name: str) -> int | None:
+        return None if given[name] in (None, -1) else _checks.integer(name, given[name], minimum=1)
+
+    every = given["validation_freq"]
+    return Epochs(
+        _checks.integer("initial_epoch", given["initial_epoch"], minimum=0),
+        _checks.integer("epochs", given["epochs"], minimum=0),
+        count("steps_per_epoch"),
+        count("validation_steps"),
+        list(every) if isinstance(every, Iterable) else _checks.integer("validation_freq", every, minimum=1),
+    )
+
+
+def _seed(seed: int | None) -> int:
+    if seed is not None:
+        return _checks.integer("seed", seed, minimum=0)
+    return secrets.randbits(31) if (seed := compat.global_seed()) is None else seed % 2**63
+
+
+def _setup(model: Any, keras: Any, log: RunLog) -> Setup:
+    strategy, compiles = strategy_of_model(model), bool(model.jit_compile) and not model.run_eagerly
+    if compiles and strategy.num_replicas_in_sync > 1:
+        log.warn("`jit_compile` is left out, since XLA cannot compile a guarded step across replicas.")
+        compiles = False
+    with strategy.scope():
+        optimizers = optimizers_on(layers_in([model])) or {"unused": keras.optimizers.SGD(0.0)}
+        return Setup(
+            model, optimizers, strategy, create_global_step(),
+            owns_update=True, is_foreign=True, jit_compile=compiles, run_eagerly=bool(model.run_eagerly),
+        )  # fmt: skip
+
+
+def _set_data(
+    setup: Setup, keras: Any, given: dict[str, Any], epochs: Epochs, seed: int, cleanup: contextlib.ExitStack
+) -> None:
+    arrays, validation = (given["x"], given["y"], given["sample_weight"]), given["validation_data"]
+    if given["validation_split"] and validation is None:
+        arrays, validation = compat.split_off_validation(keras, arrays, given["validation_split"])
+    workers, size = {name: given[name] for name in _WORKER_OPTIONS}, given["batch_size"]
+    train, held_out = source_of(keras, arrays, size, epochs.steps, given["class_weight"], **workers), None
+    train.shuffle, train.seed = given["shuffle"], seed
+    cleanup.callback(train.close)
+    if validation is not None:
+        arrays, size = (
+            keras.utils.unpack_x_y_sample_weight(validation),
+            given["validation_batch_size"] or size,
+        )
+        held_out = source_of(keras, arrays, size, epochs.validation_steps, None, **workers)
+    setup.set_data(train, held_out, names=("x", "validation_data"))
+    assert setup.train_feed is not None
+    if given["steps_per_epoch"] is None and data_compat.is_endless(setup.train_feed.dataset):
+        raise ValueError("`x` repeats endlessly, so an epoch would never end. Give `steps_per_epoch`.")
+    if held_out is not None:
+        setup.required_eval_feed(epochs.validation_steps or -1)
+    if train.first_batch is not None and not (setup.model.built or compat.is_keras3(keras)):
+        with (
+            setup.replicas.strategy.scope()
+        ):  # The shapes of its data are open, and a layer needs them to build.
+            setup.model(keras.utils.unpack_x_y_sample_weight(train.first_batch)[0], training=False)
+
+
+def _without_backups(callbacks: Any, log: RunLog) -> Any:
+    if keras_of(callbacks, "CallbackList") or not callbacks:
+        return callbacks
+    kept = [callback for callback in tf.nest.flatten(callbacks) if not keras_of(callback, "BackupAndRestore")]
+    if len(kept) < len(tf.nest.flatten(callbacks)):
+        log.warn(
+            "`BackupAndRestore` is left out, since it would restore over this run. `model_dir` does its job."
+        )
+    return kept
+
+
+def _registry(actions: Iterable[ActionFn], default_actions: bool, *, evaluates: bool) -> Registry:
+    if callable(actions):
+        raise TypeError(f"`actions` must be a list of actions. Received one: {actions!r}")
+    registry = Registry()
+    for action in actions:
+        if (added := registry.add(action)).phases == ("eval",) and not evaluates:
+            raise ValueError(
+                f"The action `{added.name}` runs after validations, but `fit` has no validation data."
+            )
+    if default_actions and not any(isinstance(action, Recovery) for action in registry.stateful.values()):
+        registry.add(Recovery())
+    return registry
