@@ -2,8 +2,9 @@ PYTHON ?= python3
 
 KILLS ?= 50
 CASES ?= 150
+FORTUNES ?= /usr/share/games/fortunes
 
-.PHONY: demo test test-interop lint sweep chaos bench docs
+.PHONY: demo test test-interop lint sweep chaos bench fine-tune docs
 
 demo: .venv/.examples
 	.venv/bin/python examples/quickstart.py
@@ -25,6 +26,10 @@ chaos: .venv/.examples
 bench: .venv-interop/.orbit
 	.venv-interop/bin/python -m benchmarks.speed
 
+# It downloads a pretrained model, so it is no part of `make test`.
+fine-tune: .venv-hub/.hub
+	.venv-hub/bin/python benchmarks/fine_tune_kills.py --data $(FORTUNES)
+
 docs: .venv/.examples
 	.venv/bin/python docs/make_api.py
 
@@ -34,7 +39,7 @@ lint: .venv/.test
 	.venv/bin/mypy stationkeep
 	.venv/bin/lint-imports
 
-.venv/bin/python .venv-interop/bin/python:
+.venv/bin/python .venv-interop/bin/python .venv-hub/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 .venv/.examples: setup.cfg | .venv/bin/python
@@ -43,6 +48,10 @@ lint: .venv/.test
 
 .venv/.test: setup.cfg | .venv/bin/python
 	.venv/bin/python -m pip install -q -e '.[examples,report,tfmot,test,lint]'
+	touch $@
+
+.venv-hub/.hub: setup.cfg | .venv-hub/bin/python
+	.venv-hub/bin/python -m pip install -q -e '.[hub]'
 	touch $@
 
 .venv-interop/.orbit: setup.cfg | .venv-interop/bin/python

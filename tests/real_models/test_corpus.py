@@ -1,6 +1,7 @@
 """Real architectures, shrunk: each trains, stops, resumes exactly, rolls back, and loads into a fresh model."""
 
 import shutil
+import time
 
 import keras as keras3
 import numpy as np
@@ -110,3 +111,38 @@ def test_it_resumes_rolls_back_and_loads(name, tmp_path):
     sk.load_weights(fresh, tmp_path / "run")
     x = tf.nest.map_structure(tf.constant, x)
     np.testing.assert_array_equal(fresh(x), first.model(x))
+
+
+@pytest.mark.parametrize("name", CORPUS)
+@pytest.mark.filterwarnings("ignore:The layer .* had another", "error:(A resumed|The saved pos|`x`)")
+def test_the_same_through_fit(name, tmp_path):
+    keras, build = CORPUS[name]
+    tf_keras.backend.experimental.enable_tf_random_generator()
+
+    def fit(seed, *added):
+        np.random.seed(seed)
+        model, x = build()
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=False)
+        x = tf.nest.map_structure(tf.constant, x)
+        settings = {"model_dir": tmp_path / "run", "checkpoint_interval": 3, "actions": added}
+        sk.fit(model, x, TOKENS[:, 0] % 3, batch_size=4, epochs=2, verbose=0, **settings)
+        return model, x
+
+    def copy(run):
+        while not (tmp_path / "run/ckpt-3.index").exists() or (tmp_path / "run/_stationkeep/staging").exists():
+            time.sleep(0.05)
+        shutil.copytree(tmp_path / "run", tmp_path / "in mid-epoch")
+
+    unbroken, x = fit(0, toy.Once(5, copy))
+    expected = toy.saved_state(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run")
+    (tmp_path / "in mid-epoch").rename(tmp_path / "run")
+    resumed, _ = fit(1, toy.Once(7, toy.poison))
+    assert [event["step"] for event in toy.events(tmp_path / "run", "restore")] == [3]
+    assert [event["to_step"] for event in toy.events(tmp_path / "run", "rollback")] == [6]
+    toy.assert_same_state(tmp_path / "run", expected, ignore=["Recovery"])
+    assert resumed.history.history == unbroken.history.history
+
+    np.random.seed(2)
+    sk.load_weights(fresh := build()[0], tmp_path / "run")
+    np.testing.assert_array_equal(fresh(x), unbroken(x))

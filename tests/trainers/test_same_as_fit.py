@@ -1,4 +1,4 @@
-"""`Trainer` against `model.fit`, on seeded random choices. docs/migrating.md lists where they differ on purpose."""
+"""`Trainer` and `sk.fit` against `model.fit`, on seeded random choices. The docs list where they differ on purpose."""
 
 import os
 import random
@@ -12,6 +12,7 @@ import tf_keras
 import stationkeep as sk
 from stationkeep import actions
 from tests import toy
+from tests.trainers.fit import scripts
 
 ROWS, STEPS, LENGTH = 32, 4, 5
 CHOICES = {
@@ -115,9 +116,32 @@ def assert_same_as_fit(keras, make_model, make_optimizer, loss, data, directory,
     assert found == pytest.approx(expected, abs=tolerance, rel=tolerance)
 
 
-@pytest.mark.parametrize(
+def assert_fit_is_the_same(keras, make_model, make_optimizer, loss, data):
+    def compiled():
+        metrics = [keras.metrics.BinaryAccuracy("accuracy"), keras.metrics.MeanAbsoluteError("mae")]
+        (model := make_model()).compile(make_optimizer(), loss, weighted_metrics=metrics, jit_compile=False)
+        return model
+
+    scripts.assert_as_model_fit(compiled, lambda: {"x": data, "validation_data": data, "epochs": 2})
+
+
+each_choice = pytest.mark.parametrize(
     "choice", draw(int(os.environ.get("CASES", 15))), ids=lambda choice: "-".join(map(str, choice.values()))
 )
+
+
+@each_choice
+def test_fit_agrees_bit_for_bit(keras, choice):
+    assert_fit_is_the_same(
+        keras,
+        lambda: network(keras, choice["model"], choice["policy"]),
+        lambda: optimizer_of(keras, choice),
+        loss_of(keras, choice),
+        dataset(choice),
+    )
+
+
+@each_choice
 def test_weights_and_evaluation_agree(keras, choice, tmp_path):
     assert_same_as_fit(
         keras,
@@ -164,6 +188,7 @@ def test_float8_layers_under_a_loss_scale(tmp_path):
         return keras3.optimizers.LossScaleOptimizer(keras3.optimizers.SGD(0.1), initial_scale=64.0)
 
     assert_same_as_fit(keras3, model, optimizer, "mse", dataset(PLAIN), tmp_path)
+    assert_fit_is_the_same(keras3, model, optimizer, "mse", dataset(PLAIN))
 
 
 def two_optimizers():
@@ -172,9 +197,9 @@ def two_optimizers():
 
 
 def test_an_optimizer_that_holds_several(tmp_path):
-    assert_same_as_fit(
-        keras3, lambda: network(keras3, "dense", "float32"), two_optimizers, "mse", dataset(PLAIN), tmp_path
-    )
+    case = keras3, lambda: network(keras3, "dense", "float32"), two_optimizers, "mse", dataset(PLAIN)
+    assert_same_as_fit(*case, tmp_path)
+    assert_fit_is_the_same(*case)
 
 
 @pytest.mark.parametrize("strategy", [None, ["/cpu:0", "/cpu:1"]])
