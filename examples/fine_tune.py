@@ -30,7 +30,9 @@ def load_data(folder: pathlib.Path) -> tuple[np.ndarray, np.ndarray]:
         text = path.read_text(encoding="utf-8-sig", errors="replace")
         quotations = [" ".join(part.split()) for part in re.split(r"(?m)^%[ \t]*$", text) if part.strip()]
         if len(quotations) < PER_TOPIC:
-            raise ValueError(f"{path} has {len(quotations)} quotations between lines of `%`, not {PER_TOPIC}.")
+            raise ValueError(
+                f"{path} has {len(quotations)} quotations between lines of `%`, not {PER_TOPIC}."
+            )
         columns.append(quotations[:PER_TOPIC])
     return np.array(columns, object).T.ravel(), np.tile(np.arange(len(TOPICS)), PER_TOPIC)
 

@@ -11,6 +11,7 @@ from .trainers import runner as runner
 from .trainers import standard_runner as standard_runner
 from .trainers.controller import Controller as Controller
 from .trainers.fit import fit as fit
+from .trainers.guarded_controller import GuardedController as GuardedController
 from .trainers.result import Result as Result
 from .trainers.runner import AbstractEvaluator as AbstractEvaluator
 from .trainers.runner import AbstractTrainer as AbstractTrainer

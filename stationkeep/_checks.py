@@ -36,3 +36,9 @@ def batches(name: str, value: Any) -> int:
     if value == 0:
         raise ValueError(f"`{name}` must be positive, or -1 for all of the data. Received: {value!r}")
     return integer(name, value, minimum=-1)
+
+
+def actions(value: Any) -> list[Any]:
+    if callable(value):
+        raise TypeError(f"`actions` must be a list of actions. Received one: {value!r}")
+    return list(value)

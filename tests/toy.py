@@ -103,7 +103,12 @@ def assert_same_state(first, second, *, ignore=()):
 
 
 def events(model_dir, kind):
-    lines = (pathlib.Path(model_dir) / "events.jsonl").read_text().splitlines()
+    [log] = (
+        path
+        for inner in ("", "_stationkeep")
+        if (path := pathlib.Path(model_dir, inner, "events.jsonl")).exists()
+    )
+    lines = log.read_text().splitlines()
     return [event for event in map(json.loads, lines) if event["kind"] == kind]
 
 

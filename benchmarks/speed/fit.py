@@ -38,7 +38,9 @@ def other_rows(root, rounds):
     x = images.astype("float32") / 255
     fits = {
         "fit": lambda model, **given: model.fit(x, labels, **given),
-        "ours": lambda model, **given: sk.fit(model, x, labels, **given, model_dir=tempfile.mkdtemp(dir=root)),
+        "ours": lambda model, **given: sk.fit(
+            model, x, labels, **given, model_dir=tempfile.mkdtemp(dir=root)
+        ),
     }
     cases = {"default arguments": {}, "`steps_per_execution=100` in both": {"steps_per_execution": 100}}
     for name, library in (("Keras 3", keras), ("tf_keras", tf_keras)):

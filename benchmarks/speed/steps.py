@@ -83,12 +83,12 @@ class GardenRunner(orbit.StandardTrainer):
         return output
 
 
-def gardens(model, data, steps, per_loop, root, prune_until=None):
+def gardens(model, data, steps, per_loop, root, prune_until=None, cls=orbit.Controller):
     if pruned := prune_until is not None:
         schedule = tfmot.sparsity.keras.PolynomialDecay(0, 0.8, 0, prune_until, frequency=100)
         model = tfmot.sparsity.keras.prune_low_magnitude(model, schedule)
     runner, directory = GardenRunner(model, data), tempfile.mkdtemp(dir=root)
-    controller = orbit.Controller(
+    controller = cls(
         trainer=runner,
         global_step=runner.step,
         steps_per_loop=per_loop,
@@ -149,6 +149,16 @@ def other_rows(root, rounds):
         "Keras 3 step, against `model.fit` with `use_ema=True`",
         milliseconds(seconds, "ours", 200),
         ratio(seconds, "ours", "fit"),
+    )
+
+    controllers = {"orbit": orbit.Controller, "ours": sk.GuardedController}
+    seconds = race(
+        {n: gardens(mlp(), images(), 200, 100, root, cls=cls) for n, cls in controllers.items()}, rounds
+    )
+    row(
+        "A runner's step under `GuardedController`, against Orbit",
+        milliseconds(seconds, "ours", 200),
+        ratio(seconds, "ours", "orbit"),
     )
 
     tokens = cached(np.random.default_rng(0).integers(1000, size=(1600, 32), dtype="int32"), batch=16)

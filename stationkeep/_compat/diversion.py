@@ -21,7 +21,7 @@ _as_written = tf.autograph.experimental.do_not_convert
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.is_receiving = False
-        # By the id of each variable, what its gradient was last taken of.
+        # By the id of each variable, what its gradient was last taken of, and in which graph.
         self.losses: dict[int, Any] = {}
 
 
@@ -54,7 +54,8 @@ class Diversion:
 
         @_as_written
         def gradient(tape: tf.GradientTape, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-            self._thread.losses |= {id(plain(source)): target for source in tf.nest.flatten(sources)}
+            noted = target, tf.compat.v1.get_default_graph()
+            self._thread.losses |= {id(plain(source)): noted for source in tf.nest.flatten(sources)}
             return original(tape, target, sources, *args, **kwargs)
 
         tf.GradientTape.gradient = gradient
@@ -90,8 +91,8 @@ class Diversion:
         thread = self._thread
         if thread.is_receiving:
             return original()
-        seen = (thread.losses.get(id(plain(variable))) for _, variable in pairs)
-        loss = next((target for target in seen if target is not None), None)
+        seen = (thread.losses.get(id(plain(variable)), (None, None)) for _, variable in pairs)
+        loss = next((target for target, graph in seen if graph is tf.compat.v1.get_default_graph()), None)
         thread.is_receiving = True
         try:
             return None if self._receive(optimizer, pairs, loss, is_summed) else original()

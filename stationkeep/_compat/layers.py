@@ -37,6 +37,17 @@ def seed_variables(layer: Any) -> list[Any]:
     return [] if generator is None else [generator.state]
 
 
+def legacy_seeds(layers: Iterable[Any]) -> list[tuple[Any, int]]:
+    """tf_keras's generators that have no variable, each with the seed that it gives the next op that is traced."""
+    generators: Iterable[Any] = (getattr(layer, "_random_generator", None) for layer in layers)
+    return [(each, each._seed) for each in generators if isinstance(getattr(each, "_seed", None), int)]
+
+
+def set_legacy_seeds(seeds: list[tuple[Any, int]]) -> None:
+    for generator, seed in seeds:
+        generator._seed = seed
+
+
 def mask_of(prediction: Any) -> tf.Tensor | None:
     """Which positions are not padding, where a layer such as `Embedding(mask_zero=True)` has said so."""
     return getattr(prediction, "_keras_mask", None)

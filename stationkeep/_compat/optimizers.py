@@ -52,6 +52,14 @@ class Family:
     def apply_summed(self, optimizer: Any, grads_and_vars: GradsAndVars) -> None:
         raise NotImplementedError
 
+    def apply_as_called(self, optimizer: Any, grads_and_vars: GradsAndVars, *, is_summed: bool) -> None:
+        """With the optimizer's own sum over the replicas, unless the caller has made that. Not for Keras 3."""
+        options = {"experimental_aggregate_gradients": False} if is_summed else {}
+        _altered_view(optimizer).apply_gradients(grads_and_vars, **options)
+
+    def is_built(self, optimizer: Any) -> bool:
+        return bool(getattr(optimizer, "_built", False) or getattr(optimizer, "built", False))
+
     def iterations(self, optimizer: Any) -> tf.Variable:
         return optimizer.iterations
 
@@ -85,6 +93,9 @@ class _Legacy(Family):
     def build(self, optimizer: Any, variables: list[Any]) -> None:
         optimizer._create_all_weights(variables)
 
+    def is_built(self, optimizer: Any) -> bool:
+        return bool(optimizer._hypers_created)
+
     def apply_summed(self, optimizer: Any, grads_and_vars: GradsAndVars) -> None:
         # Not `experimental_aggregate_gradients=False`: parameter servers refuse it, and it turns off the
         # clipping of Model Garden's AdamWeightDecay.
@@ -102,13 +113,7 @@ class _Legacy(Family):
             if key in owners and name in slots
         ]
 
-    def _rate_holder(self, optimizer: Any) -> Any:
-        """Model Garden's average is a legacy optimizer too, but the one inside it has the rate."""
-        optimizer._maybe_initialize_trackable()
-        return optimizer._lookup_dependency("ema_base_optimizer") or optimizer
-
     def rate_source(self, optimizer: Any) -> Any:
-        optimizer = self._rate_holder(optimizer)
         optimizer._create_hypers()
         return optimizer._hyper["learning_rate"]
 
@@ -116,7 +121,6 @@ class _Legacy(Family):
         return optimizer._decayed_lr(tf.float32)
 
     def scale_rate(self, optimizer: Any, factor: tf.Variable) -> None:
-        optimizer = self._rate_holder(optimizer)
         schedule_class = self.keras.optimizers.schedules.LearningRateSchedule
 
         def get_hyper(name: str, dtype: tf.DType | None = None) -> Any:

@@ -25,6 +25,17 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(converted, function)
 
 
+@contextlib.contextmanager
+def functions_inlined() -> Iterator[None]:
+    """A `tf.function` that is called inside runs its Python code in the caller's graph, or eagerly."""
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)
+
+
 def is_plain_graph() -> bool:
     """Whether operations go into a graph that runs them one by one, and not through XLA."""
     return not (tf.executing_eagerly() or GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep import _checks
+from stationkeep._compat.garden import is_garden_ema
 from stationkeep.actions.base import Output
 from stationkeep.actions.exporting import ExportingAction, directory_argument
 from stationkeep.actions.run import Run
@@ -70,9 +71,9 @@ class EMACheckpointing(ExportingAction):
     def _emas_in(self, optimizer: Any) -> list[Any]:
         nestings = [unwrap(each) for each in tf.nest.flatten(optimizer) if is_optimizer(each)]
         emas = [
-            n.ema or n.core
+            n.ema or n.garden or n.core
             for n in nestings
-            if n.ema is not None or _is_model_gardens(n.core) or _uses_ema(n.core)
+            if n.ema is not None or n.garden is not None or _uses_ema(n.core)
         ]
         if not emas:
             raise ValueError(
@@ -126,7 +127,7 @@ class EMACheckpointing(ExportingAction):
         with showing(ours, self.average):
             graph = LiveGraph(self._checkpoint)
             snapshot, name = graph.snapshot(), next(map(shown_average, ours), None)
-        for ema in filter(_is_model_gardens, self._emas):
+        for ema in filter(is_garden_ema, self._emas):
             snapshot |= _model_gardens_averages(ema, graph)
         for optimizer in (ema for ema in self._emas if ema not in ours and _uses_ema(ema)):
             keys = {id(value.variable): value.keys[0] for value in graph.weights()}
@@ -137,14 +138,6 @@ class EMACheckpointing(ExportingAction):
 
 def _uses_ema(optimizer: Any) -> bool:
     return any(getattr(part.optimizer, "use_ema", False) for part in adapt(optimizer).parts())
-
-
-def _is_model_gardens(optimizer: Any) -> bool:
-    """Known by its name, because importing Model Garden takes many seconds and it may be absent."""
-    return any(
-        cls.__name__ == "ExponentialMovingAverage" and cls.__module__.startswith("official.")
-        for cls in type(optimizer).__mro__
-    )
 
 
 def _model_gardens_averages(ema: Any, graph: LiveGraph) -> Snapshot:

@@ -78,7 +78,9 @@ class ExportBest(ExportingAction):
             return
         value = self._criterion.score(output)
         if counts:
-            self._offer(value, next(filter(None, map(shown_average, emas_in(self.run.optimizer))), None))
+            emas = emas_in(self.run.optimizer)
+            with showing(emas if (scored := self.run.scored_average) else (), scored):
+                self._offer(value, next(filter(None, map(shown_average, emas)), None))
 
     def _offer(self, value: float, average: str | None) -> None:
         """Exports the weights that are in the model, if `value` is the best so far."""

@@ -90,6 +90,11 @@ class Run:
         return self._session.state.skipped_in_a_row
 
     @property
+    def scored_average(self) -> str | None:
+        """The average that a `GuardedController`'s evaluator has swapped in and out again, for this output."""
+        return self._session.engine.scored_average if self.phase == "eval" else None
+
+    @property
     def checkpoint_steps(self) -> list[int]:
         """The steps that a rollback could return to, oldest first."""
         return self._session.checkpointer.checkpoint_steps()

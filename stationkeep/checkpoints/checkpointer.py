@@ -180,7 +180,8 @@ class DirectoryCheckpointer(Checkpointer):
         if self._team.is_chief:
             self.store.write(name, step, snapshot, extras)
         self._saved_at, self._failure = None if name == START else step, None
-        self._policy.restart_interval()
+        if name != START:
+            self._policy.restart_interval()
         return SaveResult(name)
 
     def report_writes(self, *, wait: bool = False) -> None:

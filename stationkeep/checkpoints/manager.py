@@ -25,8 +25,6 @@ class ManagerPolicy(Policy):
         in_run: Whether a session is training now.
     """
 
-    saves_start = False
-
     def __init__(
         self,
         manager: tf.train.CheckpointManager,
@@ -35,9 +33,11 @@ class ManagerPolicy(Policy):
         log: Events,
         *,
         trains: bool,
+        saves_start: bool,
         in_run: Callable[[], bool],
     ) -> None:
         self.manager, self._global_step, self._log, self._in_run = manager, global_step, log, in_run
+        self.saves_start = saves_start
         self._fields = fields = ManagerFields(manager)
         self._team = team_of(strategy := tf.distribute.get_strategy())
         path = self._team.from_chief(paths.normalize(manager.directory))

@@ -72,6 +72,10 @@ class Replicas:
             when(rows == 0, functools.partial(_assign, pairs))
         return result
 
+    def is_first(self) -> bool:
+        """In replica context: whether this is the first replica that the `step` of `run` has reached."""
+        return True
+
     def summed(self, values: Sequence[Any]) -> list[Any]:
         """Per-replica values, each summed over the cluster and copied to every replica."""
         if self.count == 1:
@@ -93,6 +97,20 @@ class Replicas:
         return self.strategy.experimental_distribute_values_from_function(
             lambda context: values[self.ids.index(context.replica_id_in_sync_group)]
         )
+
+
+class UnsplitReplicas(Replicas):
+    """For a step that takes its batches whole, and calls `strategy.run` itself. Each step counts as one row."""
+
+    def split(self, batch: Any) -> Shards:
+        return Shards([batch], [tf.constant(1)], tf.constant(1))
+
+    def run(self, step: Callable[[Any, Any], Any], shards: Shards, state: Sequence[tf.Variable]) -> Any:
+        return step(shards.batches[0], None)
+
+    def is_first(self) -> bool:
+        own = tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group)
+        return own is None or int(own) == self.ids[0]
 
 
 def when(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None) -> None:

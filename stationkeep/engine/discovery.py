@@ -36,11 +36,19 @@ class DryRuns:
         self.written: list[tf.Variable] = []
         self.random_ops: set[str] = set()
 
-    def run(self, step: Callable[[Any], Any], phase: str, *, keeps_changes: bool = False) -> None:
+    def run(
+        self,
+        step: Callable[[Any], Any],
+        phase: str,
+        *,
+        keeps_changes: bool = False,
+        on_trace: Callable[[], Any] = lambda: None,
+    ) -> None:
         """`phase` is "train", "eval", or another name for a further part of the training step.
 
         Args:
             keeps_changes: What an evaluation changes is state too.
+            on_trace: Precedes each trace. A step that makes variables is traced twice.
         """
         setup = self._setup
         feed = setup.eval_feed if phase == "eval" else setup.train_feed or setup.eval_feed
@@ -48,29 +56,34 @@ class DryRuns:
 
         def on_replica(batch: Any, share: Any) -> None:
             calls: list[Call] = []
-            with setup.scope.entered(share, lambda call, *_: calls.append(call)):
+            with setup.scope.entered(
+                share, lambda call, *_: calls.extend([call] * setup.replicas.is_first())
+            ):
                 returned = step(batch)
             if phase == "train":
                 self.calls, self.reported = calls, list(reported_scalars(returned))
 
         with setup.driver.dry_run():
-            written, random_ops = (_executed if setup.run_eagerly else _traced)(on_replica, feed)
+            written, random_ops = (
+                _executed(on_replica, feed) if setup.run_eagerly else _traced(on_replica, feed, on_trace)
+            )
         self.random_ops |= random_ops
         if phase != "eval" or keeps_changes:
             self.written += written
 
 
-def _traced(step: Callable[[Any, Any], Any], feed: Feed) -> tuple[list[tf.Variable], set[str]]:
+def _traced(
+    step: Callable[[Any, Any], Any], feed: Feed, on_trace: Callable[[], Any]
+) -> tuple[list[tf.Variable], set[str]]:
     """Traces `step(batch, share)` on every replica."""
     replicas = feed.replicas
 
     def on_replicas(batch: Any) -> None:
+        on_trace()
         replicas.run(step, replicas.split(batch), ())
 
     with variable_use.noting_use() as used:
-        function = tf.function(
-            on_replicas, [feed.dataset.element_spec], autograph=False
-        ).get_concrete_function()
+        function = tf.function(on_replicas, [feed.element_spec], autograph=False).get_concrete_function()
     used = {id(copy.handle): v for v in function.graph.variables for copy in copies(v)} | used
     written = (
         used[id(handle)] if id(handle) in used else variable_use.variable_of(handle)

@@ -1,14 +1,16 @@
 """Guards the updates of a step that calls its optimizers itself."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from stationkeep._compat.diversion import Diversion
+from stationkeep._compat.layers import layers_in, legacy_seeds, set_legacy_seeds
 from stationkeep._compat.optimizers import takes_gradient_as_value
-from stationkeep._compat.variables import plain
+from stationkeep._compat.variables import is_undistributed, plain
 from stationkeep.engine.discovery import DryRuns
 from stationkeep.engine.setup import Setup
 from stationkeep.optimization.adapters import is_optimizer
@@ -50,21 +52,54 @@ class ForeignUpdates:
         if not setup.scope.can_submit():
             return False
         [adapter] = (adapter for adapter in setup.adapters.values() if adapter.optimizer is optimizer)
-        self.has_seen_losses &= loss is not None
+        self.has_seen_losses &= (has_loss := loss is not None)
         parts = [
             tf.reduce_sum(tf.cast(part, tf.float32))
             for part in tf.nest.flatten(0.0 if loss is None else loss)
         ]
         [loss] = adapter.unscale_gradients([tf.add_n(parts)])
-        if (
-            count := setup.replicas.count
-        ) > 1:  # The step has divided by this, and the guard weights by rows.
+        count, is_weighted = setup.replicas.count, setup.scope.share is not None
+        if is_weighted:  # The step has divided by the count, and the guard weights by rows.
             factor, loss = tf.constant(1.0 if is_summed else float(count)), loss * count
             pairs = [
                 (g if g is None or takes_gradient_as_value(v) else scaled(g, factor), v) for g, v in pairs
             ]
-        setup.scope.submit(setup.adapters, optimizer, pairs, loss)
+        is_summed &= not is_weighted
+        keeps_call = is_summed or (count > 1 and adapter.has_own_apply)
+        apply_own = functools.partial(adapter.apply_as_called, is_summed=is_summed) if keeps_call else None
+        setup.scope.submit(
+            setup.adapters,
+            optimizer,
+            pairs,
+            loss,
+            has_loss=has_loss,
+            apply_own=apply_own,
+            is_summed=is_summed,
+        )
         return True
+
+    def dry_run(self, dry_runs: DryRuns, train: Callable[[Any], Any]) -> None:
+        """Leaves the seeds of tf_keras's layers, which count traces, at those of the trace that another loop runs.
+
+        That is its second if the first has made variables, such as the slots, and otherwise its first.
+        """
+        layers, seeds = layers_in(tf.nest.flatten(self._setup.model)), []
+        self.has_seen_losses = True
+        dry_runs.run(train, "train", on_trace=lambda: seeds.append(legacy_seeds(layers)))
+        makes_variables = len(seeds) > 1 or not all(call.adapter.is_built for call in dry_runs.calls)
+        if len(seeds) > makes_variables:
+            set_legacy_seeds(seeds[makes_variables])
+
+    def unguarded(self, dry_runs: DryRuns) -> list[str]:
+        """The trainable variables that the step changes by other means."""
+        guarded = {id(plain(variable)) for call in dry_runs.calls for variable in call.variables}
+        others = [v for v in dry_runs.written if v.trainable and id(v) not in guarded]
+        # TensorFlow keeps a step's collectives in order with plain variables of its own.
+        return [
+            v.name.partition(":")[0]
+            for v in others
+            if self._setup.replicas.count == 1 or not is_undistributed(v)
+        ]
 
     def keep_used_optimizers(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> None:
         """Follows the dry run of the training step."""
@@ -73,12 +108,9 @@ class ForeignUpdates:
         setup.use_only(used)
         for call in calls if len(used) == 1 else ():
             call.name = ""
-        guarded = {id(plain(variable)) for call in calls for variable in call.variables}
-        if others := [
-            v.name.partition(":")[0] for v in dry_runs.written if v.trainable and id(v) not in guarded
-        ]:
+        if others := self.unguarded(dry_runs):
             warn(
                 f"The step changes {len(others)} trainable variables, such as {others[0]!r}, without an optimizer "
-                "that is an attribute of the model, or with one inside a `tf.cond` or a `tf.function`. They are "
-                "saved and rolled back, but a bad update of theirs is not skipped, and no hook in the step sees it."
+                "that is an attribute of the model or runner, or with one inside a `tf.cond` or a `tf.function`. "
+                "They are saved and rolled back, but a bad update of theirs is not skipped, and no hook sees it."
             )

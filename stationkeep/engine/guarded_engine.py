@@ -37,6 +37,7 @@ class GuardedEngine(Engine):
 
     Args:
         is_resumable: False spares the warnings of what would make a resume inexact.
+        checkpoint: The user's own. Whatever it lacks is saved beside it.
     """
 
     is_guarded = True
@@ -49,6 +50,7 @@ class GuardedEngine(Engine):
         *,
         is_resumable: bool,
         saves_position: bool,
+        checkpoint: tf.train.Checkpoint | None = None,
     ) -> None:
         self.model, self.global_step, self.evaluates = setup.model, setup.global_step, bool(setup.eval_feed)
         self.strategy, self._setup, self._step, self._warn = setup.replicas.strategy, setup, step, warn
@@ -60,20 +62,20 @@ class GuardedEngine(Engine):
         self._warn_of_float16()
         self._trainable = setup.trainable_ids()
         self._own_averages = build_optimizers(setup, step, calls)
-        self.checkpoint = checkpoint_of(setup, step, calls)
+        self.checkpoint = checkpoint or checkpoint_of(setup, step, calls)
         self._constants = LayerConstants(list(checkpoints.reachable(self.checkpoint).values()))
         step.reset_metrics()
         metrics = Undo(() if step.accumulates else step.metric_variables().values())
         self._reset_metrics = functools.partial(metrics.restore, metrics.read())
         sums = LoopSums(scalar_names(calls, dry_runs.reported))
-        self._variables = StepVariables(setup, step, self.checkpoint, dry_runs.written, sums, warn)
+        self._variables = StepVariables(setup, step, self.checkpoint, calls, dry_runs.written, sums, warn)
         self._eval_seeds = EvaluationSeeds(self._variables.train)
         self._rates = LearningRates(
             [adapter.optimizer for adapter in setup.adapters.values()], warn, _NEW_RATE
         )
         self._guarded = GuardedStep(
             step.train, calls, self._variables.train, setup.scope, setup.replicas, setup.global_step, sums,
-            ends_with_update=step.ends_with_update,
+            ends_with_update=step.ends_with_update, advances_step=step.advances_step,
         )  # fmt: skip
         self._accumulation = None
         if setup.accumulation_steps > 1:
@@ -119,7 +121,7 @@ class GuardedEngine(Engine):
             return parts
         if self._setup.trainable_ids() != self._trainable:
             raise ValueError(
-                "Layers were frozen or unfrozen after this trainer built its optimizer. Make a new `Trainer`, with "
+                "Layers were frozen or unfrozen after this trainer built its optimizer. Make a new one, with "
                 "a new optimizer and a new `model_dir`."
             )
         return parts | {"input": self._position}
@@ -144,7 +146,10 @@ class GuardedEngine(Engine):
             # Under a strategy, reading a weight may take communication that only a guard should pay for.
             is_plain = self.strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy()
             self._guarded.hooks, self._watched = hooks, watched() if is_plain else []
-            self._trace()
+            self._prepare_loop()
+
+    def _prepare_loop(self) -> None:
+        self._trace()
 
     def _forget_stale_traces(self) -> None:
         if self._constants.have_changed():

@@ -14,7 +14,7 @@ from stationkeep.distribute.replicas import Replicas, Shards, when
 from stationkeep.engine.protocol import Hooks
 from stationkeep.engine.sums import LoopSums
 from stationkeep.optimization.adapters import Adapter
-from stationkeep.optimization.update import Gradient, Update, all_finite, each_row_once, scaled
+from stationkeep.optimization.update import Gradient, Update, all_finite, each_row_once, scaled, total_of
 from stationkeep.optimization.variables import Undo
 
 
@@ -25,10 +25,16 @@ class Call:
     name: str
     adapter: Adapter
     variables: list[Any]
+    # False if its loss is a stand-in, since the step has not shown the real one.
+    has_loss: bool = True
+    # Makes the update from one replica's gradients, where that differs from one with their sum.
+    apply_own: Callable[[list[Any]], None] | None = None
+    # Whether each replica's gradients are the sum already.
+    is_summed: bool = False
 
 
-class ReplicaScope(threading.local):
-    """What the replica that is being traced knows. Each replica has a thread of its own."""
+class ReplicaScope:
+    """What the replicas that are being traced know."""
 
     # Its fraction of the rows; None if it is the only replica.
     share: tf.Tensor | None = None
@@ -51,7 +57,10 @@ class ReplicaScope(threading.local):
     def can_submit(self) -> bool:
         return self.receive is not None and tf.compat.v1.get_default_graph() is self.graph
 
-    def submit(self, adapters: dict[str, Adapter], optimizer: Any, pairs: Iterable[Any], loss: Any) -> None:
+    def submit(
+        self, adapters: dict[str, Adapter], optimizer: Any, pairs: Iterable[Any], loss: Any, **details: Any
+    ) -> None:
+        """`details` are further fields of the `Call`."""
         if self.receive is None:
             raise RuntimeError(
                 "`apply_gradients` can only be called from `train_step`, while the trainer runs it."
@@ -83,8 +92,14 @@ class ReplicaScope(threading.local):
             rows = zip(variables, gradients, unscaled, strict=True)
             gradients = [given if takes_gradient_as_value(v) else own for v, given, own in rows]
         self.receive(
-            Call(name, adapters[name], variables), gradients, tf.reduce_mean(tf.cast(loss, tf.float32))
+            Call(name, adapters[name], variables, **details),
+            gradients,
+            tf.reduce_mean(tf.cast(loss, tf.float32)),
         )
+
+
+class PerThreadScope(ReplicaScope, threading.local):
+    """Each replica has a thread of its own, and so a share of its own."""
 
 
 def reported_scalars(returned: Any) -> dict[str, tf.Tensor]:
@@ -124,6 +139,7 @@ class GuardedStep:
         calls: Its `apply_gradients` calls, in order.
         state: What a forward pass changes.
         ends_with_update: Nothing in `step` follows its one call.
+        advances_step: As in `Step`.
     """
 
     def __init__(
@@ -137,7 +153,9 @@ class GuardedStep:
         sums: LoopSums,
         *,
         ends_with_update: bool,
+        advances_step: str,
     ) -> None:
+        self._advances_step = advances_step
         self.step, self.calls, self.state, self.scope, self.replicas = step, calls, state, scope, replicas
         self.hooks = Hooks()
         self.global_step, self.sums, self._ends_with_update = global_step, sums, ends_with_update
@@ -150,10 +168,12 @@ class GuardedStep:
         attempt = Attempt(self.undo.read(), shards.total_rows)
 
         def receive(call: Call, gradients: list[Gradient], loss: tf.Tensor) -> None:
-            tf.distribute.get_replica_context().merge_call(
-                lambda _, values: self.update(attempt, call, values, ends_step=self._ends_with_update),
-                (_weighted([loss, *gradients], self.scope.share),),
-            )
+            def across_replicas(_: Any, values: list[Any]) -> None:
+                with self.scope.entered(None):  # The optimizer's own call must not come back here.
+                    self.update(attempt, call, values, ends_step=self._ends_with_update)
+
+            values = _weighted([loss, *gradients], self.scope.share)
+            tf.distribute.get_replica_context().merge_call(across_replicas, (values,))
 
         def on_replica(batch: Any, share: Any) -> list[Gradient]:
             with self.scope.entered(share, receive):
@@ -184,12 +204,16 @@ class GuardedStep:
             values: Its loss, then its gradients.
             ends_step: Does so in the same branch, so that no weight's mask and average wait for another's update.
         """
-        summed = self.replicas.summed(values)
+        summed = self._summed(call, values)
         loss, *gradients = local = [self.replicas.one_copy(value) for value in summed]
 
-        def apply(gradients: list[Any]) -> tf.Tensor:
-            on_replica = lambda own: call.adapter.apply(zip(own, call.variables, strict=True))  # noqa: E731
-            self.replicas.strategy.run(on_replica, (gradients,))
+        def apply(changed: list[Any] | None = None) -> tf.Tensor:
+            apply_pairs, given = call.adapter.apply, changed or summed[1:]
+            if call.apply_own and not changed:
+                apply_pairs, given = call.apply_own, values[1:]  # type: ignore[assignment]
+            self.replicas.strategy.run(
+                lambda own: apply_pairs(list(zip(own, call.variables, strict=True))), (given,)
+            )
             if ends_step:
                 self._commit(attempt)
             return tf.constant(True)
@@ -201,18 +225,35 @@ class GuardedStep:
 
         def judge() -> tf.Tensor:
             if not self.hooks.before_update:
-                return apply(summed[1:])
+                return apply()
             real = [i for i, variable in enumerate(call.variables) if not takes_gradient_as_value(variable)]
-            update = Update(call.name, loss, [gradients[i] for i in real], [call.variables[i] for i in real])
+            update = Update(
+                call.name,
+                loss if call.has_loss else None,
+                [gradients[i] for i in real],
+                [call.variables[i] for i in real],
+            )
             for rule in self.hooks.before_update:
                 rule(update)
             judged = dict(enumerate(gradients)) | dict(zip(real, update.gradients, strict=True))
-            return tf.cond(update.skipped, refuse, lambda: apply(list(judged.values())))
+            is_changed = any(judged[index] is not gradients[index] for index in real)
+            return tf.cond(
+                update.skipped, refuse, lambda: apply(list(judged.values()) if is_changed else None)
+            )
 
         finite = all_finite(local)
         attempt.results.append((call, loss, finite))
         is_sound = finite if attempt.applied is None else finite & attempt.applied
         attempt.applied, attempt.has_ended = tf.cond(is_sound, judge, refuse), ends_step
+
+    def _summed(self, call: Call, values: list[Any]) -> list[Any]:
+        """The loss and the gradients; or in their place, if nothing needs them, one number that shows a NaN."""
+        replicas = self.replicas
+        if call.is_summed:
+            return [*replicas.summed(values[:1]), *values[1:]]
+        if call.apply_own and not self.hooks.before_update:
+            return replicas.summed([values[0], replicas.strategy.run(total_of, (values[1:],))])
+        return replicas.summed(values)
 
     def finish(self, attempt: Attempt) -> None:
         if [call.name for call, _, _ in attempt.results] != [call.name for call in self.calls]:
@@ -227,7 +268,8 @@ class GuardedStep:
                 adapter.update_loss_scale(tf.reduce_all(own))
 
     def _commit(self, attempt: Attempt) -> None:
-        self.global_step.assign_add(1)
+        if self._advances_step == "never":
+            self.global_step.assign_add(1)
         for hook in self.hooks.after_update:
             hook(self.global_step.read_value())
         for adapter in self._adapters:
@@ -242,8 +284,9 @@ class GuardedStep:
         )
 
     def _skip(self, attempt: Attempt) -> None:
-        self.global_step.assign_add(1)
         self.undo.restore(attempt.before)
+        if self._advances_step != "always":
+            self.global_step.assign_add(1)
         self.sums.add_skipped()
 
 

@@ -32,6 +32,8 @@ class TrainResult:
     interrupted: bool = False
     # False if the weights were not checked, too.
     known_finite: bool = False
+    # The engine cannot give this output again, so the actions have to get it even after a signal.
+    is_final: bool = False
 
 
 class Engine(Protocol):
@@ -41,6 +43,8 @@ class Engine(Protocol):
     global_step: tf.Variable
     # Whether it skips bad steps, and can go on with a loop that a signal has cut short.
     is_guarded: bool
+    # The average that an evaluator has swapped in and out by itself, in the last evaluation.
+    scored_average: str | None = None
 
     def saveables(self, *, training: bool) -> dict[str, Saveable]:
         """The state that it needs saved beside a checkpoint. Each call asks for it before its restore."""

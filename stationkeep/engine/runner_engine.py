@@ -10,6 +10,7 @@ from stationkeep.actions.run import Rollback
 from stationkeep.checkpoints.late_variables import LateVariables
 from stationkeep.engine.protocol import Engine, Hooks, TrainResult
 from stationkeep.optimization.adapters import is_optimizer
+from stationkeep.optimization.swaps import following_swaps
 
 
 class RunnerEngine(Engine):
@@ -21,6 +22,8 @@ class RunnerEngine(Engine):
         self._controller, self._warn = controller, warn
         self.global_step, self.strategy = controller.global_step, controller.strategy
         self.late_variables: LateVariables | None = None
+        # The average that the evaluator put into the model, in its last evaluation.
+        self.swapped_in: str | None = None
         manager = controller.checkpoint_manager
         holders = (controller.trainer, controller.evaluator, manager and manager.checkpoint)
         self.model, self.optimizer = (
@@ -32,11 +35,17 @@ class RunnerEngine(Engine):
 
     def prepare_training(self, hooks: Hooks, watched: Callable[[], list[tf.Variable]]) -> None:
         if self.late_variables:
-            self.late_variables.load("train", self._call_trainer)
+            self.late_variables.load("train", self.call_trainer)
 
-    def _call_trainer(self, steps: int) -> Output | None:
+    def call_trainer(
+        self, steps: int, first_step_only: Callable[[], tf.Tensor] | None = None
+    ) -> Output | None:
+        """`first_step_only` tells, in the graph, whether a step is its loop's first. No other then has summaries."""
         controller, interval = self._controller, self._controller.summary_interval
-        is_recorded = (lambda: tf.equal(self.global_step % interval, 0)) if interval else False
+        is_recorded: Any = (lambda: tf.equal(self.global_step % interval, 0)) if interval else False
+        if interval and first_step_only:
+            is_due = is_recorded
+            is_recorded = lambda: is_due() & first_step_only()  # noqa: E731
         with controller.summary_manager.summary_writer().as_default(), tf.summary.record_if(is_recorded):
             return controller.trainer.train(tf.constant(steps, tf.int32))
 
@@ -48,7 +57,7 @@ class RunnerEngine(Engine):
             return controller.evaluator.evaluate(tf.constant(steps, tf.int32))
 
     def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
-        output = self._call_trainer(steps)
+        output = self.call_trainer(steps)
         reached = int(self.global_step.numpy())
         if reached <= step:
             raise RuntimeError(
@@ -62,7 +71,10 @@ class RunnerEngine(Engine):
     def evaluate(self, steps: int, *, interruptible: bool) -> Output:
         if self.late_variables:
             self.late_variables.load("eval", self._call_evaluator)
-        return self._checked(self._call_evaluator(steps))
+        with following_swaps(self.optimizer) as swapped:
+            output = self._call_evaluator(steps)
+        self.swapped_in = next(iter(swapped), None)
+        return self._checked(output)
 
     def _checked(self, output: Output | None) -> Output:
         if self.late_variables:
@@ -87,5 +99,5 @@ class RunnerEngine(Engine):
     def skip_batches(self, request: Rollback) -> None:
         if request.skip_batches:
             self._warn(
-                "`skip_batches` has no effect, since a runner owns its input. It needs `stationkeep.Trainer`."
+                "`skip_batches` has no effect, since a runner owns its input. It needs `stationkeep.GuardedController`."
             )

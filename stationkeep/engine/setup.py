@@ -10,11 +10,11 @@ from stationkeep._compat import data, group_keys
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.variables import host_variable, plain
 from stationkeep.distribute.placement import LogicalDeviceStrategy
-from stationkeep.distribute.replicas import Replicas
+from stationkeep.distribute.replicas import Replicas, UnsplitReplicas
 from stationkeep.distribute.spmd import SPMDStrategy
 from stationkeep.distribute.team import team_of
 from stationkeep.engine.drivers import Driver, GraphDriver, MeshDriver
-from stationkeep.engine.guarded_step import ReplicaScope
+from stationkeep.engine.guarded_step import PerThreadScope, ReplicaScope
 from stationkeep.engine.input.feed import Data, Feed
 from stationkeep.engine.parameter_server import CoordinatedDriver
 from stationkeep.optimization.adapters import Adapter, adapt, is_optimizer
@@ -28,6 +28,7 @@ class Setup:
     Args:
         owns_update: The step is the user's, up to its update, so `jit_compile` has to compile all of it.
         is_foreign: The step was written for another loop, whose results it has to give to the last bit.
+        runs_replicas: The step is called in cross-replica context, and calls `strategy.run` itself.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Setup:
         *,
         owns_update: bool,
         is_foreign: bool = False,
+        runs_replicas: bool = False,
         accumulation_steps: int = 1,
         jit_compile: bool = False,
         run_eagerly: bool = False,
@@ -50,10 +52,10 @@ class Setup:
         self.adapters = _adapters(optimizer)
         self.keras = next(iter(self.adapters.values())).keras
         group_keys.give_own_keys(strategy)
-        self.replicas = Replicas(strategy)
+        self.replicas = (UnsplitReplicas if runs_replicas else Replicas)(strategy)
         # A mesh has no sparse updates. XLA, and a collective in a loop, need the same shapes at every step.
         needs_fixed_shapes = self.replicas.count > 1 or self.compiles_whole_step
-        self.scope = ReplicaScope(
+        self.scope = (ReplicaScope if runs_replicas else PerThreadScope)(
             dense_gradients=isinstance(strategy, SPMDStrategy) or needs_fixed_shapes, sums_rows=not is_foreign
         )
         self.interrupted = host_variable(False)

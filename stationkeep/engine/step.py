@@ -14,6 +14,8 @@ class Step(Protocol):
     ends_with_update: bool
     # Whether its metrics go on from loop to loop, and an evaluation's changes stay, as in `model.fit`.
     accumulates: bool = False
+    # When `train` advances the global step itself: "never", "if applied" or "always".
+    advances_step: str = "never"
 
     def build(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> list[Call]:
         """Creates every variable, by dry runs. Returns the `apply_gradients` calls that `train` makes."""

@@ -103,8 +103,10 @@ class ExtraVariables(Saveable):
     def restore_from(self, extras: Extras) -> None:
         for name, variable in self._extra.items():
             saved = extras.tensors.get(name)
+            if saved is None and name.startswith("loose/left_out/"):
+                continue  # A manager's `init_fn` may have loaded it.
             variable.assign(saved if _fits(saved, variable) else self._initial[name])
-            if saved is None and name.startswith(f"loose/{_FOUND}"):
+            if saved is None and "loose/tally" in extras.tensors and name.startswith(f"loose/{_FOUND}"):
                 self._warn(
                     f"The step changes the variable {variable.name.partition(':')[0]!r}, and the checkpoint holds "
                     "nothing for it. It starts afresh, and is saved from now on."

@@ -28,6 +28,10 @@ class LoopSums:
     def start_loop(self) -> None:
         self.variable.assign(self.variable * self._vector(1, rest=0))
 
+    def is_at_start(self) -> tf.Tensor:
+        counts = tf.convert_to_tensor(self.variable)
+        return tf.equal(counts[_SKIPPED] + counts[_ROWS], 0)
+
     def add_applied(self, rows: tf.Tensor, scalars: tf.Tensor) -> None:
         added = tf.concat([self._vector(0, 0, rest=1)[:_SUMS], tf.cast(scalars, tf.float64)], 0)
         self.variable.assign(

@@ -25,15 +25,18 @@ def build_optimizers(setup: Setup, step: Step, calls: list[Call]) -> list[Adapte
         if not own:  # A foreign step may make all its updates by itself.
             continue
         adapter.build(own.values())
-        if adapter.ema is not None and not adapter.ema.has_shadow_copy:
+        # Model Garden forgets to start its average inside a loss scale.
+        if (ema := adapter.ema or adapter.garden) is not None and not ema.has_shadow_copy:
             # With `trainable_weights_only=False`, an optimizer also averages its own layers' statistics.
             found = layers.layers_in([*tf.nest.flatten(setup.model), *step.attributes().values()])
             if len(setup.adapters) > 1:
                 found = [layer for layer in found if any(id(w) in own for w in layers.learned_weights(layer))]
             weights = own | {id(weight): weight for layer in found for weight in layer.weights}
-            adapter.ema.shadow_copy(
-                types.SimpleNamespace(trainable_weights=list(own.values()), weights=list(weights.values()))
-            )
+            parts = {"trainable_": list(own.values()), "": list(weights.values())}
+            names = {
+                f"{kind}{word}": each for kind, each in parts.items() for word in ("weights", "variables")
+            }
+            ema.shadow_copy(types.SimpleNamespace(**names))
             started.append(adapter)
         elif adapter.ema is None and adapter.built_in_average is not None:
             started.append(adapter)
@@ -79,13 +82,14 @@ class StepVariables:
         setup: Setup,
         step: Step,
         checkpoint: tf.train.Checkpoint,
+        calls: list[Call],
         written: list[tf.Variable],
         sums: LoopSums,
         warn: Callable[[str], None],
     ) -> None:
         statistics = statistics_in(checkpoint)
         statistics = {
-            path: v for path, v in statistics.items() if path not in ("global_step", "save_counter")
+            path: v for path, v in statistics.items() if v is not setup.global_step and path != "save_counter"
         }
         seeds = {f"seeds/{path}": seed for path, seed in seeds_in(checkpoint).items()}
         metrics = {f"metrics/{name}": variable for name, variable in step.metric_variables().items()}
@@ -109,5 +113,14 @@ class StepVariables:
             self.eval = [v for v in statistics.values() if setup.replicas.count > 1 and v.dtype.is_floating]
             self.eval = [v for v in self.eval if v.aggregation != tf.VariableAggregation.SUM]
         self.all = distinct([*saved, *self.train])
-        extra = {"tally": sums.variable, **seeds, **found, **metrics}
+        extra = {"tally": sums.variable, **seeds, **found, **metrics, **_left_out(setup, checkpoint, calls)}
         self.extra = ExtraVariables(extra, statistics, setup.replicas, warn)
+
+
+def _left_out(setup: Setup, checkpoint: tf.train.Checkpoint, calls: list[Call]) -> dict[str, tf.Variable]:
+    """The weights and optimizers that a user's own checkpoint lacks."""
+    held = {id(plain(item)) for item in checkpoints.reachable(checkpoint).values()}
+    weights = [variable for call in calls for variable in call.variables if id(plain(variable)) not in held]
+    adapters = [adapter for adapter in setup.adapters.values() if id(adapter.optimizer) not in held]
+    state = [v for adapter in adapters for v in adapter.variables() if id(v) not in held]
+    return {f"left_out/{name}": v for name, v in named_by_use(distinct([*weights, *state])).items()}

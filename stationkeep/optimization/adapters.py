@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import optimizers as compat
+from stationkeep._compat.garden import averages_and_weights
 from stationkeep._compat.variables import is_variable, plain
 from stationkeep.optimization.averages import Averages
 from stationkeep.optimization.built_in_average import BuiltInAverage
@@ -41,7 +42,10 @@ def rate_holders_in(optimizers: Any) -> list["Adapter"]:
 
 def emas_in(optimizers: Any) -> list[Any]:
     """Whatever keeps averages and can show them."""
-    found = (adapter.ema or adapter.built_in_average for adapter in adapters_in(optimizers))
+    found = (
+        adapter.ema or adapter.garden_average or adapter.built_in_average
+        for adapter in adapters_in(optimizers)
+    )
     return [ema for ema in found if ema is not None]
 
 
@@ -61,6 +65,8 @@ class Adapter:
         optimizer: As given.
         keras: The `keras` or `tf_keras` module.
         ema: The `ExponentialMovingAverage` at any depth, or None.
+        garden: Model Garden's class of that name, or None.
+        has_own_apply: Whether a subclass may treat a replica's gradients before they are summed.
         expects_scaled_gradients: Whether this family's users leave the unscaling to `apply_gradients`.
     """
 
@@ -68,6 +74,9 @@ class Adapter:
         nesting = unwrap(optimizer)
         self._family, self._core, self._scaler = nesting.family, nesting.core, nesting.scaler
         self.optimizer, self.ema, self.keras = optimizer, nesting.ema, nesting.family.keras
+        self.garden = nesting.garden
+        module = type(nesting.core).apply_gradients.__module__
+        self.has_own_apply = nesting.family is not compat.KERAS3 and not module.startswith("tf_keras.")
         self.expects_scaled_gradients = nesting.family is compat.KERAS3
         self.restores_by_position = nesting.family is not compat.LEGACY
         self.class_name = compat.class_name(nesting.core)
@@ -88,6 +97,18 @@ class Adapter:
         if _BUILT_IN not in vars(self._core) and (pairs := self.built_in_pairs()):
             vars(self._core)[_BUILT_IN] = BuiltInAverage(pairs)
         return vars(self._core).get(_BUILT_IN)
+
+    @property
+    def garden_average(self) -> BuiltInAverage | None:
+        if self.garden is None or not (pairs := averages_and_weights(self.garden)):
+            return None
+        if _BUILT_IN not in vars(self.garden):
+            vars(self.garden)[_BUILT_IN] = BuiltInAverage(pairs)
+        return vars(self.garden)[_BUILT_IN]
+
+    @property
+    def is_built(self) -> bool:
+        return self._family.is_built(self._core)
 
     @property
     def iterations(self) -> tf.Variable:
@@ -119,6 +140,7 @@ class Adapter:
         if dynamic := self._dynamic_scale:
             state += [dynamic.scale, dynamic.good_steps]
         state += [average for averages in self._averages for average in averages.values]
+        state += self.garden_average.averages.variables if self.garden_average else []
         return distinct(filter(is_variable, state))
 
     def slot_owners(self, candidates: Iterable[Any] = ()) -> list[tuple[tf.Variable, tf.Variable]]:
@@ -141,6 +163,10 @@ class Adapter:
         """
         self._family.apply_summed(self._core, list(grads_and_vars))
 
+    def apply_as_called(self, grads_and_vars: list[tuple[Any, Any]], *, is_summed: bool) -> None:
+        """As `apply`, from one replica's own gradients."""
+        self._family.apply_as_called(self._core, grads_and_vars, is_summed=is_summed)
+
     @property
     def _averages(self) -> list[Averages]:
         return [] if self.ema is None else averages_in(self.ema)
@@ -149,6 +175,8 @@ class Adapter:
         """Blends in the weights, in cross-replica context. Call it once after each `apply`."""
         if self.ema is not None:
             update_averages(self.ema)
+        if self.garden is not None:
+            self.garden.update_average(tf.distribute.get_strategy())
 
     def reset_averages(self) -> None:
         """Sets the averages to the weights."""
@@ -158,7 +186,8 @@ class Adapter:
             self.built_in_average.reset()
 
     def averages_of(self, variable: Any) -> list[tf.Variable]:
-        return [average for averages in self._averages if (average := averages.of(variable)) is not None]
+        kept: list[Any] = [*self._averages, *filter(None, [self.garden_average])]
+        return [average for averages in kept if (average := averages.of(variable)) is not None]
 
     def learning_rate(self) -> tf.Tensor:
         """The rate of the next update, in float32. Of a `MultiOptimizer`'s, the first."""

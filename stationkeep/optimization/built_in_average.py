@@ -1,11 +1,13 @@
-"""The average that a Keras optimizer keeps itself with `use_ema=True`, behind the EMA wrapper's interface."""
+"""The average that a Keras optimizer keeps itself with `use_ema=True`, or Model Garden's, behind our interface."""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import tensorflow as tf
 
 from stationkeep import _checks
+from stationkeep._compat.variables import plain
 from stationkeep.optimization.ema_config import LIVE, UNNAMED
 from stationkeep.optimization.variables import Undo, compiled
 
@@ -16,14 +18,19 @@ class BuiltInAverage:
     average_names = (UNNAMED,)
 
     def __init__(self, pairs: list[tuple[tf.Variable, tf.Variable]]) -> None:
-        self._averages, self._weights = (Undo(variables) for variables in zip(*pairs, strict=True))
-        self._show = compiled(lambda: self._weights.restore(self._averages.read()))
+        self.averages, self._weights = (Undo(variables) for variables in zip(*pairs, strict=True))
+        self.both = Undo(variable for pair in pairs for variable in pair)
+        self._by_weight = {id(weight): average for average, weight in pairs}
+        self._show = compiled(lambda: self._weights.restore(self.averages.read()))
         self._show_live: list[Callable[[], None]] = []
         self._showing: str | None = None
         self._swapped = None
 
+    def of(self, weight: Any) -> tf.Variable | None:
+        return self._by_weight.get(id(plain(weight)))
+
     def reset(self) -> None:
-        self._averages.restore(self._weights.read())
+        self.averages.restore(self._weights.read())
 
     @contextlib.contextmanager
     def averaged_weights(self, name: str | None = None) -> Iterator[None]:

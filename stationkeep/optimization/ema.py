@@ -315,7 +315,7 @@ def averages_in(ema: ExponentialMovingAverage) -> list[Averages]:
     return list(ema._averages.values())
 
 
-def shown_average(ema: ExponentialMovingAverage) -> str | None:
+def shown_average(ema: Any) -> str | None:
     """The name that was last given to show or swap in weights; None if the model simply holds its live ones."""
     return ema._showing or ema._swapped
 

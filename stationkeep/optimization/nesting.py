@@ -4,17 +4,20 @@ import dataclasses
 from typing import Any
 
 from stationkeep._compat import optimizers as compat
+from stationkeep._compat.garden import inner_optimizer, is_garden_ema
 from stationkeep._compat.optimizer_wrapper import OptimizerWrapper
 
 
 @dataclasses.dataclass(frozen=True)
 class Nesting:
-    """An optimizer's layers: `core` makes the updates, and `ema` and `scaler` are None if absent."""
+    """An optimizer's layers: `core` makes the updates, and the others are None if absent."""
 
     family: compat.Family
     core: Any
     ema: Any
     scaler: Any
+    # Model Garden's `ExponentialMovingAverage`.
+    garden: Any
 
 
 def unwrap(optimizer: Any) -> Nesting:
@@ -24,9 +27,13 @@ def unwrap(optimizer: Any) -> Nesting:
             "`optimizer` must be an optimizer of Keras 3 or tf_keras, such as `keras.optimizers.Adam()`. "
             f"Received: {optimizer!r}"
         )
-    emas, scalers = [], []
-    while isinstance(optimizer, OptimizerWrapper) or compat.scales_loss(optimizer):
-        if isinstance(optimizer, OptimizerWrapper):
+    emas, scalers, garden = [], [], None
+    while (
+        isinstance(optimizer, OptimizerWrapper) or compat.scales_loss(optimizer) or is_garden_ema(optimizer)
+    ):
+        if is_garden_ema(optimizer):
+            garden, optimizer = optimizer, inner_optimizer(optimizer)
+        elif isinstance(optimizer, OptimizerWrapper):
             emas.append(optimizer)
             optimizer = optimizer.ema_base_optimizer
         else:
@@ -35,4 +42,4 @@ def unwrap(optimizer: Any) -> Nesting:
     if len(emas) > 1 or len(scalers) > 1:
         twice = "ExponentialMovingAverage" if len(emas) > 1 else "LossScaleOptimizer"
         raise ValueError(f"The optimizer is wrapped in `{twice}` twice. Remove one of them.")
-    return Nesting(family, optimizer, next(iter(emas), None), next(iter(scalers), None))
+    return Nesting(family, optimizer, next(iter(emas), None), next(iter(scalers), None), garden)

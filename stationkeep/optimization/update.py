@@ -6,6 +6,10 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
+HOW_TO_SHOW_THE_LOSS = (
+    "`train_step` hides it. To supply it, call `tape.gradient(loss, ...)` in the same function as the optimizer, not "
+    "`tf.gradients` or a `tf.function` of its own; or call `optimizer.minimize(loss, ..., tape=tape)`."
+)
 
 
 class Update:
@@ -21,19 +25,29 @@ class Update:
 
     Attributes:
         name: The optimizer's key where the trainer has a dict of them, and otherwise "".
-        loss: A float32 scalar.
         variables: What the optimizer will update.
         gradients: One for each variable. Assign another list to change the update.
         skipped: A boolean scalar: whether a rule has skipped the update.
     """
 
     def __init__(
-        self, name: str, loss: tf.Tensor, gradients: Sequence[Gradient], variables: Sequence[Any]
+        self, name: str, loss: tf.Tensor | None, gradients: Sequence[Gradient], variables: Sequence[Any]
     ) -> None:
-        self.name, self.loss, self.variables = name, loss, list(variables)
+        self.name, self._loss, self.variables = name, loss, list(variables)
         self.gradients = list(gradients)
         self.skipped = tf.constant(False)
         self._measured: tuple[list[Gradient], tf.Tensor] | None = None
+
+    @property
+    def loss(self) -> tf.Tensor:
+        """A float32 scalar. It raises ValueError where a step that someone else wrote hides its loss."""
+        if self._loss is None:
+            raise ValueError(f"A rule in the step needs the loss. {HOW_TO_SHOW_THE_LOSS}")
+        return self._loss
+
+    @loss.setter
+    def loss(self, value: tf.Tensor) -> None:
+        self._loss = value
 
     @property
     def gradient_norm(self) -> tf.Tensor:
@@ -59,10 +73,14 @@ def scaled(gradient: Gradient, factor: tf.Tensor) -> Gradient:
 
 
 def all_finite(values: Sequence[Gradient]) -> tf.Tensor:
+    return tf.math.is_finite(total_of(values))
+
+
+def total_of(values: Sequence[Gradient]) -> tf.Tensor:
     """One pass with no temporaries: a NaN or an infinity anywhere shows in the sum."""
     dense = [value.values if isinstance(value, tf.IndexedSlices) else value for value in values]
     wide = [tf.cast(value, tf.float32) if value.dtype == tf.float16 else value for value in dense]
-    return tf.math.is_finite(tf.add_n([tf.cast(tf.reduce_sum(value), tf.float32) for value in wide]))
+    return tf.add_n([tf.cast(tf.reduce_sum(value), tf.float32) for value in wide])
 
 
 def _summed_values(gradient: Gradient) -> tf.Tensor:

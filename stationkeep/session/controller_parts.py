@@ -9,8 +9,10 @@ from stationkeep.actions.base import Action
 from stationkeep.actions.registry import Registration, Registry
 from stationkeep.checkpoints.manager import ManagerPolicy
 from stationkeep.checkpoints.protocols import NullCheckpointer
+from stationkeep.distribute.team import team_of
 from stationkeep.engine.learning_rates import LearningRates
-from stationkeep.engine.protocol import Hooks
+from stationkeep.engine.orbit_runner.engine import GuardedRunnerEngine
+from stationkeep.engine.protocol import Engine, Hooks
 from stationkeep.engine.runner_engine import RunnerEngine
 from stationkeep.reporting import events, wording
 from stationkeep.reporting.reporter import Event, Sink
@@ -36,15 +38,19 @@ class _Logged(Sink):
 
 
 class ControllerParts:
-    def __init__(self, controller: Any, storage: Storage = DEFAULT_STORAGE) -> None:
-        self._controller, log = controller, RunLog()
-        self._engine = RunnerEngine(controller, log.warn)
+    def __init__(self, controller: Any, storage: Storage = DEFAULT_STORAGE, *, guards: bool = False) -> None:
+        self._controller, self._guards, log = controller, guards, RunLog()
+        self._runners = RunnerEngine(controller, log.warn)
+        self._engine: Engine = self._runners
+        if guards and controller.trainer is not None:
+            with team_of(controller.strategy).together(), controller.strategy.scope():
+                self._engine = GuardedRunnerEngine(controller, self._runners, log.warn)
         actions = Registry(keeps_unclaimed=True)
         self.session = Session(
             self._engine, NullCheckpointer(), storage, actions, log, self._sinks, self.refresh
         )
         self.policy: ManagerPolicy | None = None
-        self._registered: dict[tuple[str, int, int], Registration] = {}
+        self._registered: dict[Any, Registration] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -54,7 +60,7 @@ class ControllerParts:
         elif manager is not None:
             self._use(manager)
         elif self.policy:
-            self.policy = self._engine.late_variables = None
+            self.policy = self._runners.late_variables = None
             self.session.use(NullCheckpointer())
         self._refresh_actions()
 
@@ -67,22 +73,28 @@ class ControllerParts:
                 session.storage,
                 session.log,
                 trains=trains,
+                saves_start=self._engine.is_guarded,
                 in_run=lambda: session.state.is_training,
             )
-            checkpointer, self._engine.late_variables = self.policy.checkpointer, self.policy.late_variables
+            checkpointer, self._runners.late_variables = self.policy.checkpointer, self.policy.late_variables
             if trains:  # An evaluation job's actions keep their own state.
                 optimizers = list(checkpointer.store.graph().optimizers.values())
                 rates = LearningRates(optimizers, session.log.warn, _NEW_RATE)
                 checkpointer.saveables |= {"actions": session.actions, "learning_rates": rates}
+                checkpointer.saveables |= self._engine.saveables(training=True)
         session.use(checkpointer)
 
     def _refresh_actions(self) -> None:
         actions = self.session.actions
         lists = {"train": self._controller.train_actions, "eval": self._controller.eval_actions}
-        listed = {(on, i, id(action)): action for on in lists for i, action in enumerate(lists[on])}
+        listed: dict[Any, Any] = {
+            (on, i, id(action)): action for on in lists for i, action in enumerate(lists[on])
+        }
         for (_, index, _), action in list(listed.items()):  # One that needs both outputs may be listed once.
             needed = action.on if isinstance(action, Action) and isinstance(action.on, tuple) else ()
             listed |= {(on, index, id(action)): action for on in needed if action not in lists[on]}
+        own = self._controller.actions if self._guards else ()
+        listed |= {(None, index, id(action)): action for index, action in enumerate(own)}
         if listed.keys() == self._registered.keys():
             return
         registered = {
@@ -90,14 +102,27 @@ class ControllerParts:
             for key, action in listed.items()
         }
         actions.replace(list(registered.values()))
-        for action in (each for hook in dataclasses.fields(Hooks) for each in actions.with_hook(hook.name)):
-            raise ValueError(
-                f"`{type(action).__name__}` works inside the training step, and a runner's step is its own. Use "
-                "it with `stationkeep.Trainer`."
-            )
+        self._check_actions(registered)
         with self._engine.strategy.scope():
             actions.build(self.session.run)
         self._registered = registered
+        if self.session.state.is_training:
+            self.session.prepare_engine()
+
+    def _check_actions(self, registered: dict[Any, Registration]) -> None:
+        in_step = (
+            each for hook in dataclasses.fields(Hooks) for each in self.session.actions.with_hook(hook.name)
+        )
+        for action in () if self._guards else in_step:
+            raise ValueError(
+                f"`{type(action).__name__}` works inside the training step, and a runner's step is its own. Use "
+                "it with `stationkeep.GuardedController` or `stationkeep.Trainer`."
+            )
+        for (on, *_), added in registered.items():
+            if on is None and added.phases == ("eval",) and self._controller.evaluator is None:
+                raise ValueError(
+                    f"The action `{added.name}` runs after evaluations, but the controller has no `evaluator`."
+                )
 
     def _sinks(self, storage: Storage) -> list[Sink]:
         if (directory := self.session.checkpointer.model_dir) is None:

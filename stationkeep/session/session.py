@@ -63,8 +63,7 @@ class Session:
         self.engine.set_interrupted(False)
         with self._signals.held(lambda: self.engine.set_interrupted(True)), self._opened(training=True):
             state.eval_steps, state.furthest_step, state.replays = plan.eval_steps, 0, 0
-            traced = (self.actions.hooks(field.name) for field in dataclasses.fields(Hooks))
-            self.engine.prepare_training(Hooks(*traced), self.checkpointer.watched_weights)
+            self.prepare_engine()
             sinks = self._sinks(self.storage) if self.team.is_chief else []
             with log.opened(sinks, target=plan.last_step, pid=os.getpid(), host=socket.gethostname()):
                 try:
@@ -85,6 +84,11 @@ class Session:
                     log.emit("signal", name=self._signals.received.name)
                 log.emit("end", outcome=outcome, reason=state.boundary.stop_reason)
         return outcome
+
+    def prepare_engine(self) -> None:
+        """Gives it the actions' hooks in the step."""
+        traced = (self.actions.hooks(field.name) for field in dataclasses.fields(Hooks))
+        self.engine.prepare_training(Hooks(*traced), self.checkpointer.watched_weights)
 
     def _advance(self, plan: Plan) -> str | None:
         """One inner loop and its boundary. Returns the outcome if the run ends there."""
@@ -118,9 +122,10 @@ class Session:
             self.team.meet()
             before_loop(self.run)
         state, boundary, start, began = self.state, self.state.boundary, self.state.step, time.perf_counter()
-        # A loop that a signal cut short may have been at its very end.
-        after = start - (boundary.loop_start is not None)
-        end = min(filter(None, (plan.loop_end(after), self.actions.next_due(after))))
+        end_after = lambda step: min(filter(None, (plan.loop_end(step), self.actions.next_due(step))))  # noqa: E731
+        # A loop that a signal cut short ends where it would have, which may be here, unless the plan has changed.
+        if (end := end_after(start if boundary.loop_start is None else boundary.loop_start)) < start:
+            end = end_after(start - 1)
         self.team.meet()
         result = self.engine.train(start, max(0, end - start), is_new_loop=boundary.loop_start is None)
         state.step, state.output, state.skipped_in_a_row = result.step, result.output, result.skipped_in_a_row
@@ -135,7 +140,7 @@ class Session:
         state, boundary = self.state, self.state.boundary
         if boundary.loop_start is not None:
             self.checkpointer.note_change()
-            if self.engine.is_guarded and self.team.any(self._signals.received):
+            if self.engine.is_guarded and not result.is_final and self.team.any(self._signals.received):
                 # The guards see this loop again when it is complete, so only a rollback of theirs counts now.
                 self.actions.save_to(before := Extras())
                 self._run_guards()
@@ -202,8 +207,9 @@ class Session:
         if request:
             skip_batches = lambda: self.engine.skip_batches(request)  # noqa: E731
             self.checkpointer.roll_back(request.reason, request.min_steps_back, skip_batches)
-        else:
-            self.checkpointer.abandon_later("an action restored an earlier step")
+        else:  # As under Orbit, the data goes on. Such an action would meet the same batches until it gave up.
+            self.engine.skip_batches(request := Rollback("an action restored an earlier step", replay=False))
+            self.checkpointer.abandon_later(request.reason)
         self.read_step()
         for after_rollback in self.actions.hooks("after_rollback"):
             after_rollback(self.run)

@@ -93,10 +93,13 @@ class Controller:
             eval_summary_dir, tf.summary.scalar, global_step
         )
         tf.summary.experimental.set_step(global_step)
-        self._parts = ControllerParts(self)
+        self._parts = self._make_parts()
         self._session = self._parts.session
         if checkpoint_manager is not None:
             self.restore_checkpoint()
+
+    def _make_parts(self) -> ControllerParts:
+        return ControllerParts(self)
 
     @property
     def steps_per_loop(self) -> int | None:
@@ -125,19 +128,24 @@ class Controller:
         self._require("trainer", "train_and_evaluate")
         self._require("evaluator", "train_and_evaluate")
         last: collections.deque[Output | None] = collections.deque([None], maxlen=1)
+        train_steps = _count("train_steps", train_steps, 0)
+        eval_interval = _count("eval_interval", eval_interval, 1) if eval_interval else None
         self._session.train(
             StepPlan(
-                _count("train_steps", train_steps, 0),
+                train_steps,
                 self._loop_end,
                 _checks.batches("eval_steps", _count("eval_steps", eval_steps, -1)),
-                _count("eval_interval", eval_interval, 1) if eval_interval else None,
-                origin=int(self.global_step.numpy()),
+                eval_interval,
+                origin=self._evaluations_origin(train_steps, eval_interval),
                 save_at_end=self._saves,
                 evaluates_if_finished=False,
                 own_evaluate=lambda steps: last.append(self.evaluate(steps)),  # A subclass's, too.
             )
         )
         return last[0]
+
+    def _evaluations_origin(self, train_steps: int, eval_interval: int | None) -> int:
+        return int(self.global_step.numpy())
 
     def evaluate_continuously(
         self,

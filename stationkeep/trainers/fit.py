@@ -264,10 +264,8 @@ def _without_backups(callbacks: Any, log: RunLog) -> Any:
 
 
 def _registry(actions: Iterable[ActionFn], default_actions: bool, *, evaluates: bool) -> Registry:
-    if callable(actions):
-        raise TypeError(f"`actions` must be a list of actions. Received one: {actions!r}")
     registry = Registry()
-    for action in actions:
+    for action in _checks.actions(actions):
         if (added := registry.add(action)).phases == ("eval",) and not evaluates:
             raise ValueError(
                 f"The action `{added.name}` runs after validations, but `fit` has no validation data."

@@ -68,7 +68,7 @@ class StandardTrainer(AbstractTrainer):
         self._train_dataset = train_dataset
         # A checkpoint of the runner holds the input's position under this name, as Orbit's do.
         self._train_iter: Any = None
-        self._train_loop: Callable[..., Any] | None = None
+        self._train_loop_fn: Callable[..., Any] | None = None
 
     @property
     def train_dataset(self) -> Any:
@@ -91,10 +91,10 @@ class StandardTrainer(AbstractTrainer):
         """Runs one inner loop, and returns what `train_loop_end` does."""
         num_steps = _step_count(num_steps, self._train_options.use_tf_while_loop)
         self.train_loop_begin()
-        self._train_loop = self._train_loop or self.create_train_loop_fn()
+        self._train_loop_fn = self._train_loop_fn or self.create_train_loop_fn()
         if self._train_iter is None:
             self._train_iter = _iterators("train_dataset", self.train_dataset)
-        self._train_loop(self._train_iter, num_steps)
+        self._train_loop_fn(self._train_iter, num_steps)
         return self.train_loop_end()
 
     def train_loop_begin(self) -> None:

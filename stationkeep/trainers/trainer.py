@@ -126,9 +126,7 @@ class Trainer:
             Registry(),
             save_data_position,
         )
-        if callable(actions):
-            raise TypeError(f"`actions` must be a list of actions. Received one: {actions!r}")
-        for action in actions:
+        for action in _checks.actions(actions):
             self.add_action(action)
 
     @functools.cached_property

@@ -13,6 +13,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 import stationkeep as sk
 from stationkeep import actions
 from tests import toy
+from tests.faults import ways
 from tests.trainers.controller.jobs import Job
 
 PINNED = pathlib.Path(__file__).with_name("names_on_disk.txt")
@@ -98,4 +99,9 @@ def train(directory):
 def test_they_are_the_pinned_ones(tmp_path):
     train(tmp_path / "trainer")
     Job(tmp_path / "controller", actions=lambda job: [actions.Recovery()]).controller.train_and_evaluate(10)
+    for way in ("fit", "runner"):
+        assert (
+            ways.run(ways.Script(way, "tf_keras", steps=10, actions=()), tmp_path / way).outcome
+            == "completed"
+        )
     assert sorted(names_in(tmp_path)) == PINNED.read_text().splitlines()

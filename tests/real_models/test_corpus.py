@@ -129,7 +129,9 @@ def test_the_same_through_fit(name, tmp_path):
         return model, x
 
     def copy(run):
-        while not (tmp_path / "run/ckpt-3.index").exists() or (tmp_path / "run/_stationkeep/staging").exists():
+        while (
+            not (tmp_path / "run/ckpt-3.index").exists() or (tmp_path / "run/_stationkeep/staging").exists()
+        ):
             time.sleep(0.05)
         shutil.copytree(tmp_path / "run", tmp_path / "in mid-epoch")
 

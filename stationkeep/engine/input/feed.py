@@ -27,6 +27,8 @@ class Feed:
         self._evaluations = 0
         self.is_per_replica = callable(data) and replicas.count > 1
         self.dataset = data(replicas.input_context()) if callable(data) else data
+        # As the user built it, where `dataset` is TensorFlow's copy for one worker.
+        self.pipeline = self.dataset
         if not isinstance(self.dataset, tf.data.Dataset):
             raise TypeError(
                 f"`{name}` must be a batched `tf.data.Dataset`, not a distributed one; a function of an "
@@ -42,6 +44,10 @@ class Feed:
             raise self.empty_error()
         self._never_ends = cardinality == tf.data.INFINITE_CARDINALITY and replicas.workers == 1
         self._stand_in = self.first_batch() if self.is_per_replica and not self._never_ends else None
+
+    @property
+    def element_spec(self) -> Any:
+        return self.dataset.element_spec
 
     def empty_error(self) -> ValueError:
         return ValueError(

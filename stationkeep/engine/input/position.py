@@ -39,11 +39,11 @@ class Position:
         self._has_warned_of_cost = False
         self._drop = tf.function(self._dropped, autograph=False)
         if is_saved:
-            self._warn_if_inexact(list(compat.stages(feed.dataset)))
-        self._counters = compat.pass_counters(feed.dataset) if self._modes else []
-        outline = pipeline.outline(feed.dataset, with_caches=self._modes == [True, False])
+            self._warn_if_inexact(list(compat.stages(feed.pipeline)))
+        self._counters = compat.pass_counters(feed.pipeline) if self._modes else []
+        outline = pipeline.outline(feed.pipeline, with_caches=self._modes == [True, False])
         outline["replicas"] = [feed.replicas.workers, feed.replicas.count] if feed.is_per_replica else None
-        details = pipeline.details(feed.dataset, DEFAULT_STORAGE) if self._modes else []
+        details = pipeline.details(feed.pipeline, DEFAULT_STORAGE) if self._modes else []
         self._pipeline = {"outline": outline, "details": details}
         self._described = tf.constant(json.dumps(self._pipeline))
 
@@ -55,7 +55,7 @@ class Position:
             self._warn(
                 f"{self._inexact} has an unseeded shuffle. Pass `seed=` to it, or call `tf.random.set_seed` first."
             )
-        elif any(map(compat.is_unordered, stages)) or self._feed.dataset.options().deterministic is False:
+        elif any(map(compat.is_unordered, stages)) or self._feed.pipeline.options().deterministic is False:
             self._warn(
                 f"{self._inexact} has `deterministic=False`. Leave that option out for an exact resume."
             )

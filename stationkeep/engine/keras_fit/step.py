@@ -35,7 +35,7 @@ class KerasStep(Step):
 
     def build(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> list[Call]:
         keras_fit.build_metrics(self._model, self._setup.required_train_feed().dataset.element_spec)
-        dry_runs.run(self.train, "train")
+        self._updates.dry_run(dry_runs, self.train)
         self._updates.keep_used_optimizers(dry_runs, warn)
         if self._setup.eval_feed:
             dry_runs.run(self.evaluate, "eval", keeps_changes=True)

@@ -1,0 +1,54 @@
+"""The inside of a `StandardTrainer`, Orbit's or ours, and of the distributed datasets that it reads."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.distribute import input_lib
+
+# Where a runner keeps its loop and its iterators. None has them made again.
+LOOP, ITERATORS = "_train_loop_fn", "_train_iter"
+
+
+def standard_base(runner: Any) -> Any:
+    """The `StandardTrainer` class that it derives from, or None. Importing Orbit to ask would take seconds."""
+    named = (cls for cls in reversed(type(runner).__mro__) if cls.__name__ == "StandardTrainer")
+    return next((cls for cls in named if "create_train_loop_fn" in vars(cls)), None)
+
+
+def options_of(runner: Any) -> Any:
+    return runner._train_options
+
+
+@contextlib.contextmanager
+def base_loop_replaced(runner: Any, create: Callable[[], Any]) -> Iterator[None]:
+    """The runner gets its loop from `create`, also through an override that calls `super()`."""
+    base = standard_base(runner)
+    original = base.create_train_loop_fn
+    base.create_train_loop_fn = lambda self: create() if self is runner else original(self)
+    try:
+        yield
+    finally:
+        base.create_train_loop_fn = original
+
+
+def worker_datasets(data: Any) -> tuple[list[tf.data.Dataset], tf.data.Dataset]:
+    """What a distributed dataset's iterator reads on each host, a replica's batch at a time; and its source."""
+    if hasattr(data, "_cloned_datasets"):
+        return data._cloned_datasets, getattr(data, "_original_dataset", data._cloned_datasets[0])
+    return data._datasets, data._datasets[0]
+
+
+def takes_partial_steps(data: Any) -> bool:
+    """Whether a replica whose data has ended gets an empty batch, for as long as another has some."""
+    return bool(data._enable_get_next_as_optional)
+
+
+def empty_batch(spec: Any) -> Any:
+    return input_lib._dummy_tensor_fn(spec)
+
+
+def per_replica(batches: list[Any], strategy: tf.distribute.Strategy) -> Any:
+    """As a distributed iterator returns them."""
+    return input_lib._create_per_replica(batches, strategy)

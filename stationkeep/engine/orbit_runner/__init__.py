@@ -1,0 +1,1 @@
+"""The guarded engine over a `StandardTrainer`'s own step."""

@@ -1,0 +1,204 @@
+"""The guarded engine, as the inner loop of a runner's own `train`."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat import runners as compat
+from stationkeep._compat.layers import replaced
+from stationkeep.actions.base import Output
+from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.engine.discovery import DryRuns
+from stationkeep.engine.drivers import Driver
+from stationkeep.engine.guarded_engine import GuardedEngine
+from stationkeep.engine.inner_loops import NextStep
+from stationkeep.engine.orbit_runner import finding
+from stationkeep.engine.orbit_runner.input import Positions, RunnerFeed
+from stationkeep.engine.orbit_runner.step import RunnerStep, Unguardable
+from stationkeep.engine.protocol import Hooks, TrainResult
+from stationkeep.engine.runner_engine import RunnerEngine
+from stationkeep.optimization.adapters import emas_in
+from stationkeep.optimization.ema import shown_average
+from stationkeep.optimization.variables import Undo
+
+_OWN_LOOP = "its `train` or `create_train_loop_fn` takes steps without the loop of `StandardTrainer`"
+
+
+class _CutShort(BaseException):
+    """Leaves the runner's `train` ahead of `train_loop_end`, which would reset its metrics."""
+
+
+@dataclasses.dataclass
+class Evaluations(Saveable):
+    """The step that a call's evaluations are counted from. The same call goes on with it after a restart."""
+
+    call: list[int | None] | None = None
+    origin: int = 0
+
+    def origin_for(self, step: int, *call: int | None) -> int:
+        if self.call != list(call) or self.origin > step:
+            self.call, self.origin = list(call), step
+        return self.origin
+
+    def save_to(self, extras: Extras) -> None:
+        extras.values["evaluations"] = dataclasses.asdict(self)
+
+    def restore_from(self, extras: Extras) -> None:
+        vars(self).update(extras.values.get("evaluations", {}))
+
+
+class GuardedRunnerEngine(GuardedEngine):
+    """`runners` makes the calls that Orbit would. Construct it in the strategy's scope."""
+
+    _step: RunnerStep
+
+    def __init__(self, controller: Any, runners: RunnerEngine, warn: Callable[[str], None]) -> None:
+        self._controller, self._runner, self._runners = controller, controller.trainer, runners
+        manager = controller.checkpoint_manager
+        checkpoint = manager and manager.checkpoint
+        models = finding.models_of(self._runner, checkpoint)
+        model = finding.main_model(runners.model, models)
+        setup = finding.setup_of(self._runner, checkpoint, model, runners.strategy, runners.global_step)
+        self._is_stepwise = not (setup.run_eagerly or compat.options_of(self._runner).use_tf_while_loop)
+        if self._is_stepwise:
+            setup.driver = Driver(setup.replicas)
+        super().__init__(
+            setup, RunnerStep(self._runner, setup, models), warn,
+            is_resumable=manager is not None, saves_position=manager is not None,
+            checkpoint=checkpoint or tf.train.Checkpoint(),
+        )  # fmt: skip
+        self.model, runners.optimizer = model or None, self.optimizer
+        self.evaluations, self._loop_fn, self._state = Evaluations(), None, Undo(self._variables.train)
+        self._use_feed()
+
+    @functools.cached_property
+    def _position(self) -> Any:
+        return Positions(
+            self._variables.checkpoint_bytes, self._warn_of_resume, is_saved=self._saves_position
+        )
+
+    def _use_feed(self) -> None:
+        feed = self._setup.train_feed
+        assert isinstance(feed, RunnerFeed)
+        self._position.use(feed)
+        # Out of sight of a checkpoint that holds the runner.
+        vars(self._runner)[compat.ITERATORS], self._feed, self._train_loop = feed.iterators, feed, None
+
+    def _follow_dataset(self) -> None:
+        """A runner may be given another dataset at any time, or start its own again."""
+        if (
+            self._runner.train_dataset is not self._feed.datasets
+            or vars(self._runner)[compat.ITERATORS] is None
+        ):
+            with self.strategy.scope():
+                self._setup.train_feed = finding.feed_of(self._runner, self._setup)
+                DryRuns(self._setup).run(self._step.train, "train")  # To count its draws.
+                self._use_feed()
+
+    def saveables(self, *, training: bool) -> dict[str, Saveable]:
+        if self._controller.trainer is not self._runner:
+            raise ValueError(
+                "The `trainer` of a `GuardedController` cannot be replaced. Make a new controller."
+            )
+        self._follow_dataset()
+        parts = super().saveables(training=training)
+        del parts["learning_rates"]  # Every controller keeps these.
+        return {**parts, "evaluations": self.evaluations}
+
+    def prepare_training(self, hooks: Hooks, watched: Callable[[], list[tf.Variable]]) -> None:
+        self.start_averages(even_the_users=False)  # The manager's `init_fn` has run since they were made.
+        super().prepare_training(hooks, watched)
+
+    def _prepare_loop(self) -> None:
+        """As in Orbit, the step is traced after the first `train_loop_begin`, and under the summary writer."""
+        self._train_loop = None
+
+    def _next_step(self) -> NextStep:
+        step = super()._next_step()
+        return tf.function(step, autograph=False) if self._is_stepwise else step
+
+    def _train_results(self) -> dict[str, tf.Tensor]:
+        return {}
+
+    def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
+        self._results: list[TrainResult] = []
+        self._is_new_loop = is_new_loop
+        try:
+            with self._as_its_loop():
+                output = self._runners.call_trainer(steps, first_step_only=self._first_step_only())
+        except _CutShort:
+            output = None
+        if not self._results:
+            raise Unguardable(_OWN_LOOP)
+        result, output = self._results[-1], {} if output is None else output
+        if skipped := result.output["skipped_steps"]:
+            output = {**output, "skipped_steps": skipped}
+        if not result.has_data:
+            self._warn(f"`train_dataset` ran out at step {result.step}, which ends the training.")
+        return dataclasses.replace(result, output=output, is_final=not result.interrupted)
+
+    def _first_step_only(self) -> Callable[[], tf.Tensor] | None:
+        is_chosen = compat.options_of(self._runner).use_tpu_summary_optimization
+        return self._guarded.sums.is_at_start if is_chosen else None
+
+    @contextlib.contextmanager
+    def _as_its_loop(self) -> Iterator[None]:
+        runner, own_begin = self._runner, self._runner.train_loop_begin
+
+        def begin() -> None:
+            # A loop that goes on keeps the metrics that it has so far.
+            with contextlib.nullcontext() if self._is_new_loop else self._state.restoring():
+                own_begin()
+            self._follow_dataset()
+
+        def create() -> Callable[..., None]:
+            self._train_loop = None
+            return self._loop
+
+        with (
+            compat.base_loop_replaced(runner, create),
+            replaced(runner, train_loop_begin=begin, **{compat.LOOP: self._loop_fn}),
+            contextlib.ExitStack() as self._traps,
+        ):
+            self._traps.enter_context(replaced(runner, train_step=_refuse))
+            try:
+                yield
+            finally:
+                self._loop_fn = vars(runner).get(compat.LOOP)
+
+    def _loop(self, iterator: Any, num_steps: tf.Tensor) -> None:
+        if not tf.executing_eagerly():
+            raise Unguardable(
+                "its `train` or `create_train_loop_fn` puts the loop in a `tf.function` of its own"
+            )
+        self._traps.close()
+        step = int(self.global_step.numpy())
+        self._results.append(result := super().train(step, int(num_steps), is_new_loop=self._is_new_loop))
+        self._is_new_loop = False
+        self._traps.enter_context(replaced(self._runner, train_step=_refuse))
+        if result.interrupted:
+            raise _CutShort
+
+    def evaluate(self, steps: int, *, interruptible: bool) -> Output:
+        is_chosen = any(map(shown_average, emas_in(self.optimizer)))  # By an action, within an evaluation.
+        output = self._runners.evaluate(steps, interruptible=interruptible)
+        self.scored_average = self.scored_average if is_chosen else self._runners.swapped_in
+        return output
+
+    def averaged_weights(self) -> contextlib.AbstractContextManager[Any]:
+        """As under Orbit, the evaluator chooses which weights it scores."""
+        return contextlib.nullcontext()
+
+    def report(self, phase: str, output: Output, rate: float | None) -> Output:
+        return self._runners.report(phase, output, rate)
+
+    def is_before(self, step: int) -> bool:
+        return self._runners.is_before(step)
+
+
+def _refuse(*args: Any, **kwargs: Any) -> None:
+    raise Unguardable(_OWN_LOOP)

@@ -1,0 +1,209 @@
+"""A runner's datasets, read through iterators whose position can be saved."""
+
+import collections
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat import runners as compat
+from stationkeep.actions.run import Rollback
+from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.distribute.replicas import Replicas, Shards
+from stationkeep.engine.input.feed import Feed
+from stationkeep.engine.input.position import Position
+from stationkeep.engine.input.sources import python_source
+
+_as_written = tf.autograph.experimental.do_not_convert
+
+
+class Batches(Feed):
+    """Takes the place of one dataset's iterator in `train_step`. It gives the batches that TensorFlow's would.
+
+    A step's batches are drawn ahead of it, so that it does not begin when the data has ended. That takes
+    knowing their number, so those that it draws in a loop or a branch of the graph are not.
+    """
+
+    def __init__(self, name: str, data: Any, replicas: Replicas) -> None:
+        self.name, self.replicas, self.source, self._data = name, replicas, None, data
+        self._is_distributed = isinstance(data, tf.distribute.DistributedDataset)
+        if self._is_distributed:
+            datasets, self.pipeline = compat.worker_datasets(data)
+            if len(datasets) > 1:
+                raise ValueError(
+                    f"`{name}` is read on {len(datasets)} hosts or devices, not by this process."
+                )
+            [self.dataset] = datasets
+        elif isinstance(data, tf.data.Dataset):
+            self.dataset = self.pipeline = data
+        elif isinstance(data, Iterable) and (source := python_source(iter(data))):
+            self.dataset, self.pipeline, self.source = source.dataset, source.dataset, source
+        else:
+            raise ValueError(f"`{name}` is not a dataset or a generator. Received: {data!r}")
+        self.iterator = iter(self.dataset)
+        self.is_per_replica = self._is_distributed and replicas.count > 1
+        self._parts = len(replicas.ids) if self._is_distributed else 1
+        self._pads = self.is_per_replica and compat.takes_partial_steps(data)
+        self._never_ends = self.pipeline.cardinality() == tf.data.INFINITE_CARDINALITY
+        # The draws of the step that was last traced or run, and whether they can be made ahead of it.
+        self.draws, self.is_ahead = 0, True
+        self._ready: collections.deque[list[Any]] = collections.deque()
+        self._graph: tf.Graph | None = None
+        self._is_dry_run = False
+
+    @property
+    def element_spec(self) -> Any:
+        return getattr(self._data, "element_spec", self.dataset.element_spec)
+
+    def begin_step(self, drawn: list[list[Any]] | None) -> None:
+        """`drawn` is None in a dry run."""
+        self._graph, self._is_dry_run = tf.compat.v1.get_default_graph(), drawn is None
+        if drawn is None:
+            self.draws = 0
+        self._ready.extend(drawn or ())
+
+    def end_step(self) -> None:
+        self._is_dry_run = False
+        self.is_ahead &= not self._ready  # An eager step may draw fewer at times.
+
+    def __iter__(self) -> "Batches":
+        if not tf.executing_eagerly():
+            raise ValueError(f"`train_step` loops over `{self.name}`. Draw each batch with `next(iterator)`.")
+        return self
+
+    @_as_written
+    def get_next(self, name: str | None = None) -> Any:
+        if self._is_dry_run:
+            self.draws += 1
+            self.is_ahead &= tf.compat.v1.get_default_graph() is self._graph
+        if self._is_dry_run and tf.executing_eagerly():
+            parts = [self.first_batch()] * self._parts
+        elif self._ready:
+            parts = self._ready.popleft()
+        else:
+            parts = [self.iterator.get_next() for _ in range(self._parts)]
+        return compat.per_replica(parts, self.replicas.strategy) if self._is_distributed else parts[0]
+
+    @_as_written
+    def __next__(self) -> Any:
+        return self.get_next()
+
+    @_as_written
+    def get_next_as_optional(self) -> Any:
+        """A step with no batch does not run."""
+        return tf.experimental.Optional.from_value(self.get_next())
+
+    def draw_ahead(self) -> tuple[list[tuple[tf.Tensor, int]], Callable[[], list[list[Any]]]]:
+        """For each draw, its batches here and the fewest that all workers need; and what gets the batches."""
+        draws, parts = range(self.draws if self.is_ahead else 0), range(self._parts)
+        if self._never_ends and self.replicas.workers == 1:
+            return [], lambda: [[self.iterator.get_next() for _ in parts] for _ in draws]
+        drawn = [[self.iterator.get_next_as_optional() for _ in parts] for _ in draws]
+        needed = 1 if self._pads else self._parts * self.replicas.workers
+        counts = [
+            (tf.add_n([tf.cast(part.has_value(), tf.int32) for part in draw]), needed) for draw in drawn
+        ]
+        return counts, lambda: [list(map(self._value_of, draw)) for draw in drawn]
+
+    def _value_of(self, optional: Any) -> Any:
+        if not self._pads:
+            return optional.get_value()
+        empty = lambda: compat.empty_batch(optional.element_spec)  # noqa: E731
+        return tf.cond(optional.has_value(), optional.get_value, empty)
+
+    def drop_one(self, iterator: tf.data.Iterator) -> tf.Tensor:
+        """A step's worth."""
+        drawn = [iterator.get_next_as_optional() for _ in range(max(1, self.draws) * self._parts)]
+        return drawn[0].has_value()
+
+
+class RunnerFeed(Feed):
+    """The whole nest of a runner's datasets. A step's batch is a list of the draws from each."""
+
+    name = "train_dataset"
+    element_spec = ()
+
+    def __init__(self, datasets: Any, replicas: Replicas) -> None:
+        self.datasets, self.replicas, flat = datasets, replicas, tf.nest.flatten(datasets)
+        names = [self.name] if len(flat) == 1 else [f"{self.name}[{index}]" for index in range(len(flat))]
+        self.parts = [Batches(name, data, replicas) for name, data in zip(names, flat, strict=True)]
+        self.iterators = tf.nest.pack_sequence_as(datasets, self.parts)
+
+    def first_batch(self) -> Any:
+        return ()
+
+    def with_next_batch(
+        self, iterator: Any, stop: tf.Tensor, use: Callable[[Shards], Any], otherwise: Any
+    ) -> tuple[Any, tf.Tensor, tf.Tensor]:
+        ahead = [part.draw_ahead() for part in self.parts]
+        counts = [pair for own, _ in ahead for pair in own]
+        stops, *totals = self.replicas.summed_over_workers(stop, *(count for count, _ in counts))
+        take = lambda: use(self.replicas.split([values() for _, values in ahead]))  # noqa: E731
+        if not counts:
+            return take(), tf.constant(True), stops > 0
+        has_data = tf.reduce_all(tf.stack(totals) >= [needed for _, needed in counts])
+        return tf.cond(has_data, take, lambda: tf.convert_to_tensor(otherwise)), has_data, stops > 0
+
+
+class Positions(Saveable):
+    """One position in each of a runner's datasets. They count steps, so they move together."""
+
+    iterator = None
+
+    def __init__(self, state_bytes: int, warn: Callable[[str], None], *, is_saved: bool) -> None:
+        self._state_bytes, self._warn, self._is_saved = state_bytes, warn, is_saved
+
+    def use(self, feed: RunnerFeed) -> None:
+        self._feed = feed
+        self._parts = [
+            Position(part, self._state_bytes, self._warn, is_saved=self._is_saved) for part in feed.parts
+        ]
+
+    @property
+    def drawn(self) -> int:
+        return self._parts[0].drawn
+
+    @drawn.setter
+    def drawn(self, count: int) -> None:
+        for part in self._parts:
+            part.drawn = count
+
+    def batches_before_gap(self) -> int | None:
+        return [part.batches_before_gap() for part in self._parts][-1]
+
+    def goes_on(self) -> bool:
+        return False
+
+    def leave_out(self, request: Rollback) -> None:
+        if not all(part.is_ahead for part in self._feed.parts) and (
+            request.skip_batches or not request.replay
+        ):
+            self._warn(
+                "`train_step` draws batches in a loop or a branch, so a rollback cannot count them. It leaves out one "
+                "for each step and each `next` in the code."
+            )
+        for part in self._parts:
+            part.leave_out(request)
+
+    def save_to(self, extras: Extras) -> None:
+        self._parts[0].save_to(extras)
+        for index, part in enumerate(self._parts[1:], 1):
+            part.save_to(own := Extras())
+            extras.values[f"input/{index}"] = own.values
+            extras.positions |= {f"input/{index}/{key}": value for key, value in own.positions.items()}
+
+    def restore_from(self, extras: Extras) -> None:
+        self._parts[0].restore_from(extras)
+        for index, part in enumerate(self._parts[1:], 1):
+            prefix = f"input/{index}/"
+            own = {
+                k.removeprefix(prefix): value for k, value in extras.positions.items() if k.startswith(prefix)
+            }
+            part.restore_from(Extras(extras.values.get(f"input/{index}", {}), positions=own))
+
+    def carried(self) -> Any:
+        return self._parts[0].carried()
+
+    def set_carried(self, carried: Any) -> None:
+        for part in self._parts:
+            part.set_carried(carried)

@@ -1,0 +1,274 @@
+"""The fault table over `fit` and `GuardedController`, on one and two workers. The other files cover `Trainer`."""
+
+import dataclasses
+import functools
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import stationkeep as sk
+from stationkeep.checkpoints.directory import CheckpointDirectory
+from tests import toy
+from tests.clusters.launcher import Cluster
+from tests.faults import children, ways
+from tests.faults.ways import Script
+
+MAIN = [
+    Script("fit", "keras3"),
+    Script("runner", "tf_keras"),
+    Script("fit", "tf_keras", workers=2),
+    Script("runner", "tf_keras", workers=2),
+]
+# The Keras version matters to the rows about the step, and not to those about files.
+OTHERS = [Script("fit", "tf_keras"), Script("runner", "keras3")]
+
+
+def named(scripts):
+    return pytest.mark.parametrize(
+        "way", scripts, ids=[f"{s.way}-{s.version}-{s.workers}" for s in scripts], indirect=True
+    )
+
+
+about_files, about_steps = named(MAIN), named(MAIN + OTHERS)
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("logs"), worker=2) as cluster:
+        yield cluster
+
+
+def state_in(directory, step=None):
+    state = toy.saved_state(directory, step)
+    return {key: value for key, value in state.items() if not key.startswith("save_counter")}
+
+
+def model_and_optimizer_in(directory, step=None):
+    return {
+        key: value
+        for key, value in state_in(directory, step).items()
+        if key.startswith(("model", "optimizer"))
+    }
+
+
+class Way:
+    def __init__(self, script, root, cluster):
+        self.script, self.root, self.cluster = script, root, cluster
+
+    def attempt(self, directory, **changes):
+        """Each worker's ending, the chief's first."""
+        script = dataclasses.replace(self.script, **changes)
+        return (
+            self.cluster.run(ways.run, script, directory) if self.cluster else [ways.run(script, directory)]
+        )
+
+    def run(self, directory, **changes):
+        """The chief's ending. All workers have to agree."""
+        endings = self.attempt(directory, **changes)
+        assert [(each.error, each.outcome, each.step) for each in endings] == [
+            (None, endings[0].outcome, endings[0].step)
+        ] * len(endings)
+        return endings[0]
+
+    def fails(self, directory, text, **changes):
+        endings = self.attempt(directory, **changes)
+        assert all(text in str(each.error) for each in endings), [each.error for each in endings]
+        return endings[0]
+
+    def is_killed(self, directory, **changes):
+        script = dataclasses.replace(self.script, **changes)
+        if not self.cluster:
+            return children.exit_code(children.start(ways.run, script, directory)) == -signal.SIGKILL
+        results = self.cluster.attempt(ways.run, script, directory)
+        self.cluster.restart()
+        return any(getattr(result, "message", None) == "-9" for result in results)
+
+    @functools.cached_property
+    def unbroken(self):
+        ending = self.run(self.root / "unbroken")
+        assert (ending.outcome, ending.step, ending.warnings) == ("completed", 40, [])
+        return ending
+
+    @functools.cached_property
+    def _halfway(self):
+        self.run(self.root / "halfway", steps=20)
+        return self.root / "halfway"
+
+    def halfway(self, directory):
+        return shutil.copytree(self._halfway, directory, dirs_exist_ok=True)
+
+    def assert_equal(self, directory):
+        assert self.unbroken
+        toy.assert_same_state(state_in(directory), state_in(self.root / "unbroken"), ignore=["Recovery"])
+
+    def finish(self, directory, **changes):
+        """From other weights, so that whatever a restore misses shows."""
+        ending = self.run(directory, **{"seed": 7, **changes})
+        self.assert_equal(os.path.expanduser(directory))
+        assert ending.losses[-1] == self.unbroken.losses[-1]
+        return ending
+
+
+@pytest.fixture(scope="module")
+def known():
+    return {}
+
+
+@pytest.fixture
+def way(request, known, tmp_path_factory):
+    if (script := request.param) not in known:
+        cluster = request.getfixturevalue("pair") if script.workers > 1 else None
+        known[script] = Way(script, tmp_path_factory.mktemp("way"), cluster)
+    return known[script]
+
+
+def flip_a_slot(directory):
+    prefix, path = str(directory / "ckpt-20"), directory / "ckpt-20.data-00000-of-00001"
+    key = [
+        key
+        for key, shape in tf.train.list_variables(prefix)
+        if key.startswith("optimizer") and shape == [8, 3]
+    ][-1]
+    content = bytearray(path.read_bytes())
+    content[content.index(tf.train.load_variable(prefix, key).tobytes()) + 5] ^= 1
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "truncated": lambda directory: os.truncate(directory / "ckpt-20.data-00000-of-00001", 100),
+    "a flipped byte in a slot": flip_a_slot,
+    "no index": lambda directory: (directory / "ckpt-20.index").unlink(),
+}
+
+
+@about_files
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_passed_over(way, damage, tmp_path):
+    DAMAGE[damage](way.halfway(tmp_path))
+    assert "damaged checkpoint" in way.finish(tmp_path).warnings[0]
+    assert toy.events(tmp_path, "restore")[-1]["step"] == 10
+
+
+@about_files
+def test_with_no_readable_checkpoint_it_raises(way, tmp_path):
+    for path in way.halfway(tmp_path).glob("ckpt-*.data*"):
+        path.unlink()
+    way.fails(tmp_path, "ckpt-20")
+
+
+@about_files
+@pytest.mark.parametrize("harm", [os.remove, lambda path: os.truncate(path, 0)], ids=["missing", "empty"])
+def test_the_state_file_is_not_needed(way, harm, tmp_path):
+    harm(way.halfway(tmp_path) / "checkpoint")
+    way.finish(tmp_path)
+    assert toy.events(tmp_path, "restore")[-1]["step"] == 20
+
+
+@about_files
+def test_a_copy_with_an_odd_name_resumes_and_the_original_is_untouched(way, tmp_path):
+    original = way.halfway(tmp_path / "original")
+    contents = lambda: {path: path.read_bytes() for path in original.rglob("*") if path.is_file()}  # noqa: E731
+    before = contents()
+    way.finish(shutil.copytree(original, tmp_path / "mein Lauf \N{LATIN SMALL LETTER U WITH DIAERESIS}"))
+    assert contents() == before
+
+
+@about_files
+def test_a_name_that_would_be_globbed_is_refused(way, tmp_path):
+    assert way.fails(tmp_path / "run[1]", "run[1]").step == 0
+
+
+@about_files
+def test_kills_in_a_step_and_in_a_save(way, tmp_path):
+    assert way.is_killed(tmp_path, faults=((("step", 17), "kill"),))
+    assert way.is_killed(tmp_path, failing_saves=(("ckpt-30", "kill"),))
+    assert (tmp_path / "_stationkeep/staging").exists()
+    way.finish(tmp_path)
+    assert not (tmp_path / "_stationkeep/staging").exists()
+
+
+@about_files
+def test_a_full_disk_costs_one_checkpoint_unless_it_is_the_last(way, tmp_path):
+    ending = way.fails(
+        tmp_path, "could not", failing_saves=(("ckpt-20", "disk full"), ("ckpt-40", "disk full"))
+    )
+    assert ending.step == 40 and "No space left" in ending.warnings[0]
+    assert [event["step"] for event in toy.events(tmp_path, "save")] == [10, 30]
+    way.finish(tmp_path)
+
+
+@about_files
+def test_a_second_writer_is_refused_and_a_reader_is_not(way, tmp_path):
+    with CheckpointDirectory(way.halfway(tmp_path)).lock():
+        way.fails(tmp_path, "Another run is writing")
+        assert sk.load_weights(ways.model_of(way.script), tmp_path) == 20
+
+
+@about_files
+def test_another_model_is_named_and_nothing_is_deleted(way, tmp_path):
+    before = sorted(way.halfway(tmp_path / "a").glob("ckpt*"))
+    way.fails(tmp_path / "a", "hidden/kernel", model="wider")
+    assert sorted((tmp_path / "a").glob("ckpt*")) == before
+    way.run(tmp_path / "b", model="pq", steps=10)
+    way.fails(tmp_path / "b", "In another order", model="qp")
+
+
+@about_steps
+def test_a_signal_in_a_loop_saves_and_is_passed_on(way, tmp_path):
+    for name, step in (("SIGTERM", 13), ("SIGINT", 19)):
+        endings = way.attempt(tmp_path, faults=((("step", step), name),))
+        assert {(each.outcome, each.step) for each in endings} == {("preempted", step + 1)}
+        assert endings[-1].signals == [name]
+    assert way.finish(tmp_path).losses == way.unbroken.losses[1:]
+
+
+@about_steps
+def test_an_error_in_an_evaluation_leaves_the_live_weights(way, tmp_path):
+    ending = way.fails(tmp_path, "a fault", faults=((("eval", 20), "raise"),))
+    sk.load_weights(live := ways.model_of(way.script), way.halfway(tmp_path / "halfway"))
+    np.testing.assert_equal(ending.weights, [weight.numpy() for weight in live.trainable_weights])
+    way.finish(tmp_path)
+
+
+@about_steps
+def test_evaluations_of_the_averages_change_nothing(way, tmp_path):
+    assert way.run(tmp_path, evaluates=False).losses == way.unbroken.losses
+    np.testing.assert_equal(model_and_optimizer_in(tmp_path), model_and_optimizer_in(way.root / "unbroken"))
+
+
+@about_steps
+def test_nan_batches_are_as_if_they_had_never_come(way, tmp_path):
+    bad = tuple(range(12, 200, 40))
+    ours = way.run(tmp_path / "ours", bad=bad, steps=200, interval=200, actions=())
+    clean = way.run(tmp_path / "clean", without=bad, steps=195, interval=195, actions=())
+    assert (ours.step, ours.losses) == (200, clean.losses) and np.isfinite(ours.losses).all()
+    assert sum(event["count"] for event in toy.events(tmp_path / "ours", "skip")) == 5
+    np.testing.assert_equal(
+        model_and_optimizer_in(tmp_path / "ours"), model_and_optimizer_in(tmp_path / "clean")
+    )
+
+
+@about_files
+def test_if_every_step_is_bad_it_says_so(way, tmp_path):
+    assert (
+        way.fails(
+            tmp_path, "50 steps in a row", bad=tuple(range(99)), steps=900, interval=900, actions=()
+        ).step
+        == 50
+    )
+
+
+@about_steps
+def test_a_divergence_before_the_first_save_or_just_before_a_later_one_is_rolled_back(way, tmp_path):
+    way.finish(tmp_path, seed=0, faults=((("train", 10), "poison"), (("train", 30), "poison")))
+    assert [event["to_step"] for event in toy.events(tmp_path, "rollback")] == [0, 20]
+
+
+@about_files
+def test_without_recovery_it_raises_and_saves_no_nan(way, tmp_path):
+    way.fails(tmp_path, "not finite", actions=(), faults=((("train", 20), "poison"),))
+    assert tf.train.latest_checkpoint(tmp_path).endswith("ckpt-10")

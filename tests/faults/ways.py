@@ -1,0 +1,199 @@
+"""One run through any way in, described by plain values, so that a test can send it to other processes."""
+
+import contextlib
+import dataclasses
+import errno
+import os
+import signal
+import time
+import warnings
+
+import numpy as np
+import tensorflow as tf
+
+import stationkeep as sk
+from stationkeep import actions
+from stationkeep.checkpoints import bundles
+from tests import runners, toy
+from tests.clusters import scenarios
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    """Adam inside an average, with a boundary, an evaluation and a checkpoint every `interval` steps."""
+
+    way: str
+    version: str
+    workers: int = 1
+    steps: int = 40
+    interval: int = 10
+    seed: int = 0
+    model: str = "plain"
+    # Batches by their index: those whose last row, which is the last worker's, is NaN; and those left out.
+    bad: tuple = ()
+    without: tuple = ()
+    evaluates: bool = True
+    # By their names in `ACTIONS`.
+    actions: tuple = ("recovery", "pruning")
+    # Pairs of a place, such as ("step", 12) or ("eval", 20), and a name in `FAULTS`. They strike the last worker.
+    faults: tuple = ()
+    # Pairs of a checkpoint's name and "disk full" or "kill".
+    failing_saves: tuple = ()
+
+
+@dataclasses.dataclass
+class Ending:
+    outcome: str
+    step: int
+    weights: list
+    losses: list
+    warnings: list
+    signals: list
+    error: str | None
+
+
+ACTIONS = {
+    "recovery": actions.Recovery,
+    "pruning": lambda: actions.MagnitudePruning(0.5, begin_step=10, end_step=30, frequency=10),
+}
+
+
+def send(number):
+    os.kill(os.getpid(), number)
+    time.sleep(0.3)  # Lets the watching thread act, so that the step at which the loop ends is certain.
+
+
+def _raise(run):
+    raise KeyError("a fault")
+
+
+FAULTS = {
+    "poison": toy.poison,
+    "raise": _raise,
+    "SIGTERM": lambda run: send(signal.SIGTERM),
+    "SIGINT": lambda run: send(signal.SIGINT),
+    "kill": lambda run: send(signal.SIGKILL),
+}
+
+
+class Faults(sk.Action):
+    on = ("train", "eval")
+
+    def __init__(self, plan):
+        self.plan, self.outcome, self.losses = dict(plan), "failed", []
+
+    def reach(self, *place):
+        if name := self.plan.pop(place, None):
+            FAULTS[name](self.run)
+
+    def __call__(self, output):
+        if self.run.phase == "train":
+            self.losses.append(float(output.get("training_loss", np.nan)))
+        self.reach(self.run.phase, self.run.step)
+
+    def after_update(self, step):
+        tf.numpy_function(lambda step: self.reach("step", int(step)), [step], [])
+
+    def end(self, outcome):
+        self.outcome = outcome
+
+
+def model_of(script):
+    keras = toy.KERAS[script.version]
+    if script.model in ("plain", "wider"):
+        return toy.model(keras, seed=script.seed, units=8 if script.model == "plain" else 9)
+    layers = [keras.layers.Dense(toy.FEATURES, name=name) for name in script.model]
+    return keras.Sequential(
+        [keras.Input((toy.FEATURES,)), *layers, keras.layers.Dense(toy.CLASSES, name="out")]
+    )
+
+
+def data_of(script):
+    def among(index, indices):
+        return tf.reduce_any(index == tf.constant(indices, tf.int64))
+
+    def spoil(index, batch):
+        is_bad = among(index, script.bad) & (tf.range(toy.BATCH) == toy.BATCH - 1)
+        return batch[0] * tf.where(is_bad, np.nan, 1.0)[:, None], batch[1]
+
+    return toy.train_data().enumerate().filter(lambda index, _: ~among(index, script.without)).map(spoil)
+
+
+def _through_trainer(script, directory, model, optimizer, added, faults):
+    trainer = toy.trainer(
+        toy.KERAS[script.version], directory, model=model, optimizer=optimizer, train_data=data_of(script),
+        actions=added, steps_per_loop=script.interval, checkpoint_interval=script.interval,
+        **({} if script.evaluates else {"eval_data": None}),
+    )  # fmt: skip
+    trainer.fit(script.steps, eval_interval=script.interval if script.evaluates else None)
+
+
+def _through_fit(script, directory, model, optimizer, added, faults):
+    model.compile(optimizer, toy.KERAS[script.version].losses.SparseCategoricalCrossentropy(True))
+    sk.fit(
+        model, data_of(script), epochs=script.steps // script.interval, steps_per_epoch=script.interval, verbose=0,
+        validation_data=toy.eval_data() if script.evaluates else None,
+        model_dir=directory, actions=added, default_actions=False,
+    )  # fmt: skip
+
+
+def _through_runner(script, directory, model, optimizer, added, faults):
+    class Runner(runners.Classifier):
+        def eval_end(self):
+            faults.reach("eval", int(self.global_step.numpy()))  # While the averages are swapped in.
+            return super().eval_end()
+
+    data = runners.spread(tf.distribute.get_strategy(), data_of(script))
+    runner = Runner(toy.KERAS[script.version], model, optimizer, data)
+    controller = runners.controller(runner, directory, interval=script.interval, actions=added)
+    if script.evaluates:
+        controller.train_and_evaluate(script.steps, eval_interval=script.interval)
+    else:
+        controller.train(script.steps)
+
+
+WAYS = {"trainer": _through_trainer, "fit": _through_fit, "runner": _through_runner}
+
+
+@contextlib.contextmanager
+def _failing(saves):
+    write = bundles.write
+
+    def failing(prefix, tensors):
+        write(prefix, tensors)
+        if fault := saves.get(os.path.basename(prefix)):
+            if fault == "kill":
+                send(signal.SIGKILL)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    bundles.write = failing
+    try:
+        yield
+    finally:
+        bundles.write = write
+
+
+def run(script, directory):
+    strategy = scenarios.strategy() if script.workers > 1 else tf.distribute.get_strategy()
+    is_last = script.workers == 1 or scenarios.team().index == script.workers - 1
+    faults, passed_on, error = Faults(script.faults if is_last else ()), [], None
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            earlier = signal.signal(number, lambda n, _: passed_on.append(signal.Signals(n).name))
+            stack.callback(signal.signal, number, earlier)
+        stack.enter_context(_failing(dict(script.failing_saves)))
+        caught = stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.simplefilter("always", UserWarning)
+        if script.workers > 1:
+            stack.enter_context(strategy.scope())
+        model = model_of(script)
+        optimizer = sk.optimization.ExponentialMovingAverage(toy.KERAS[script.version].optimizers.Adam(0.01))
+        added = [*(ACTIONS[name]() for name in script.actions), faults]
+        try:
+            WAYS[script.way](script, directory, model, optimizer, added, faults)
+        except Exception as raised:
+            error = f"{type(raised).__name__}: {raised}"
+    own = [str(each.message) for each in caught if "stationkeep" in each.filename]
+    step = faults.run.step if hasattr(faults, "run") else 0
+    weights = [weight.numpy() for weight in model.trainable_weights]
+    return Ending(faults.outcome, step, weights, faults.losses, own, passed_on, error)
