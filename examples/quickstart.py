@@ -18,7 +18,8 @@ NAN_BATCH, DIVERGENCE = 350, 1300
 
 def spoil_one(index, batch):
     images, labels = batch
-    return images * tf.where(index + 1 == NAN_BATCH, float("nan"), 1.0), labels
+    is_bad = (index + 1 == NAN_BATCH) & (tf.range(len(labels)) == 17)
+    return images * tf.where(is_bad, float("nan"), 1.0)[:, None], labels
 
 
 class Sabotage(actions.Action):
@@ -55,13 +56,17 @@ trainer = sk.Trainer(
     model_dir=MODEL_DIR,
     actions=[
         actions.Recovery(loss_upper_bound=5),
+        actions.Diagnose(),
         actions.MagnitudePruning(0.8, begin_step=500, end_step=2500),
         actions.EMACheckpointing(),
         actions.ExportBest("accuracy", mode="max", begin_step=2500),
         Sabotage(),
     ],
 )
-print(f"On purpose, batch {NAN_BATCH} is all NaN, and the run is made to diverge after step {DIVERGENCE}.")
+trainer.add_action(actions.LayerStats(), when=actions.Every(steps=100))
+print(
+    f"On purpose, batch {NAN_BATCH} has a row of NaN, and the run is made to diverge after step {DIVERGENCE}."
+)
 result = trainer.fit(steps=4000, eval_interval=500)
 
 skipped = sum(row["skipped_steps"] for row in result.history)
@@ -71,5 +76,6 @@ print(
 print(
     f"Accuracy {result.metrics['accuracy']:.1%} at {result.history[-1]['sparsity']:.0%} sparsity. To see more:"
 )
+print(f"  stationkeep explain {MODEL_DIR}")
 print(f"  stationkeep inspect {MODEL_DIR}")
 print(f"  stationkeep report {MODEL_DIR} -o runs/digits.html")

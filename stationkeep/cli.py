@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from stationkeep.reporting import inspection, values
+from stationkeep.reporting import explanation, inspection, values
 from stationkeep.reporting.overview import Overview
 from stationkeep.reporting.run_directory import RunDirectory
 from stationkeep.storage import paths
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="stationkeep", description="See how a training run went.")
-    commands = parser.add_subparsers(required=True, metavar="{inspect,report}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
     run_help = "a Trainer's model_dir, or a Controller's checkpoint directory"
 
     about = "print a run's state, best result, checkpoints and incidents"
@@ -38,6 +38,11 @@ def _parser() -> argparse.ArgumentParser:
         "--verify", action="store_true", help="read every checkpoint and export, and exit with 1 on damage"
     )
     inspect.set_defaults(command=_inspect)
+
+    about = "print why steps were skipped or rolled back, and what to try"
+    explain = commands.add_parser("explain", help=about, description=about)
+    explain.add_argument("run", metavar="RUN", help=run_help)
+    explain.set_defaults(command=_explain)
 
     about = "write an offline HTML page of one run, or of several overlaid"
     report = commands.add_parser("report", help=about, description=about)
@@ -68,6 +73,11 @@ def _inspect(arguments: argparse.Namespace) -> int:
         else inspection.as_text(overview, damage, intact)
     )
     return _DAMAGED if arguments.verify and damage else 0
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    print(explanation.as_text(Overview(RunDirectory(arguments.run))))
+    return 0
 
 
 def _report(arguments: argparse.Namespace) -> int:

@@ -42,7 +42,7 @@ def is_undistributed(variable: tf.Variable) -> bool:
     return type(variable) is ResourceVariable
 
 
-def host_variable(value: Any, name: str | None = None) -> tf.Variable:
+def host_variable(value: Any, name: str | None = None, **options: Any) -> tf.Variable:
     """One variable in the host's memory, whatever the strategy in scope."""
     with tf.device(HOST):
-        return ResourceVariable(value, trainable=False, name=name)
+        return ResourceVariable(value, trainable=False, name=name, **options)

@@ -4,6 +4,7 @@ from . import new_best_metric as new_best_metric
 from . import save_checkpoint_if_preempted as save_checkpoint_if_preempted
 from .base import Action as Action
 from .conditional_action import ConditionalAction as ConditionalAction
+from .diagnose import Diagnose as Diagnose
 from .early_stopping import EarlyStopping as EarlyStopping
 from .ema_checkpointing import EMACheckpointing as EMACheckpointing
 from .evaluate_averages import EvaluateAverages as EvaluateAverages
@@ -11,6 +12,7 @@ from .export_best import ExportBest as ExportBest
 from .export_saved_model import ExportFileManager as ExportFileManager
 from .export_saved_model import ExportSavedModel as ExportSavedModel
 from .keras_callback import KerasCallback as KerasCallback
+from .layer_stats import LayerStats as LayerStats
 from .magnitude_pruning import MagnitudePruning as MagnitudePruning
 from .new_best_metric import JSONPersistedValue as JSONPersistedValue
 from .new_best_metric import NewBestMetric as NewBestMetric

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import tensorflow as tf
 
+    from stationkeep.actions.incident import Incident
     from stationkeep.actions.run import Run
     from stationkeep.actions.triggers import When
     from stationkeep.optimization.update import Update
@@ -73,6 +74,12 @@ class Action:
 
     def before_loop(self, run: "Run") -> None:
         """Runs before each inner loop, whatever `when` says, with the live weights in the model."""
+
+    def before_due_step(self, run: "Run") -> None:
+        """Runs inside a loop, before its last step, if the action may be due after that step."""
+
+    def on_incident(self, incident: "Incident") -> None:
+        """Runs inside a loop after each skipped step, and within a guard's rollback. It may call `diagnose()`."""
 
     def after_rollback(self, run: "Run") -> None:
         """Runs when a rollback has restored an earlier step."""

@@ -123,6 +123,20 @@ class Registry:
     def hooks(self, name: str) -> list[Callable[..., Any]]:
         return [getattr(action, name) for action in self.with_hook(name)]
 
+    def hooks_due_at(self, name: str, step: int) -> list[Callable[..., Any]]:
+        """Those of the actions that may be called at that step."""
+        due = (r for r in self.registrations if r.cadence.may_be_due(step)) if self.with_hook(name) else ()
+        return [getattr(a, name) for r in due for _, a in _within(r.action, "") if overrides(a, name)]
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Puts every action's state back."""
+        self.save_to(before := Extras())
+        try:
+            yield
+        finally:
+            self.restore_from(before)
+
     def next_due(self, step: int) -> int | None:
         steps = (r.cadence.next_step(step) for r in self.registrations if "train" in r.phases)
         return min((due for due in steps if due is not None), default=None)

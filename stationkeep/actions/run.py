@@ -122,10 +122,14 @@ class Run:
 
     def log_event(self, kind: str, /, **fields: Any) -> None:
         """Adds a line to the event log. The kind "export", with a `path`, is also shown in reports."""
+        self.log_event_at(self.step, kind, **fields)
+
+    def log_event_at(self, step: int, kind: str, /, **fields: Any) -> None:
+        """As `log_event`, for what happened at another step."""
         if not isinstance(kind, str) or not kind or kind in BUILT_IN_KINDS - {"export"}:
             taken = ", ".join(sorted(BUILT_IN_KINDS - {"export"}))
             raise ValueError(f"`kind` must be a name other than the run's own ({taken}). Received: {kind!r}")
-        self._session.log.emit(kind, **fields)
+        self._session.log.emit(kind, step, **fields)
 
     def warn(self, message: str) -> None:
         """Issues a Python warning and adds it to the event log. The same message is given only once."""

@@ -84,6 +84,9 @@ class Cadence:
         due = self._steps[index : index + 1] + [next_multiple(step, n) for n in self._intervals]
         return min(due, default=None)
 
+    def may_be_due(self, step: int) -> bool:
+        return bool(self._always or self._timers or self._predicates) or self.next_step(step - 1) == step
+
     def is_due(self, step: int, output: dict[str, Any], from_chief: Callable[[bool], bool]) -> bool:
         if self._always:
             return True

@@ -9,6 +9,7 @@ import tensorflow as tf
 from stationkeep.checkpoints.choosing import choose, newest_first
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.graph import LiveGraph
 from stationkeep.checkpoints.ledger import START, Entry
 from stationkeep.checkpoints.matching import Match
 from stationkeep.checkpoints.protocols import Checkpointer, Events, Policy, SaveResult
@@ -214,10 +215,12 @@ class DirectoryCheckpointer(Checkpointer):
     def _choose(
         self, candidates: Callable[[CheckpointDirectory], list[Entry]], with_input: bool
     ) -> _Loaded | None:
-        loaded = None
+        self._team.meet()
+        # Every worker takes part in the walk, which may read statistics across all of them.
+        loaded, graph = None, self.store.graph()
         if self._team.is_chief:
             loaded = choose(
-                self.directory, candidates, lambda e: self._load(e, with_input), self._passed_over
+                self.directory, candidates, lambda e: self._load(e, with_input, graph), self._passed_over
             )
         name = self._team.from_chief(loaded and loaded[0].name)
         if name and not self._team.is_chief:
@@ -228,11 +231,11 @@ class DirectoryCheckpointer(Checkpointer):
                     f"Worker {self._team.index} cannot see the chief's {name} in {self.directory.path}. Every "
                     "worker must be able to read that directory."
                 )
-            loaded = self._load(entries[name], with_input)
+            loaded = self._load(entries[name], with_input, graph)
         return loaded
 
-    def _load(self, entry: Entry, with_input: bool) -> _Loaded:
-        match = self.store.verify(self.directory.prefix(entry))
+    def _load(self, entry: Entry, with_input: bool, graph: LiveGraph | None = None) -> _Loaded:
+        match = self.store.verify(self.directory.prefix(entry), graph)
         extras = Extras.read(self.directory, entry, match.bundle.fingerprint, with_input=with_input)
         return entry, match, extras or Extras()
 

@@ -169,11 +169,11 @@ class CheckpointStore:
         finished, self._finished = self._finished, []
         return finished
 
-    def verify(self, prefix: str) -> Match:
+    def verify(self, prefix: str, graph: LiveGraph | None = None) -> Match:
         """Raises `Damaged` for files that cannot be trusted, and ValueError for another model's."""
         bundle = bundles.Bundle(prefix, self.directory.storage)
         suspects = {key: tensor for key, tensor in bundle.items() if not bundles.is_finite(tensor)}
-        match = Match(self.graph(), bundle)
+        match = Match(graph or self.graph(), bundle)
         if self.trains:
             require_same_optimizers(match)
         match.check(complete=self._complete)

@@ -83,7 +83,10 @@ class Replicas:
         return self.strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, [(v, v) for v in values])
 
     def one_copy(self, value: Any) -> Any:
-        return value if self.count == 1 else self.strategy.experimental_local_results(value)[0]
+        return self.local_parts(value)[0]
+
+    def local_parts(self, value: Any) -> Sequence[Any]:
+        return [value] if self.count == 1 else self.strategy.experimental_local_results(value)
 
     def summed_over_workers(self, *counts: tf.Tensor) -> list[tf.Tensor]:
         counts = tuple(tf.cast(count, tf.int32) for count in counts)

@@ -35,18 +35,22 @@ class Accumulation:
         # For each call its loss and gradients; last, what the step reports.
         self._sums = [*map(sums_for, guarded.calls), [_sum([], tf.float32) for _ in range(reported)]]
 
-    def step(self, feed: Feed, iterator: tf.data.Iterator, driver: Driver) -> NextStep:
+    def step(
+        self, feed: Feed, iterator: tf.data.Iterator, driver: Driver, noting: Callable[..., Any]
+    ) -> NextStep:
+        """`noting` wraps the use of a batch, given its number within the step."""
         add, apply = driver.on_batch(self._add, feed), driver.call(self._apply)
-        return functools.partial(self._step, lambda stop: feed.with_next_batch(iterator, stop, add, 0), apply)
+        add_next = lambda stop, count: feed.with_next_batch(iterator, stop, noting(add, count), 0)  # noqa: E731
+        return functools.partial(self._step, add_next, apply)
 
     def _step(
-        self, add_next: Callable[[tf.Tensor], Any], apply: Callable[..., None], stop: tf.Tensor
+        self, add_next: Callable[..., Any], apply: Callable[..., None], stop: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """As `NextStep`. A last step takes the batches that are left."""
         before = self._guarded.undo.read()
 
         def add_one(count: tf.Tensor, rows: tf.Tensor, _: tf.Tensor, stop: tf.Tensor) -> list[tf.Tensor]:
-            added, has_data, stop = add_next(stop)
+            added, has_data, stop = add_next(stop, count)
             return [count + tf.cast(has_data, tf.int32), rows + added, has_data, stop]
 
         count, rows, has_data, stop = tf.while_loop(

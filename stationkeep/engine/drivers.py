@@ -20,6 +20,9 @@ UseBatch = Callable[[Shards], Any]
 class Driver:
     """Runs everything as plain Python, which is what `run_eagerly` asks for."""
 
+    # Whether a step can be run again, eagerly, where it ran before.
+    can_replay = True
+
     def __init__(self, replicas: Replicas) -> None:
         self.replicas = replicas
 
@@ -68,6 +71,8 @@ class GraphDriver(Driver):
 
 class MeshDriver(Driver):
     """The host reads each batch, since a function on a mesh cannot, and makes one call a step."""
+
+    can_replay = False
 
     def call(self, function: Callable[..., Any]) -> Callable[..., Any]:
         strategy = self.replicas.strategy

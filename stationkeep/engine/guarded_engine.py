@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,10 +11,13 @@ import tensorflow as tf
 
 from stationkeep._compat import checkpoints, layers, preprocessing
 from stationkeep.actions.base import Output
+from stationkeep.actions.incident import Incident
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
 from stationkeep.checkpoints.extras import Saveable
 from stationkeep.checkpoints.layer_constants import LayerConstants
+from stationkeep.distribute.team import team_of
 from stationkeep.engine.accumulation import Accumulation
+from stationkeep.engine.diagnosis.incidents import Incidents
 from stationkeep.engine.discovery import DryRuns
 from stationkeep.engine.guarded_step import GuardedStep, scalar_names
 from stationkeep.engine.inner_loops import EvalLoop, NextStep, TrainLoop
@@ -84,6 +88,9 @@ class GuardedEngine(Engine):
         self._traced_rates: list[Any] = []
         self._train_loop: TrainLoop | None = None
         self._eval_loop: EvalLoop | None = None
+        self._incidents: Incidents | None = None
+        self._rehearsal_loop: TrainLoop | None = None
+        self._pause: tuple[int, Callable[[], None]] | None = None
 
     def _warn_of_float16(self) -> None:
         dtypes = {layer.compute_dtype for layer in layers.layers_in(tf.nest.flatten(self.model))}
@@ -142,6 +149,14 @@ class GuardedEngine(Engine):
         """It traces again only for another hook in the step, another schedule, or other constants in a layer."""
         self._warn_of_random_ops()
         self._forget_stale_traces()
+        if hooks.on_incident and not self._setup.driver.can_replay:
+            self._warn(
+                f"No step can be diagnosed under {type(self.strategy).__name__}, which cannot run one eagerly."
+            )
+            hooks = dataclasses.replace(hooks, on_incident=())
+        if hooks.on_incident and self._incidents is None:
+            with self.strategy.scope():
+                self._incidents = Incidents(self._setup, self._guarded, self._variables.all)
         if self._train_loop is None or hooks != self._guarded.hooks or self._has_new_rates():
             # Under a strategy, reading a weight may take communication that only a guard should pay for.
             is_plain = self.strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy()
@@ -163,7 +178,9 @@ class GuardedEngine(Engine):
         return list(map(id, self._rate_sources())) != list(map(id, self._traced_rates))
 
     def _trace(self) -> None:
-        self._train_loop, self._traced_rates = None, self._rate_sources()
+        self._train_loop, self._traced_rates, self._rehearsal_loop = None, self._rate_sources(), None
+        incidents = self._incidents if self._guarded.hooks.on_incident else None
+        self._guarded.note_refusal = incidents.note_refusal if incidents else None
         with self.strategy.scope():
             self._train_loop = TrainLoop(
                 self._setup,
@@ -172,30 +189,76 @@ class GuardedEngine(Engine):
                 self._train_results,
                 self._guarded.sums,
                 self._watched,
+                pauses_at_a_skip=bool(incidents),
             )
 
     def _next_step(self) -> NextStep:
         setup, feed, iterator = self._setup, self._setup.required_train_feed(), self._position.iterator
+        noting = self._incidents.recent.noting if self._incidents else lambda use, _=0: use
         if self._accumulation is not None:
-            return self._accumulation.step(feed, iterator, setup.driver)
+            return self._accumulation.step(feed, iterator, setup.driver, noting)
         take = self._guarded.compiled() if setup.compiles_whole_step else self._guarded
         use = setup.driver.train_step(take, feed, self._guarded, self._step.metric_variables().values())
-        return functools.partial(feed.with_next_batch, iterator, use=use, otherwise=0)
+        return functools.partial(feed.with_next_batch, iterator, use=noting(use), otherwise=0)
 
     def _train_results(self) -> dict[str, tf.Tensor]:
         rates = {name: adapter.learning_rate() for name, adapter in self._setup.adapters.items()}
         named = {f"learning_rate/{name}": rate for name, rate in rates.items() if name}
         return {"learning_rate": next(iter(rates.values())), **named, **self._step.results("train")}
 
+    def pause_before(self, step: int, call: Callable[[], None] | None) -> None:
+        self._pause = (step, call) if call else None
+
+    def _steps_before_pause(self, step: int) -> float:
+        if self._pause and self._pause[0] == step + 1:
+            self._pause[1]()
+            self._pause = None
+        if self._guarded.hooks.on_incident and self._incidents and self._incidents.lacks_a_sample:
+            return 1
+        return self._pause[0] - 1 - step if self._pause and self._pause[0] > step else math.inf
+
+    def _tell(self, incident: Incident | None) -> None:
+        for hook in self._guarded.hooks.on_incident if incident else ():
+            hook(incident)  # type: ignore[arg-type]
+
+    def before_rollback(self, step: int, keeping_actions: Callable[[], Any]) -> Callable[[], None]:
+        if not (self._guarded.hooks.on_incident and self._incidents):
+            return lambda: None
+        return functools.partial(
+            self._tell, self._incidents.before_rollback(step, self._rehearsal, keeping_actions)
+        )
+
+    @contextlib.contextmanager
+    def _rehearsal(self, rule: Callable[[Any], None]) -> Iterator[Callable[[int], TrainResult] | None]:
+        """It has a trace of its own, so that the real loop's random ops stay where they are."""
+        if team_of(self.strategy).any(not self._position.can_return):
+            yield None
+            return
+        hooks = self._guarded.hooks
+        own = dataclasses.replace(hooks, before_update=[*hooks.before_update, rule], on_incident=())
+        with (
+            self._position.returning(),
+            layers.replaced(self._guarded, hooks=own, note_refusal=None),
+            layers.replaced(self, _train_loop=self._rehearsal_loop, _pause=None),
+        ):
+            yield lambda steps: self._take_steps(int(self.global_step.numpy()), steps, is_new_loop=True)
+            self._rehearsal_loop = self._train_loop
+
     def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
+        return self._take_steps(step, steps, is_new_loop=is_new_loop)
+
+    def _take_steps(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
         if self._train_loop is None or self._has_new_rates():
             self._trace()
         assert self._train_loop is not None
         position, batches, end = self._position, self._setup.accumulation_steps, step + steps
-        while True:  # In pieces, where batches are left out on the way.
+        while True:  # In pieces, where batches are left out on the way, or an action wants a pause.
             clear = position.batches_before_gap()
             piece = end - step if clear is None else min(end - step, -(-clear // batches))
+            piece = piece and int(min(piece, self._steps_before_pause(step)))
             result = self._train_loop(piece, is_new=is_new_loop)
+            if self._guarded.hooks.on_incident and self._incidents and result.step > step:
+                self._tell(self._incidents.after_steps(result))
             position.drawn += (result.step - step) * batches
             if not result.has_data and not position.drawn:
                 raise self._setup.required_train_feed().empty_error()

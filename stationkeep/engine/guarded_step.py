@@ -158,6 +158,8 @@ class GuardedStep:
         self._advances_step = advances_step
         self.step, self.calls, self.state, self.scope, self.replicas = step, calls, state, scope, replicas
         self.hooks = Hooks()
+        # In the branch of a skip, it gets whether the sums were finite, and whether this worker's terms were.
+        self.note_refusal: Callable[[tf.Tensor, tf.Tensor], None] | None = None
         self.global_step, self.sums, self._ends_with_update = global_step, sums, ends_with_update
         self._adapters = list({call.name: call.adapter for call in calls}.values())
         # Each update is applied at once, so that the next one sees it. So all but the last may have to be undone.
@@ -219,6 +221,9 @@ class GuardedStep:
             return tf.constant(True)
 
         def refuse() -> tf.Tensor:
+            if self.note_refusal:
+                own = [part for value in values for part in self.replicas.local_parts(value)]
+                self.note_refusal(finite, all_finite(own))
             if ends_step:
                 self._skip(attempt)
             return tf.constant(False)

@@ -35,6 +35,7 @@ class TrainLoop:
 
     Args:
         watched: Weights whose finiteness it reports at the end, so that `Recovery` need not read them again.
+        pauses_at_a_skip: Also returns after each skipped step.
     """
 
     def __init__(
@@ -45,7 +46,10 @@ class TrainLoop:
         results: Results,
         sums: LoopSums,
         watched: Sequence[tf.Variable],
+        *,
+        pauses_at_a_skip: bool,
     ) -> None:
+        self._pauses_at_a_skip = pauses_at_a_skip
         self._step, self._reset_metrics, self._results = step, reset_metrics, results
         self._setup, self._sums, self._watched, self._packer = setup, sums, watched, PackedResults()
         self._run = setup.driver.loop(self._loop, tf.TensorSpec([2], tf.int64))
@@ -71,7 +75,8 @@ class TrainLoop:
             done: tf.Tensor, has_data: tf.Tensor, stopped: tf.Tensor, in_a_row: tf.Tensor
         ) -> tf.Tensor:
             # A new loop always tries one step, or a second `fit` after that limit could never move.
-            return (done < steps) & has_data & ~stopped & ((in_a_row < SKIP_LIMIT) | (done < is_new))
+            goes_on = (done < steps) & has_data & ~stopped & ((in_a_row < SKIP_LIMIT) | (done < is_new))
+            return goes_on & ((in_a_row < 1) | (done < 1)) if self._pauses_at_a_skip else goes_on
 
         def step(done: tf.Tensor, *_: tf.Tensor) -> list[tf.Tensor]:
             return [

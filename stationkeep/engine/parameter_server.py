@@ -23,6 +23,8 @@ class CoordinatedDriver(Driver):
     The chief also evaluates, which scores each row exactly once.
     """
 
+    can_replay = False
+
     def __init__(
         self, replicas: Replicas, run_eagerly: bool, jit_compile: bool, accumulation_steps: int
     ) -> None:

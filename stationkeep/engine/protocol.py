@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from stationkeep.actions.base import Output
+from stationkeep.actions.incident import Incident
 from stationkeep.actions.run import Rollback
 from stationkeep.checkpoints.extras import Saveable
 from stationkeep.optimization.update import Update
@@ -15,10 +16,11 @@ from stationkeep.optimization.update import Update
 
 @dataclasses.dataclass(frozen=True)
 class Hooks:
-    """The actions' methods that are traced into the step."""
+    """The actions' methods that shape the traced loop."""
 
     before_update: Sequence[Callable[[Update], None]] = ()
     after_update: Sequence[Callable[[tf.Tensor], None]] = ()
+    on_incident: Sequence[Callable[[Incident], None]] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +60,14 @@ class Engine(Protocol):
 
     def evaluate(self, steps: int, *, interruptible: bool) -> Output | None:
         """None if a signal cut it short."""
+
+    def pause_before(self, step: int, call: Callable[[], None] | None) -> None:
+        """Has the next `train` make that call ahead of that step."""
+        return None
+
+    def before_rollback(self, step: int, keeping_actions: Callable[[], Any]) -> Callable[[], None]:
+        """Takes note of a divergence. Returns what tells the actions of it, once the checkpoint is restored."""
+        return lambda: None
 
     def skip_batches(self, request: Rollback) -> None:
         """Leaves out data after a rollback."""

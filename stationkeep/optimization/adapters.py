@@ -226,6 +226,10 @@ class Adapter:
         return self._loss_scale is not None
 
     @property
+    def dynamic_scale(self) -> tf.Variable | None:
+        return dynamic.scale if (dynamic := self._dynamic_scale) else None
+
+    @property
     def has_dynamic_scale(self) -> bool:
         return self._dynamic_scale is not None
 

@@ -53,8 +53,7 @@ class Update:
     def gradient_norm(self) -> tf.Tensor:
         """The global norm of `gradients`, in float32."""
         if self._measured is None or list(map(id, self._measured[0])) != list(map(id, self.gradients)):
-            norm = tf.linalg.global_norm([tf.cast(_summed_values(g), tf.float32) for g in self.gradients])
-            self._measured = list(self.gradients), norm
+            self._measured = list(self.gradients), norm_of(self.gradients)
         return self._measured[1]
 
     def skip_if(self, condition: tf.Tensor) -> None:
@@ -81,6 +80,10 @@ def total_of(values: Sequence[Gradient]) -> tf.Tensor:
     dense = [value.values if isinstance(value, tf.IndexedSlices) else value for value in values]
     wide = [tf.cast(value, tf.float32) if value.dtype == tf.float16 else value for value in dense]
     return tf.add_n([tf.cast(tf.reduce_sum(value), tf.float32) for value in wide])
+
+
+def norm_of(gradients: Sequence[Gradient], dtype: tf.DType = tf.float32) -> tf.Tensor:
+    return tf.linalg.global_norm([tf.cast(_summed_values(gradient), dtype) for gradient in gradients])
 
 
 def _summed_values(gradient: Gradient) -> tf.Tensor:

@@ -30,6 +30,7 @@ def as_json(overview: Overview, damage: dict[str, str]) -> str:
                 {"time": time_of(e), "step": e["step"], "kind": e["kind"], "text": overview.describe(e)}
                 for e in overview.incidents
             ],
+            "diagnoses": overview.diagnoses,
             "damage": [{"path": path, "reason": reason} for path, reason in damage.items()],
         }
     )
@@ -69,7 +70,10 @@ def _checkpoints(overview: Overview) -> str:
 
 def _incidents(overview: Overview) -> list[tuple[str, str]]:
     shown = overview.notable(_INCIDENTS_SHOWN)
-    lines = [f"step {event['step']}: {overview.describe(event)}" for event in shown]
+    lines = []
+    for event in shown:
+        lines.append(f"step {event['step']}: {overview.describe(event)}")
+        lines += [f"  {sentence}" for sentence in event.get("diagnoses", ())]
     if hidden := len(overview.incidents) - len(shown):
         lines.append(f"and {hidden:,} more, which --json lists")
     if tally := overview.tally():

@@ -13,8 +13,8 @@ class Notices(Sink):
     def write(self, event: Event) -> None:
         if event["kind"] == "restore":
             self._restore = event
-        elif event["kind"] in ("train", "skip", "rollback", "signal"):
+        elif event["kind"] in ("train", "skip", "diagnosis", "rollback", "signal"):
             for told in filter(None, (self._restore, event)):
                 if text := wording.describe(told):
-                    print(f"\nstep {told['step']}: {text}", flush=True)
+                    print(f"\n{wording.line(told, text)}", flush=True)
             self._restore = None

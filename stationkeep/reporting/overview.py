@@ -9,6 +9,7 @@ from typing import Any
 from stationkeep.checkpoints.ledger import Ledger
 from stationkeep.checkpoints.lineage import Lineage, best_last
 from stationkeep.reporting import values, wording
+from stationkeep.reporting.diagnoses import is_diagnosis, sentence
 from stationkeep.reporting.events import rewinds_to, with_floats
 from stationkeep.reporting.reporter import BUILT_IN_KINDS, Event
 from stationkeep.reporting.run_directory import RunDirectory, prefix_of, time_of
@@ -45,6 +46,10 @@ class Overview:
         self.seconds = 0.0
         self.incidents: list[Event] = []
         self.own_events: list[Event] = []
+        self.diagnoses: list[Event] = []
+        self.layer_stats: list[Event] = []
+        # Those whose skip or rollback has yet to be logged.
+        self._unattached: list[Event] = []
         self.last_train: Event | None = None
         self._evaluations: list[Event] = []
         self._exported_to: set[str] = set()
@@ -75,8 +80,17 @@ class Overview:
             self._evaluations.append(event)
         elif kind == "train":
             self.last_train = event
+        elif is_diagnosis(event):
+            if sentence(event) not in map(sentence, self.diagnoses):  # A kill makes steps come round again.
+                self.diagnoses.append(event)
+            self._unattached.append(event)
+            return
+        elif kind == "layer_stats" and "layers" in event:
+            self.layer_stats.append(event)
         elif kind in _INCIDENTS:
-            self.incidents.append(event)
+            own = [each for each in self._unattached if each.get("after") == kind]
+            self._unattached = [each for each in self._unattached if each not in own]
+            self.incidents.append({**event, "diagnoses": list(map(sentence, own))})
         elif kind == "start":
             if self._is_open:
                 self.incidents.append({"time": self.updated, "step": self.step, "kind": "died"})
@@ -171,8 +185,11 @@ class Overview:
         return [wording.counted(count, noun) + rest for count, noun, rest in phrases if count]
 
     def notable(self, limit: int) -> list[Event]:
-        """The latest `limit` incidents, in order. Skips give way to all others, being many and mild."""
-        ranked = sorted(enumerate(self.incidents), key=lambda item: item[1]["kind"] != "skip")
+        """The latest `limit` incidents, in order. Undiagnosed skips give way to all others, being many and mild."""
+        ranked = sorted(
+            enumerate(self.incidents),
+            key=lambda item: item[1]["kind"] != "skip" or bool(item[1]["diagnoses"]),
+        )
         return [event for _, event in sorted(ranked[-limit:])]
 
     def describe(self, event: Event) -> str:

@@ -11,6 +11,7 @@ import jinja2
 from stationkeep.reporting import charts, values, wording
 from stationkeep.reporting.curves import Sweep, read_course, read_sweep
 from stationkeep.reporting.events import strict_json
+from stationkeep.reporting.heat_maps import heat_maps
 from stationkeep.reporting.overview import Overview, numbers_of
 from stationkeep.reporting.reporter import Event
 from stationkeep.reporting.run_directory import RunDirectory, time_of
@@ -59,6 +60,7 @@ def render(directories: Sequence[RunDirectory]) -> str:
     return environment.get_template("page.html.jinja").render(
         runs=runs,
         curves=[(name, *charts.curve_chart(name, layers)) for name in ordered],
+        heat_maps=[(run, each) for run in runs for each in heat_maps(run.layer.overview.layer_stats)],
         sweeps=_sweep_charts(runs),
         marks=[mark for mark in charts.MARKS if mark in marks],
         any_abandoned=any(layer.course.abandoned for layer in layers),

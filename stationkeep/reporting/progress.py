@@ -24,6 +24,7 @@ _BURSTS = {"train": 1, "eval": 20, "skip": 10, "export": 10}
 _STYLES = {
     "damaged": "yellow",
     "skip": "yellow",
+    "diagnosis": "yellow",
     "rollback": "yellow",
     "signal": "yellow",
     "save_failed": "red",
@@ -176,8 +177,7 @@ class _Lines:
                 text = f"evaluated: {wording.metrics(event.get('metrics'))}"
             case _:
                 text = str(self._status.describe(event))
-        target = "" if self._status.target is None else f"/{self._status.target}"
-        self._file.write(_encodable(f"step {event['step']}{target}: {text}\n", self._file))
+        self._file.write(_encodable(f"{wording.line(event, text, self._status.target)}\n", self._file))
         self._file.flush()
 
 
@@ -193,7 +193,7 @@ class _Bar:
         kind = event["kind"]
         if text := self._status.describe(event):
             style = "red" if event.get("outcome") == "failed" else _STYLES.get(kind, "")
-            self._print(self._text(f"step {event['step']}: {text}", style))
+            self._print(self._text(wording.line(event, text), style))
         # Until there are numbers to show, drawing does not count against the rate.
         if now >= self._redraw_due or kind in ("rollback", "end"):
             self._redraw_due = now + (_REDRAW_SECONDS if self._status.latest else 0)

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tensorboard.compat.proto import event_pb2
 
 from stationkeep.reporting import values
+from stationkeep.reporting.diagnoses import layer_scalars
 from stationkeep.reporting.events import rewinds_to
 from stationkeep.reporting.reporter import Event, Sink, flush_seconds_for
 from stationkeep.storage import paths
@@ -37,6 +38,8 @@ class Summaries(Sink):
     def write(self, event: Event) -> None:
         if event["kind"] in self._folders:
             self._folders[event["kind"]].waiting.append(event)
+        elif event["kind"] == "layer_stats":
+            self._folders["train"].waiting.append({**event, "metrics": layer_scalars(event)})
         elif rewinds_to(event) is not None:
             for folder in self._folders.values():
                 # A run that never evaluates gets no empty `validation/`.

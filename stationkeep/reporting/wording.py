@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from stationkeep.reporting import values
+from stationkeep.reporting import diagnoses, values
 from stationkeep.reporting.events import with_floats
 from stationkeep.reporting.reporter import Event
 
@@ -30,6 +30,13 @@ def moment(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds))
 
 
+def line(event: Event, text: str, target: int | None = None) -> str:
+    """With its step in front, unless it is a diagnosis, which names its own."""
+    if event["kind"] == "diagnosis":
+        return text
+    return f"step {event['step']}{'' if target is None else f'/{target}'}: {text}"
+
+
 def describe(event: Event) -> str | None:
     """What happened, without the step. None for routine events, warnings and users' own events."""
     field = event.get
@@ -42,6 +49,8 @@ def describe(event: Event) -> str | None:
             text = f"skipped {field('count')} step{'' if field('count') == 1 else 's'}"
         case "rollback":
             text = f"rolled back to step {field('to_step')}"
+        case "diagnosis" if diagnoses.is_diagnosis(event):
+            return diagnoses.sentence(event)
         case "save_failed":
             text = "could not save a checkpoint"
         case "export":

@@ -15,6 +15,7 @@ from stationkeep.engine.orbit_runner.engine import GuardedRunnerEngine
 from stationkeep.engine.protocol import Engine, Hooks
 from stationkeep.engine.runner_engine import RunnerEngine
 from stationkeep.reporting import events, wording
+from stationkeep.reporting.diagnoses import layer_scalars
 from stationkeep.reporting.reporter import Event, Sink
 from stationkeep.reporting.run_log import RunLog
 from stationkeep.session.session import Session
@@ -33,8 +34,19 @@ class _Logged(Sink):
             if kind in ("train", "eval")
             else wording.describe(event)
         )
-        if text:
+        if text and kind == "diagnosis":
+            _LOGGER.warning("%s", text)
+        elif text:
             _LOGGER.info("step %d, %s", event["step"], text)
+
+
+class _LayerSummaries(Sink):
+    def __init__(self, controller: Any) -> None:
+        self._controller = controller
+
+    def write(self, event: Event) -> None:
+        if event["kind"] == "layer_stats":
+            self._controller.summary_manager.write_summaries(layer_scalars(event))
 
 
 class ControllerParts:
@@ -125,7 +137,8 @@ class ControllerParts:
                 )
 
     def _sinks(self, storage: Storage) -> list[Sink]:
+        sinks = [_Logged(), _LayerSummaries(self._controller)]
         if (directory := self.session.checkpointer.model_dir) is None:
-            return [_Logged()]
+            return sinks
         # Not beside the checkpoints, where programs look for TensorBoard's files as `events.*`.
-        return [events.EventLog(os.path.join(directory, paths.PRIVATE, events.FILE_NAME), storage), _Logged()]
+        return [events.EventLog(os.path.join(directory, paths.PRIVATE, events.FILE_NAME), storage), *sinks]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import socket
 import time
@@ -26,7 +27,7 @@ class _RollBack(BaseException):
     """Skips the rest of a boundary. It carries no request where an action has gone back by itself."""
 
     def __init__(self, request: Rollback | None) -> None:
-        self.request = request
+        self.request, self.is_divergence = request, request is None
 
 
 class Session:
@@ -110,7 +111,7 @@ class Session:
             self._save_if_due(plan, outcome)
             return outcome
         except _RollBack as rollback:  # From any action, once the workers have agreed.
-            self._roll_back(rollback.request)
+            self._roll_back(rollback.request, is_divergence=rollback.is_divergence)
             state.adapt_to(plan)
             return None
         finally:
@@ -126,6 +127,8 @@ class Session:
         # A loop that a signal cut short ends where it would have, which may be here, unless the plan has changed.
         if (end := end_after(start if boundary.loop_start is None else boundary.loop_start)) < start:
             end = end_after(start - 1)
+        due = self.actions.hooks_due_at("before_due_step", end)
+        self.engine.pause_before(end, functools.partial(self._inside_a_loop, due) if due else None)
         self.team.meet()
         result = self.engine.train(start, max(0, end - start), is_new_loop=boundary.loop_start is None)
         state.step, state.output, state.skipped_in_a_row = result.step, result.output, result.skipped_in_a_row
@@ -134,6 +137,11 @@ class Session:
             boundary.evaluated_at = None  # A step that was set back by hand comes round again.
             boundary.loop_start = start if boundary.loop_start is None else boundary.loop_start
         return result, (result.step - start) / (time.perf_counter() - began)
+
+    def _inside_a_loop(self, hooks: list[Callable[[Run], None]]) -> None:
+        self.read_step()
+        for hook in hooks:
+            hook(self.run)
 
     def _run_train_actions(self, plan: Plan, result: TrainResult, rate: float) -> bool:
         """Notes whether an evaluation is due, and returns whether the run has data to go on with."""
@@ -200,23 +208,34 @@ class Session:
         self.engine.check_before_save()
         return self.checkpointer.save()
 
-    def _roll_back(self, request: Rollback | None) -> None:
+    def _roll_back(self, request: Rollback | None, *, is_divergence: bool) -> None:
         state = self.state
         state.count_rollback(request)
         state.requests, state.non_finite = Requests(signalled=state.requests.signalled), None
+        tell = self.engine.before_rollback(state.step, self.actions.kept) if is_divergence else lambda: None
+        # As under Orbit, the data goes on where an action has gone back. It would meet the same batches for ever.
+        own = request or Rollback("an action restored an earlier step", replay=False)
+
+        def adjust() -> None:
+            tell()
+            self.engine.skip_batches(own)
+
         if request:
-            skip_batches = lambda: self.engine.skip_batches(request)  # noqa: E731
-            self.checkpointer.roll_back(request.reason, request.min_steps_back, skip_batches)
-        else:  # As under Orbit, the data goes on. Such an action would meet the same batches until it gave up.
-            self.engine.skip_batches(request := Rollback("an action restored an earlier step", replay=False))
-            self.checkpointer.abandon_later(request.reason)
+            self.checkpointer.roll_back(own.reason, own.min_steps_back, adjust)
+        else:
+            adjust()
+            self.checkpointer.abandon_later(own.reason)
         self.read_step()
         for after_rollback in self.actions.hooks("after_rollback"):
             after_rollback(self.run)
 
     def _run_guards(self, *, even_if_not_due: bool = False) -> None:
         self._run_actions("train", self.state.output, guards=True, even_if_not_due=even_if_not_due)
-        self._agree()
+        try:
+            self._agree()
+        except _RollBack as rollback:
+            rollback.is_divergence = True
+            raise
 
     def _run_actions(
         self, phase: str, output: Output, *, guards: bool, even_if_not_due: bool = False

@@ -14,6 +14,7 @@ from stationkeep import _checks
 from stationkeep._compat import data as data_compat
 from stationkeep._compat import keras_fit as compat
 from stationkeep._compat.layers import keras_of, layers_in, strategy_of_model
+from stationkeep.actions.diagnose import Diagnose
 from stationkeep.actions.recovery import Recovery
 from stationkeep.actions.registry import ActionFn, Registry
 from stationkeep.actions.triggers import Every, When
@@ -79,7 +80,7 @@ def fit(
         model: A compiled model of tf_keras or Keras 3.
         model_dir: Where the run is kept. With None, nothing outlasts the call.
         actions: Functions of the output, or `Action`s. They may name a metric as Keras does.
-        default_actions: False leaves out the `Recovery` that is otherwise added, unless `actions` has one.
+        default_actions: False leaves out `Recovery` and `Diagnose`, which are added unless `actions` has them.
         seed: Decides the order of arrays, a `PyDataset` or a `Sequence`. By default it is that of
             `keras.utils.set_random_seed`, or else random. A resumed run keeps its own.
         checkpoint_interval: Saves at multiples of this step. By default it saves after each epoch, and at
@@ -150,7 +151,7 @@ def _run(
     team = team_of(setup.replicas.strategy)
     _set_data(setup, keras, given, epochs, team.from_chief(_seed(seed)), cleanup)
     callbacks = _without_backups(given["callbacks"], log)
-    registry = _registry(actions, default_actions, evaluates=setup.eval_feed is not None)
+    registry = _registry(actions, default_actions, setup)
     directory = ModelDir(
         model_dir,
         model,
@@ -263,13 +264,15 @@ def _without_backups(callbacks: Any, log: RunLog) -> Any:
     return kept
 
 
-def _registry(actions: Iterable[ActionFn], default_actions: bool, *, evaluates: bool) -> Registry:
+def _registry(actions: Iterable[ActionFn], default_actions: bool, setup: Setup) -> Registry:
     registry = Registry()
     for action in _checks.actions(actions):
-        if (added := registry.add(action)).phases == ("eval",) and not evaluates:
+        if (added := registry.add(action)).phases == ("eval",) and setup.eval_feed is None:
             raise ValueError(
                 f"The action `{added.name}` runs after validations, but `fit` has no validation data."
             )
-    if default_actions and not any(isinstance(action, Recovery) for action in registry.stateful.values()):
-        registry.add(Recovery())
+    defaults = [Recovery, *[Diagnose] * setup.driver.can_replay] if default_actions else []
+    for kind in defaults:
+        if not any(isinstance(action, kind) for action in registry.stateful.values()):
+            registry.add(kind())
     return registry

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 
 ROOT = pathlib.Path(__file__).parents[2]
 # Only a hang takes this long.
-DEADLINE = 240
+DEADLINE = int(os.environ.get("CLUSTER_DEADLINE", 240))
 _HOLD_NAMESPACE = ["sh", "-c", "ip link set lo up && echo ready && exec cat"]
 
 

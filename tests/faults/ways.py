@@ -54,6 +54,7 @@ class Ending:
 
 ACTIONS = {
     "recovery": actions.Recovery,
+    "diagnose": actions.Diagnose,
     "pruning": lambda: actions.MagnitudePruning(0.5, begin_step=10, end_step=30, frequency=10),
 }
 
@@ -88,7 +89,7 @@ class Faults(sk.Action):
 
     def __call__(self, output):
         if self.run.phase == "train":
-            self.losses.append(float(output.get("training_loss", np.nan)))
+            self.losses.append(float(output.get("loss", output.get("training_loss", np.nan))))
         self.reach(self.run.phase, self.run.step)
 
     def after_update(self, step):
@@ -140,8 +141,10 @@ def _through_fit(script, directory, model, optimizer, added, faults):
 def _through_runner(script, directory, model, optimizer, added, faults):
     class Runner(runners.Classifier):
         def eval_end(self):
+            output = {"validation_loss": self.eval_loss.result()}
             faults.reach("eval", int(self.global_step.numpy()))  # While the averages are swapped in.
-            return super().eval_end()
+            self.swap()
+            return output
 
     data = runners.spread(tf.distribute.get_strategy(), data_of(script))
     runner = Runner(toy.KERAS[script.version], model, optimizer, data)

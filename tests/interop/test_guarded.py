@@ -1,5 +1,6 @@
 """`GuardedController` under Model Garden's `Trainer`, with its average, loss scale, recovery and evaluator."""
 
+import concurrent.futures
 import functools
 import itertools
 import time
@@ -54,9 +55,10 @@ def experiment(
     if scale:
         params.override({"runtime": {"mixed_precision_dtype": "float16", "loss_scale": scale}})
     outputs, strategy = [], tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(devices)])
-    note = lambda output: outputs.append(
-        {name: float(tf.convert_to_tensor(value)) for name, value in output.items()}
-    )
+
+    def note(output):
+        outputs.append({name: float(tf.convert_to_tensor(value)) for name, value in output.items()})
+
     with strategy.scope():
         run = train_lib.OrbitExperimentRunner(
             strategy, Task(params.task, data), mode, params, str(directory),
@@ -111,7 +113,12 @@ def test_either_side_resumes_the_other_and_their_evaluator_follows_a_live_run(tm
     def follow(run):
         while not tf.train.latest_checkpoint(run.model_dir).endswith("-15"):
             time.sleep(0.05)
-        scores.append(experiment(tmp_path / "run", 1, orbit.Controller, mode="continuous_eval")[1][-1])
+        with concurrent.futures.ThreadPoolExecutor() as pool:  # Outside this run's strategy.
+            scores.extend(
+                pool.submit(experiment, run.model_dir, 1, orbit.Controller, mode="continuous_eval").result()[
+                    1
+                ]
+            )
 
     scores = []
     state, _ = experiment(tmp_path / "run", 10, orbit.Controller)

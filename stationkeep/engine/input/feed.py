@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -130,6 +130,15 @@ class Feed:
         batch = tf.cond(optional.has_value(), optional.get_value, lambda: self._stand_in)
         return batch, tf.where(optional.has_value(), rows_in(batch), 0)
 
+    def pieces(self, shards: Shards) -> list[tuple[str, int, int, int, Any]]:
+        """Each batch in `shards`: a prefix that names its dataset, its draw, its replica, its rows, and itself."""
+        own = zip(self.replicas.ids, shards.rows, shards.batches, strict=True)
+        return [("", 0, replica, int(rows), batch) for replica, rows, batch in own]
+
+    def held(self) -> contextlib.AbstractContextManager[Any]:
+        """Frames a step that is run again, and must draw nothing."""
+        return contextlib.nullcontext()
+
     def drop_one(self, iterator: tf.data.Iterator) -> tf.Tensor:
         """Returns whether there was one."""
         drawn = [iterator.get_next_as_optional() for _ in (self.replicas.ids if self.is_per_replica else [0])]
@@ -149,3 +158,12 @@ def _check_batched(name: str, spec: Any) -> None:
             f"`.batch(size)`. Its elements are {spec}.",
             stacklevel=5,
         )
+
+
+def paths_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """The keys that lead to each leaf, in the order of `tf.nest.flatten`."""
+    if not tf.nest.is_nested(value):
+        yield path
+        return
+    for key in sorted(value) if isinstance(value, Mapping) else range(len(value)):
+        yield from paths_in(value[key], (*path, key))

@@ -1,8 +1,10 @@
 """A position in data that is read again and again."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from stationkeep._compat import data as compat
+from stationkeep._compat.layers import replaced
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.engine.input.feed import Feed
 from stationkeep.engine.input.position import Position
@@ -65,6 +67,15 @@ class Passes(Position):
     def _open(self) -> None:
         compat.restart(self.iterator, self.source.open(self._number, self.in_pass))
         self._is_open = True
+
+    @property
+    def can_return(self) -> bool:
+        return self._seeks or super().can_return
+
+    @contextlib.contextmanager
+    def returning(self) -> Iterator[None]:
+        with replaced(self, repeats=True), super().returning():
+            yield
 
     def save_to(self, extras: Extras) -> None:
         super().save_to(extras)

@@ -1,8 +1,9 @@
 """A run's place in its training data: saving it, returning to it, and the batches that rollbacks leave out."""
 
+import contextlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -146,6 +147,22 @@ class Position:
             compat.restart(self.iterator, self._feed.dataset)  # The failure has left it at an end.
             return False
         return True
+
+    @property
+    def can_return(self) -> bool:
+        """Whether the same batches come again after a restore."""
+        return self._modes == [True, False]
+
+    @contextlib.contextmanager
+    def returning(self) -> Iterator[None]:
+        """Comes back here afterwards."""
+        self.save_to(here := Extras())
+        before_rollback = self._drawn_before_rollback
+        try:
+            yield
+        finally:
+            self.restore_from(here)
+            self._drawn_before_rollback = before_rollback
 
     def carried(self) -> list[list[int]]:
         return self._left_out[:]

@@ -149,6 +149,11 @@ class KerasEngine(GuardedEngine):
     def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
         state, hooks, end = self.state, self.callbacks.hooks, step + steps
         began_at, by_batch = self._open_epoch(step), self.callbacks.by_batch["train"]
+        if self._pause:  # The epoch may end first.
+            self._pause = (
+                int(min(self._pause[0], step + self._left_in_epoch(step - began_at))),
+                self._pause[1],
+            )
         while True:
             done, began = step - began_at, time.perf_counter()
             count = int(min(end - step, self._left_in_epoch(done), self._piece_size(done, by_batch)))

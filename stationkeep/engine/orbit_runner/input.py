@@ -1,16 +1,18 @@
 """A runner's datasets, read through iterators whose position can be saved."""
 
 import collections
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from stationkeep._compat import runners as compat
+from stationkeep._compat.layers import replaced
 from stationkeep.actions.run import Rollback
 from stationkeep.checkpoints.extras import Extras, Saveable
-from stationkeep.distribute.replicas import Replicas, Shards
-from stationkeep.engine.input.feed import Feed
+from stationkeep.distribute.replicas import Replicas, Shards, rows_in
+from stationkeep.engine.input.feed import Feed, paths_in
 from stationkeep.engine.input.position import Position
 from stationkeep.engine.input.sources import python_source
 
@@ -49,7 +51,7 @@ class Batches(Feed):
         self.draws, self.is_ahead = 0, True
         self._ready: collections.deque[list[Any]] = collections.deque()
         self._graph: tf.Graph | None = None
-        self._is_dry_run = False
+        self._is_dry_run = self.is_held = False
 
     @property
     def element_spec(self) -> Any:
@@ -80,6 +82,10 @@ class Batches(Feed):
             parts = [self.first_batch()] * self._parts
         elif self._ready:
             parts = self._ready.popleft()
+        elif self.is_held:
+            raise ValueError(
+                f"`train_step` draws from `{self.name}` in a loop or a branch, so its batches are gone."
+            )
         else:
             parts = [self.iterator.get_next() for _ in range(self._parts)]
         return compat.per_replica(parts, self.replicas.strategy) if self._is_distributed else parts[0]
@@ -132,6 +138,26 @@ class RunnerFeed(Feed):
     def first_batch(self) -> Any:
         return ()
 
+    def pieces(self, shards: Shards) -> list[tuple[str, int, int, int, Any]]:
+        if not all(part.is_ahead for part in self.parts):
+            raise ValueError("`train_step` draws its batches in a loop or a branch, so they are gone.")
+        names = ["".join(f"{key}/" for key in path) for path in paths_in(self.datasets)]
+        return [
+            (name, index, replica, int(rows_in(batch)), batch)
+            for name, draws in zip(names, shards.batches[0], strict=True)
+            for index, draw in enumerate(draws)
+            for replica, batch in zip(self.replicas.ids, draw, strict=False)
+        ]
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for part in self.parts:
+                stack.enter_context(
+                    replaced(part, is_held=True, is_ahead=part.is_ahead, _ready=collections.deque())
+                )
+            yield
+
     def with_next_batch(
         self, iterator: Any, stop: tf.Tensor, use: Callable[[Shards], Any], otherwise: Any
     ) -> tuple[Any, tf.Tensor, tf.Tensor]:
@@ -170,6 +196,17 @@ class Positions(Saveable):
 
     def batches_before_gap(self) -> int | None:
         return [part.batches_before_gap() for part in self._parts][-1]
+
+    @property
+    def can_return(self) -> bool:
+        return all(part.can_return for part in self._parts)
+
+    @contextlib.contextmanager
+    def returning(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for part in self._parts:
+                stack.enter_context(part.returning())
+            yield
 
     def goes_on(self) -> bool:
         return False

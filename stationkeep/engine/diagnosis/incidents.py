@@ -1,0 +1,155 @@
+"""Turns a guarded engine's skips and rollbacks into incidents that an action can have diagnosed."""
+
+import contextlib
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stationkeep._compat.variables import copies, plain
+from stationkeep.actions.incident import Diagnosis, Incident
+from stationkeep.actions.run import SKIP_LIMIT
+from stationkeep.distribute.replicas import Shards
+from stationkeep.engine.diagnosis.examiner import Examiner
+from stationkeep.engine.diagnosis.onset import Measured, onset
+from stationkeep.engine.diagnosis.probe import name_of
+from stationkeep.engine.diagnosis.recent import RecentBatches
+from stationkeep.engine.guarded_step import GuardedStep
+from stationkeep.engine.protocol import TrainResult
+from stationkeep.engine.setup import Setup
+from stationkeep.optimization.update import Update, norm_of, total_of
+
+_STEPS_BETWEEN_SAMPLES, _NORMS_LOGGED = 50, 8
+# From a further rule in the step, a context in which steps are taken and then undone. It yields None if they cannot.
+Rehearsal = Callable[[Callable[[Update], None]], contextlib.AbstractContextManager[Any]]
+Keeping = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class Incidents:
+    """Construct it in the strategy's scope."""
+
+    def __init__(self, setup: Setup, guarded: GuardedStep, variables: list[tf.Variable]) -> None:
+        self._setup, self._guarded, self._examiner = setup, guarded, Examiner(setup, guarded, variables)
+        self.recent = RecentBatches(setup.accumulation_steps)
+        self._trained = list({id(v): v for call in guarded.calls for v in call.variables}.values())
+        # For the step that was last skipped: whether its sums were finite, and whether this worker's terms were.
+        self._was_finite = tf.Variable([True, True], trainable=False, name="was_finite")
+        self._measures = tf.Variable(tf.zeros([1 + len(self._trained)], tf.float64), trainable=False)
+        # An applied step's data, to compare a spike with.
+        self._healthy: list[Shards] | None = None
+        self._sampled_at = 0
+
+    @property
+    def lacks_a_sample(self) -> bool:
+        return self._healthy is None
+
+    def note_refusal(self, is_finite: tf.Tensor, is_finite_here: tf.Tensor) -> None:
+        """In the graph, and only in the branch of a skip."""
+        self._was_finite.assign(self._was_finite.read_value() & tf.stack([is_finite, is_finite_here]))
+
+    def after_steps(self, result: TrainResult) -> Incident | None:
+        """The loop has paused, at the latest after a skipped step."""
+        step = result.step
+        if not result.skipped_in_a_row:
+            if self._healthy is None or abs(step - self._sampled_at) >= _STEPS_BETWEEN_SAMPLES:
+                self._healthy, self._sampled_at = self.recent.read(), step
+            return None
+        was_finite, was_finite_here = copies(self._was_finite)[0].numpy().tolist()
+        self._was_finite.assign([True, True])
+
+        def diagnose() -> Diagnosis | None:
+            if was_finite:
+                return self._examiner.why_a_spike(step, self.recent.read(), self._healthy)
+            if where := self._examiner.non_finite_variable():
+                return Diagnosis(step - result.skipped_in_a_row, "update", where)
+            return self._examiner.why_not_finite(step, self.recent.read(), was_finite_here)
+
+        return Incident("skip", step, diagnose)
+
+    def before_rollback(self, step: int, rehearsal: Rehearsal, keeping_actions: Keeping) -> Incident:
+        """Takes note of the failed state. Its `diagnose` is for when the checkpoint has been restored."""
+        # An action that has restored a checkpoint by itself has left nothing to compare with.
+        failed = self._fingerprint() if int(self._setup.global_step.numpy()) == step else None
+
+        @contextlib.contextmanager
+        def rehearsing() -> Iterator[Any]:
+            with keeping_actions(), self._examiner.leaving_no_trace(), rehearsal(self._measure) as take:
+                yield take
+
+        return Incident("rollback", step, lambda: self._why_it_diverged(step, failed, rehearsing))
+
+    def _fingerprint(self) -> float:
+        return float(total_of([tf.abs(copies(plain(variable))[0]) for variable in self._trained]))
+
+    def _measure(self, update: Update) -> None:
+        """The last of the rules in a rehearsed step."""
+        own = {
+            id(v): norm_of([g], tf.float64) for v, g in zip(update.variables, update.gradients, strict=True)
+        }
+        has_loss = all(call.has_loss for call in self._guarded.calls)
+        loss = tf.cast(update.loss if has_loss else 0.0, tf.float64)
+        zero = tf.zeros([], tf.float64)
+        self._measures.assign_add(tf.stack([loss, *(own.get(id(v), zero) for v in self._trained)]))
+
+    def _measured(self, take: Any) -> tuple[TrainResult, Measured]:
+        self._measures.assign(tf.zeros_like(self._measures))
+        result = take(1)
+        loss, *norms = copies(self._measures)[0].numpy().tolist()
+        return result, Measured(result.step, loss, dict(zip(map(name_of, self._trained), norms, strict=True)))
+
+    def _why_it_diverged(self, end: int, failed: float | None, rehearsing: Any) -> Diagnosis | None:
+        examiner, start, steps, broken = self._examiner, int(self._setup.global_step.numpy()), [], None
+        with rehearsing() as take:
+            if take is None:
+                raise RuntimeError(
+                    "The steps before the rollback cannot be replayed, since their data is gone."
+                )
+            for _ in range(end - start):
+                result, measured = self._measured(take)
+                if result.interrupted:
+                    return None
+                if not result.skipped_in_a_row and result.has_data:
+                    steps.append(measured)
+                if not result.known_finite and (broken := examiner.non_finite_variable()):
+                    break
+                if result.skipped_in_a_row >= SKIP_LIMIT or not result.has_data:
+                    break
+            recurs = (
+                broken
+                or failed is None
+                or not examiner.team.any(not math.isclose(self._fingerprint(), failed, rel_tol=1e-3))
+            )
+        if not steps:
+            return None  # Each of them was skipped, and is an incident of its own.
+        first, usual, is_leap = onset(steps, self._healthy_measures(start))
+        is_update = broken and (first is steps[-1] or not is_leap)
+        if not (is_leap or recurs):
+            workers = " or ".join(f"worker {index}" for index in range(examiner.team.size))
+            return Diagnosis(end, "transient", workers, details={"from_step": start})
+        if not (is_leap or broken) and result.skipped_in_a_row >= SKIP_LIMIT:
+            return None
+        first = steps[-1] if is_update else first
+        with rehearsing() as take:
+            take(first.step - 1 - start)
+            with examiner.leaving_no_trace():
+                take(1)  # Only to learn its batch.
+            norms = {
+                name: statistics.median(each.norms.get(name, 0) for each in usual) for name in first.norms
+            }
+            found = examiner.why_a_spike(first.step, self.recent.read(), self._healthy, norms)
+        earlier = [each.norm for each in steps if each.step < first.step][-_NORMS_LOGGED:]
+        found = dataclasses.replace(found, cause="update", where=broken, details={}) if is_update else found
+        found.details["earlier_gradient_norms"] = earlier
+        return found
+
+    def _healthy_measures(self, step: int) -> Measured | None:
+        """What the restored weights make of a healthy batch, since the very first step may be the one."""
+        if self._healthy is None:
+            return None
+        replay = self._examiner.replay(self._examiner.batch(self._healthy))
+        is_sound = replay.finding is None and np.isfinite(replay.loss)
+        return Measured(step, replay.loss, replay.norms) if is_sound else None

@@ -1,0 +1,45 @@
+"""Finds where a divergence began, among the losses and gradient norms of its steps."""
+
+import dataclasses
+import math
+import statistics
+
+_REMEMBERED = 32
+# Out of line is a gradient norm this many times the usual one, or a loss that many deviations above the usual.
+_NORM_FACTOR, _DEVIATIONS = 10.0, 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    step: int
+    loss: float
+    norms: dict[str, float]
+
+    @property
+    def norm(self) -> float:
+        return math.hypot(*self.norms.values())
+
+
+def _excess(measured: Measured, usual: list[Measured]) -> float:
+    """Over 1 is out of line."""
+    losses = [each.loss for each in usual]
+    middle = statistics.median(losses)
+    spread = max(statistics.pstdev(losses), abs(middle) / 5) or 1.0
+    norm = statistics.median(each.norm for each in usual) or math.inf
+    return max((measured.loss - middle) / (_DEVIATIONS * spread), measured.norm / (_NORM_FACTOR * norm))
+
+
+def onset(steps: list[Measured], before: Measured | None) -> tuple[Measured, list[Measured], bool]:
+    """The first of the steps that lead without a break to the worst one; the usual ones; and if it is out of line.
+
+    An earlier leap that the run recovered from is not the cause.
+    """
+    usual, judged = [before or steps[0]], []
+    for measured in steps:
+        judged.append((_excess(measured, usual), usual))
+        if judged[-1][0] <= 1:
+            usual = [*usual[1 - _REMEMBERED :], measured]
+    index = max(range(len(steps)), key=lambda index: judged[index][0])
+    while index and judged[index - 1][0] > 1:
+        index -= 1
+    return steps[index], judged[index][1], judged[index][0] > 1
