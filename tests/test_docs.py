@@ -94,8 +94,10 @@ def test_the_quickstart_survives_both_accidents_and_names_the_commands(tmp_path)
     assert exit_code(start(run_quickstart, tmp_path)) == 0
     run, printed = tmp_path / "runs/digits", (tmp_path / "printed").read_text()
     assert [len(toy.events(run, kind)) for kind in ("skip", "rollback")] == [1, 1]
+    assert "Step 350 skipped: row 17 of input '0' is NaN" in printed
     assert toy.events(run, "eval")[-1]["metrics"]["accuracy"] > 0.95
-    assert [line.split()[:2] for line in printed.splitlines()[-2:]] == [
+    assert [line.split()[:2] for line in printed.splitlines()[-3:]] == [
+        ["stationkeep", "explain"],
         ["stationkeep", "inspect"],
         ["stationkeep", "report"],
     ]

@@ -7,10 +7,10 @@ import tempfile
 
 import tensorflow as tf
 
-from benchmarks.speed import fit, scaling, steps, weights
+from benchmarks.speed import diagnosis, fit, scaling, steps, weights
 from benchmarks.speed.rounds import table
 
-PARTS = {"steps": steps, "fit": fit, "weights": weights, "scaling": scaling}
+PARTS = {"steps": steps, "fit": fit, "diagnosis": diagnosis, "weights": weights, "scaling": scaling}
 
 
 def main():

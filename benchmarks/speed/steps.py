@@ -98,7 +98,7 @@ def gardens(model, data, steps, per_loop, root, prune_until=None, cls=orbit.Cont
     return timed(lambda: controller.train(int(runner.step) + steps))
 
 
-def ours(model, data, steps, per_loop, root, prune_until=None, adam=tf_keras.optimizers.legacy.Adam):
+def ours(model, data, steps, per_loop, root, prune_until=None, adam=tf_keras.optimizers.legacy.Adam, more=()):
     pruning = [sk.actions.MagnitudePruning(0.8, begin_step=0, end_step=prune_until)] if prune_until else []
     trainer = sk.Trainer(
         model,
@@ -106,7 +106,7 @@ def ours(model, data, steps, per_loop, root, prune_until=None, adam=tf_keras.opt
         loss=cross_entropy,
         train_data=data,
         model_dir=tempfile.mkdtemp(dir=root),
-        actions=[sk.actions.Recovery(), *pruning],
+        actions=[sk.actions.Recovery(), *pruning, *more],
         steps_per_loop=per_loop,
         checkpoint_interval=FAR,
         save_data_position=False,  # It would hold the cache, and no save is timed here.

@@ -36,27 +36,42 @@ class Diagnose(Action):
         self.max_incidents = _checks.integer("max_incidents", max_incidents, minimum=0)
         self.save_batches = _checks.one_of("save_batches", save_batches, (False, True))
         self.state = {"found": [], "failures": 0}
+        self._pending: Diagnosis | None = None
 
     def __call__(self, output: Output) -> None:
-        return None
+        self._report_pending()
+
+    def end(self, outcome: str) -> None:
+        self._report_pending()
+
+    def _report_pending(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            self._report(pending, "skip")
 
     def on_incident(self, incident: Incident) -> None:
         if len(self.state["found"]) + self.state["failures"] >= self.max_incidents:
             return
+        if incident.kind == "skip" and self._pending:
+            return
         try:
             found = incident.diagnose()
-            # Steps come round again after a rollback, and a NaN weight fails one step after another.
-            if (
-                found is None
-                or (key := [found.step, found.cause, found.where, found.rows]) in self.state["found"]
-            ):
-                return
-            self.state["found"].append(key)
-            fields = {"cause": found.cause, "where": found.where, "rows": found.rows, "after": incident.kind}
-            self.run.log_event_at(found.step, "diagnosis", **fields, **found.details, **self._saved(found))
+            if found and found.cause == "update" and incident.kind == "skip":
+                # It only shows now. If a rollback follows, its replay can tell when it began.
+                self._pending = found
+            elif found:
+                self._pending = None
+                self._report(found, incident.kind)
         except Exception as error:
             self.state["failures"] += 1
             self.run.warn(f"`Diagnose` failed, and the run goes on. {type(error).__name__}: {error}")
+
+    def _report(self, found: Diagnosis, kind: str) -> None:
+        # Steps come round again after a rollback.
+        if (key := [found.step, found.cause, found.where, found.rows]) not in self.state["found"]:
+            self.state["found"].append(key)
+            fields = {"cause": found.cause, "where": found.where, "rows": found.rows, "after": kind}
+            self.run.log_event_at(found.step, "diagnosis", **fields, **found.details, **self._saved(found))
 
     def _saved(self, found: Diagnosis) -> dict[str, str]:
         """The event's field for the batch's file, if it gets one."""

@@ -29,7 +29,7 @@ NAMES = [
     n for n in actions.__all__ if inspect.isclass(getattr(actions, n)) and n not in NOT_ACTIONS | FOR_RUNNERS
 ]
 # What these do shows in the history and the exports alone.
-STATELESS = {"EMACheckpointing", "EvaluateAverages", "ExportBest"}
+STATELESS = {"LayerStats", "TimeLimit", "Watchdog", "EMACheckpointing", "EvaluateAverages", "ExportBest"}
 
 
 def construct(name, keras):
@@ -38,6 +38,7 @@ def construct(name, keras):
     values = {
         "metric": "validation_loss",
         "mode": "min",
+        "seconds": 10**6,
         "patience": 100,
         "sparsity": 0.5,
         "begin_step": 5,

@@ -41,10 +41,10 @@ function measure(frame) {
 </script><iframe src="report.html" width="1200" height="800" onload="measure(this)"></iframe>"""
 
 
-def in_browser(directory):
+def in_browser(directory, width=1200):
     if not shutil.which("chromium"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("The `chromium` browser is not installed.")
-    (directory / "probe.html").write_text(PROBE)
+    (directory / "probe.html").write_text(PROBE.replace("1200", str(width)))
     flags = ["headless", "dump-dom", "allow-file-access-from-files", f"user-data-dir={directory}/profile"]
     flags += ["disable-background-networking", "disable-component-update", "disable-sync", "no-first-run"]
     flags += ["host-resolver-rules=MAP * ~NOTFOUND", "disable-gpu"] + ["no-sandbox"] * (os.geteuid() == 0)

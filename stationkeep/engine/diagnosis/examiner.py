@@ -23,7 +23,7 @@ from stationkeep.engine.diagnosis.probe import Finding, Probe, name_of
 from stationkeep.engine.guarded_step import GuardedStep
 from stationkeep.engine.setup import Setup
 from stationkeep.optimization.update import all_finite
-from stationkeep.optimization.variables import Undo
+from stationkeep.optimization.variables import Undo, compiled
 
 # Up to this many rows with non-finite labels are tried one by one, since the loss may mask some of them.
 _ROWS_TRIED = 16
@@ -52,6 +52,7 @@ class Examiner:
 
     def __init__(self, setup: Setup, guarded: GuardedStep, variables: list[tf.Variable]) -> None:
         self._setup, self._guarded, self.team = setup, guarded, team_of(setup.replicas.strategy)
+        self._is_all_finite: Callable[[], Any] | None = None
         self._undo = Undo([*variables, setup.global_step, guarded.sums.variable])
 
     @contextlib.contextmanager
@@ -115,6 +116,11 @@ class Examiner:
             variable for call in calls for variable in call.adapter.variables() if variable.dtype.is_floating
         ]
         is_bad = lambda variable: not all_finite([copy.read_value() for copy in copies(plain(variable))])  # noqa: E731
+        if self._is_all_finite is None:
+            parts = [copy for variable in (*trained, *state) for copy in copies(plain(variable))]
+            self._is_all_finite = compiled(lambda: all_finite([part.read_value() for part in parts]))
+        if not self.team.any(not self._is_all_finite()):
+            return None
         owners = {id(slot): owner for call in calls for slot, owner in call.adapter.slot_owners()}
         names = {id(plain(variable)): name_of(variable) for variable in trained}
         found = next(filter(is_bad, [*trained, *state]), None)

@@ -114,7 +114,7 @@ class Incidents:
                     return None
                 if not result.skipped_in_a_row and result.has_data:
                     steps.append(measured)
-                if not result.known_finite and (broken := examiner.non_finite_variable()):
+                if broken := examiner.non_finite_variable():
                     break
                 if result.skipped_in_a_row >= SKIP_LIMIT or not result.has_data:
                     break

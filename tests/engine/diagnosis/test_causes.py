@@ -95,7 +95,7 @@ def test_under_the_trainers_options(keras, options, tmp_path):
 def test_the_replay_draws_the_same_dropout(keras, tmp_path):
     """Dropout makes the zeros, and the rows that get one differ from draw to draw."""
     tf_keras.backend.experimental.enable_tf_random_generator()
-    build = sequential(lambda keras: keras.layers.Dropout(0.08, seed=1), planted.logarithm)
+    build = sequential(lambda keras: keras.layers.Dropout(0.15, seed=2), planted.logarithm)
     dropped = build(keras).layers[0](tf.ones([8, planted.FEATURES]), training=True)
     rows = np.flatnonzero((dropped.numpy() == 0).any(1)).tolist()
     assert 0 < len(rows) < 8
