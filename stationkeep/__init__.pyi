@@ -6,6 +6,7 @@ from .actions.base import Action as Action
 from .checkpoints.posthoc import load_posthoc_average as load_posthoc_average
 from .checkpoints.posthoc_sweep import sweep_posthoc_average as sweep_posthoc_average
 from .checkpoints.weights import load_weights as load_weights
+from .session.fork import fork as fork
 from .trainers import controller as controller
 from .trainers import runner as runner
 from .trainers import standard_runner as standard_runner

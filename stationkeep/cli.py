@@ -30,9 +30,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     run_help = "a Trainer's model_dir, or a Controller's checkpoint directory"
 
-    about = "print a run's state, best result, checkpoints and incidents"
+    about = "print a run's state, best result, checkpoints and incidents; of several, how they differ"
     inspect = commands.add_parser("inspect", help=about, description=about)
-    inspect.add_argument("run", metavar="RUN", help=run_help)
+    inspect.add_argument("runs", metavar="RUN", nargs="+", help=run_help)
     inspect.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     inspect.add_argument(
         "--verify", action="store_true", help="read every checkpoint and export, and exit with 1 on damage"
@@ -49,11 +49,35 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("runs", metavar="RUN", nargs="+", help=run_help)
     report.add_argument("-o", "--output", metavar="FILE", default="report.html", help="default: %(default)s")
     report.set_defaults(command=_report)
+
+    about = "start a new run from a kept step of another, with all its state"
+    fork = commands.add_parser("fork", help=about, description=about)
+    fork.add_argument("run", metavar="RUN", help=run_help)
+    fork.add_argument("new", metavar="NEW", help="a directory that is empty, or does not exist")
+    fork.add_argument("--step", type=int, metavar="N", help="default: that of the newest checkpoint")
+    fork.set_defaults(command=_fork)
     return parser
 
 
+def _runs_among(given: list[str]) -> list[str]:
+    """`runs/*` also matches the logs and earlier reports that lie beside the runs."""
+    return [path for path in given if not os.path.isfile(path)] or given
+
+
 def _inspect(arguments: argparse.Namespace) -> int:
-    run = RunDirectory(arguments.run)
+    runs = [RunDirectory(path) for path in _runs_among(arguments.runs)]
+    texts, damaged = zip(*(_inspected(run, arguments) for run in runs), strict=True)
+    if len(arguments.runs) == 1:
+        print(texts[0])
+    elif arguments.json:
+        print(inspection.comparison_as_json(runs, list(texts)))
+    else:
+        print(*texts, inspection.comparison_as_text(runs), sep="\n\n")
+    return _DAMAGED if arguments.verify and any(damaged) else 0
+
+
+def _inspected(run: RunDirectory, arguments: argparse.Namespace) -> tuple[str, bool]:
+    """What to print, and whether anything is damaged."""
     overview = Overview(run)
     damage, intact = dict(run.faults), None
     if arguments.verify:
@@ -65,14 +89,27 @@ def _inspect(arguments: argparse.Namespace) -> int:
         try:
             verified = verify([run.path, *overview.exports])
         except tf.errors.OpError as error:  # Such as a lack of permission, which is not damage.
-            return _refuse(error.message)
+            raise OSError(error.message) from error
         damage, intact = damage | verified.damage, verified.intact
-    print(
+    text = (
         inspection.as_json(overview, damage)
         if arguments.json
         else inspection.as_text(overview, damage, intact)
     )
-    return _DAMAGED if arguments.verify and damage else 0
+    return text, bool(damage)
+
+
+def _fork(arguments: argparse.Namespace) -> int:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    from stationkeep.checkpoints.bundles import Damaged
+    from stationkeep.session.fork import fork
+
+    try:
+        step = fork(arguments.run, arguments.new, arguments.step)
+    except Damaged as error:
+        return _refuse(str(error))
+    print(values.printable(f"Forked step {step} of {arguments.run} into {arguments.new}"))
+    return 0
 
 
 def _explain(arguments: argparse.Namespace) -> int:
@@ -81,8 +118,7 @@ def _explain(arguments: argparse.Namespace) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    # `runs/*` also matches the logs and earlier reports that lie beside the runs.
-    directories = [path for path in arguments.runs if not os.path.isfile(path)] or arguments.runs
+    directories = _runs_among(arguments.runs)
     runs = [RunDirectory(path) for path in directories]
     output = paths.normalize(arguments.output)
     # A slip such as `-o RUN/events.jsonl` must not cost the run.

@@ -40,6 +40,11 @@ def steps_per_execution(model: Any) -> int:
     )
 
 
+def loss_weights(model: Any) -> Any:
+    losses = model._compile_loss if keras_of(model, "Layer") == "keras" else model.compiled_loss
+    return getattr(losses, "_user_loss_weights", None)
+
+
 def global_seed() -> int | None:
     """What `keras.utils.set_random_seed` or `tf.random.set_seed` was given."""
     return context.global_seed()

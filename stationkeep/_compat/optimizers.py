@@ -67,8 +67,12 @@ class Family:
         """Its variables, among other values and with repeats."""
         return [*optimizer.variables, *vars(optimizer).values()]
 
-    def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any]]:
-        """Pairs of a slot and its owner. tf_keras keeps only keys, so the owners must be in `variables`."""
+    def hyperparameters(self, optimizer: Any) -> dict[str, Any]:
+        """Those that are variables, by name."""
+        return {}
+
+    def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any, str]]:
+        """Each slot, with its owner and its kind. tf_keras keeps only keys, so the owners must be in `variables`."""
         raise NotImplementedError
 
     def rate_source(self, optimizer: Any) -> Any:
@@ -104,10 +108,14 @@ class _Legacy(Family):
     def state(self, optimizer: Any) -> list[Any]:
         return [*optimizer.variables(), *optimizer._hyper.values()]
 
-    def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any]]:
+    def hyperparameters(self, optimizer: Any) -> dict[str, Any]:
+        optimizer._create_hypers()
+        return {name: value for name, value in optimizer._hyper.items() if is_variable(value)}
+
+    def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any, str]]:
         owners = {variable._unique_id: variable for variable in variables}
         return [
-            (slots[name], owners[key])
+            (slots[name], owners[key], name)
             for name in sorted(optimizer.get_slot_names())
             for key, slots in optimizer._slots.items()
             if key in owners and name in slots
@@ -146,7 +154,7 @@ class _TfKeras(Family):
     def apply_summed(self, optimizer: Any, grads_and_vars: GradsAndVars) -> None:
         optimizer.apply_gradients(grads_and_vars, skip_gradients_aggregation=True)
 
-    def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any]]:
+    def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any, str]]:
         owners = {variable._unique_id: variable for variable in variables}
         return _positional_slots(
             optimizer, [owners.get(key) for key in getattr(optimizer, "_index_dict", ())]
@@ -189,7 +197,7 @@ class _Keras3(Family):
     def iterations(self, optimizer: Any) -> tf.Variable:
         return plain(optimizer._iterations)  # `iterations` is a tensor when gradients are accumulated.
 
-    def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any]]:
+    def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any, str]]:
         return _positional_slots(optimizer, built_variables(optimizer))
 
     def rate(self, optimizer: Any) -> Any:
@@ -251,10 +259,10 @@ def _times(rate: Any, factor: tf.Variable) -> tf.Tensor:
     return rate * tf.cast(factor, rate.dtype)
 
 
-def _positional_slots(optimizer: Any, owners: list[Any]) -> list[tuple[Any, Any]]:
+def _positional_slots(optimizer: Any, owners: list[Any]) -> list[tuple[Any, Any, str]]:
     """The newer families keep each kind of slot in a list, in the order of the variables."""
     return [
-        (slot, owner)
+        (slot, owner, name)
         for name, slots in sorted(vars(optimizer).items())
         if isinstance(slots, list) and len(slots) == len(owners)
         if name not in ("_variables", "_trainable_variables")

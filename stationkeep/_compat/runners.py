@@ -21,6 +21,10 @@ def options_of(runner: Any) -> Any:
     return runner._train_options
 
 
+def evaluates_in_python(evaluator: Any) -> bool:
+    return hasattr(evaluator, "_eval_options") and not evaluator._eval_options.use_tf_while_loop
+
+
 @contextlib.contextmanager
 def base_loop_replaced(runner: Any, create: Callable[[], Any]) -> Iterator[None]:
     """The runner gets its loop from `create`, also through an override that calls `super()`."""

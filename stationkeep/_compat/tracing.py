@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,6 +36,12 @@ def functions_inlined() -> Iterator[None]:
         yield
     finally:
         tf.config.run_functions_eagerly(before)
+
+
+def is_tracing() -> bool:
+    """Whether any thread is tracing a `tf.function`."""
+    stacks = (traceback.walk_stack(frame) for frame in sys._current_frames().values())
+    return any(frame.f_code.co_name == "func_graph_from_py_func" for stack in stacks for frame, _ in stack)
 
 
 def is_plain_graph() -> bool:

@@ -46,3 +46,9 @@ def host_variable(value: Any, name: str | None = None, **options: Any) -> tf.Var
     """One variable in the host's memory, whatever the strategy in scope."""
     with tf.device(HOST):
         return ResourceVariable(value, trainable=False, name=name, **options)
+
+
+def twin_of(variable: tf.Variable) -> tf.Variable:
+    """Another undistributed variable on the same device, whatever the strategy in scope."""
+    with tf.device(variable.device):
+        return ResourceVariable(variable.read_value(), trainable=False)

@@ -24,6 +24,8 @@ from .recovery_condition import RecoveryCondition as RecoveryCondition
 from .run import Run as Run
 from .save_checkpoint_if_preempted import SaveCheckpointIfPreempted as SaveCheckpointIfPreempted
 from .skip_spikes import SkipSpikes as SkipSpikes
+from .time_limit import TimeLimit as TimeLimit
 from .triggers import At as At
 from .triggers import Every as Every
+from .watchdog import Watchdog as Watchdog
 from .zclip import ZClip as ZClip

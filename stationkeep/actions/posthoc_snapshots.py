@@ -105,8 +105,8 @@ class PostHocSnapshots(ExportingAction):
             self._store()
 
     def end(self, outcome: str) -> None:
-        # A preempted run goes on later, and should end with the snapshots of an unbroken one.
-        is_due = outcome != "preempted" or self.state["due"] == self.run.step
+        # Such a run goes on later, and should end with the snapshots of an unbroken one.
+        is_due = outcome not in ("preempted", "paused") or self.state["due"] == self.run.step
         if self.run.is_training and outcome != "failed" and is_due:
             self._store()
 

@@ -30,6 +30,7 @@ class Registration:
     guard: bool
     name: str
     is_named: bool
+    when: When
 
 
 def overrides(action: Action, hook: str) -> bool:
@@ -89,7 +90,9 @@ class Registry:
             when = _own_trigger(action)
         default_name = getattr(action, "__name__", type(action).__name__)
         guard = any(nested.guard for nested in inner)
-        return Registration(action, phases, Cadence(when), guard, name or default_name, name is not None)
+        return Registration(
+            action, phases, Cadence(when), guard, name or default_name, name is not None, when
+        )
 
     def replace(self, registrations: list[Registration]) -> None:
         self.registrations = registrations

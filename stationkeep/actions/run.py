@@ -29,6 +29,19 @@ class Rollback:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class Activity:
+    """What a run is doing. Two are equal only if nothing has progressed in between."""
+
+    # "input", "step", "evaluation", "save", "action <name>", "restore", "rollback" or "boundary". None between calls.
+    phase: str | None
+    progress: tuple[int, int]
+    # Whether this call has begun a step.
+    has_stepped: bool
+    # In a first step, which may compile, and in an evaluator's own loop.
+    may_compute_unseen: bool
+
+
 class RunOwner(Protocol):
     """The session behind a `Run`. Its parts are defined in the layers above this one."""
 
@@ -38,6 +51,9 @@ class RunOwner(Protocol):
     checkpointer: Any
     team: Any
     log: RunLog
+    monitor: Any
+
+    def pause(self, reason: str) -> None: ...
 
 
 class Run:
@@ -95,6 +111,16 @@ class Run:
         return self._session.engine.scored_average if self.phase == "eval" else None
 
     @property
+    def activity(self) -> Activity:
+        """Its `phase`, such as "input" or "save", and a mark of its progress. Any thread may read it."""
+        return self._session.monitor.activity()
+
+    @property
+    def seconds_to_pause(self) -> float:
+        """How long a pause would take to be safe, by the steps and saves so far. Any thread may read it."""
+        return self._session.monitor.seconds_to_pause(self._session.checkpointer.seconds_to_save)
+
+    @property
     def checkpoint_steps(self) -> list[int]:
         """The steps that a rollback could return to, oldest first."""
         return self._session.checkpointer.checkpoint_steps()
@@ -138,6 +164,13 @@ class Run:
     def request_stop(self, reason: str) -> None:
         """Saves and ends the run, with the outcome "stopped"."""
         self._session.state.request(stop=str(reason))
+
+    def request_pause(self, reason: str) -> None:
+        """Saves and ends the call, with the outcome "paused". The same call then goes on, exactly.
+
+        From another thread, it ends a guarded loop after the present step.
+        """
+        self._session.pause(str(reason))
 
     def request_checkpoint(self) -> None:
         self._session.state.request(save=True)

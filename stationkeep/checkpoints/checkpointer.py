@@ -1,19 +1,25 @@
 """Saves, resumes and rolls back the whole of a run: its checkpoint, and the state that is saved beside it."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from stationkeep.checkpoints import settings
+from stationkeep.checkpoints.bundles import Bundle
+from stationkeep.checkpoints.changes import Changes
 from stationkeep.checkpoints.choosing import choose, newest_first
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.graph import LiveGraph
 from stationkeep.checkpoints.ledger import START, Entry
 from stationkeep.checkpoints.matching import Match
+from stationkeep.checkpoints.optimizer_state import OptimizerState
 from stationkeep.checkpoints.protocols import Checkpointer, Events, Policy, SaveResult
 from stationkeep.checkpoints.store import CheckpointStore
+from stationkeep.checkpoints.weights import assign_weights
 from stationkeep.distribute.team import Team
 
 _Loaded = tuple[Entry, Match, Extras]
@@ -36,11 +42,15 @@ class DirectoryCheckpointer(Checkpointer):
         # The step of the checkpoint that holds the present state, or will once it is written.
         self._saved_at: int | None = None
         self._failure: Exception | None = None
+        self._snapshot_seconds = 0.0
         # The name of the last checkpoint that this worker wrote.
         self.saved_as: str | None = None
         # A restore or a rollback has failed on the way, so what is in memory is no state of the run.
         self.needs_restore = False
         self._locked = False
+        # A guarded run has both.
+        self.changes: Changes | None = None
+        self.optimizer_state: OptimizerState | None = None
         store.note_what_is_finite()
 
     @property
@@ -91,7 +101,7 @@ class DirectoryCheckpointer(Checkpointer):
         """
         self.report_writes(wait=True)
         self.directory.refresh()
-        loaded = self._choose(newest_first, with_input)
+        began, loaded = time.perf_counter(), self._choose(newest_first, with_input)
         if not loaded and self.needs_restore:
             loaded = self._choose(lambda directory: directory.entries, with_input)
         self.rollbacks = list(self.directory.ledger.rollbacks)
@@ -99,7 +109,10 @@ class DirectoryCheckpointer(Checkpointer):
         # A kill may have come after a rollback and before the next save.
         is_behind = len(self.rollbacks) > (loaded[2].values.get("rollbacks", 0) if loaded else 0)
         if loaded:
+            if self.changes and self.store.trains and not in_run:
+                self.changes.check(loaded[2])
             self._restore(*loaded)
+            self.seconds_to_save = self.seconds_to_save or time.perf_counter() - began
         if in_run or is_behind:
             self._set_carried(carried)
         if not loaded:
@@ -156,6 +169,13 @@ class DirectoryCheckpointer(Checkpointer):
         self.rollbacks.append(step)
         self._log.emit("rollback", to_step=step, reason=reason)
 
+    def record_settings(self) -> None:
+        if self.changes and self.model_dir is not None and self._team.is_chief:
+            with contextlib.suppress(OSError):  # Each checkpoint holds them too, and its failure is reported.
+                settings.write(
+                    self.model_dir, self.changes.describe(), self.directory.storage.without_retries()
+                )
+
     def save_start(self) -> None:
         if not self._policy.saves_start:
             return
@@ -170,16 +190,20 @@ class DirectoryCheckpointer(Checkpointer):
         name = name or self._policy.next_name(step)
         self.report_writes(wait=True)
         self._team.meet()
-        snapshot, non_finite = self.store.snapshot()
+        began, (snapshot, non_finite) = time.perf_counter(), self.store.snapshot()
         if names := self._team.union([str(value) for value in non_finite]):
             return SaveResult(non_finite=names)
         extras = Extras({"rollbacks": len(self.rollbacks)})
         for part in (self.run_state, *self.saveables.values()):
             part.save_to(extras)
+        if self.changes and self.optimizer_state:
+            self.changes.save_to(extras)
+            self.optimizer_state.save_to(extras, self.store.last_graph)
         extras.positions = self._team.share_tensors(extras.positions)
         self._log.flush()
         if self._team.is_chief:
             self.store.write(name, step, snapshot, extras)
+        self._snapshot_seconds = time.perf_counter() - began
         self._saved_at, self._failure = None if name == START else step, None
         if name != START:
             self._policy.restart_interval()
@@ -189,7 +213,7 @@ class DirectoryCheckpointer(Checkpointer):
         if wait:
             self.store.wait()
         for written in self.store.finished():
-            step = written.entry.step
+            step, self.seconds_to_save = written.entry.step, self._snapshot_seconds + written.seconds
             if written.error is not None:
                 self._failure = written.error
                 self._log.emit("save_failed", step, reason=str(written.error))
@@ -235,9 +259,18 @@ class DirectoryCheckpointer(Checkpointer):
         return loaded
 
     def _load(self, entry: Entry, with_input: bool, graph: LiveGraph | None = None) -> _Loaded:
-        match = self.store.verify(self.directory.prefix(entry), graph)
-        extras = Extras.read(self.directory, entry, match.bundle.fingerprint, with_input=with_input)
-        return entry, match, extras or Extras()
+        prefix = self.directory.prefix(entry)
+        fingerprint = Bundle(prefix, self.directory.storage).fingerprint
+        extras = Extras.read(self.directory, entry, fingerprint, with_input=with_input) or Extras()
+        try:
+            return entry, self.store.verify(prefix, graph, weights_only=self._adapts(extras)), extras
+        except ValueError as error:
+            if self.changes and (refusal := self.changes.refusal(error, extras)) is not error:
+                raise refusal from None
+            raise
+
+    def _adapts(self, extras: Extras) -> bool:
+        return bool(self.optimizer_state and self.optimizer_state.has_changed(extras))
 
     def _passed_over(self, prefix: str, fault: str) -> None:
         self._log.emit("damaged", path=prefix, reason=fault)
@@ -245,7 +278,11 @@ class DirectoryCheckpointer(Checkpointer):
 
     def _restore(self, entry: Entry | None, match: Match, extras: Extras) -> None:
         self.needs_restore = True
-        self.store.restore(match, self._log.warn)
+        if self.optimizer_state and self._adapts(extras):
+            assign_weights(match, self.store.checkpoint, self._log.warn, {})
+            self.optimizer_state.restore(match, extras, self._log.warn)
+        else:
+            self.store.restore(match, self._log.warn)
         for part in (self.run_state, *self.saveables.values()):
             part.restore_from(extras)
         self._saved_at, self._failure = None if entry is None or entry.hidden else self._step, None

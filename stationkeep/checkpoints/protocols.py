@@ -32,6 +32,8 @@ class Checkpointer(Protocol):
     saveables: dict[str, Saveable]
     # The step that each rollback returned to.
     rollbacks: list[int]
+    # How long the last save took, from its snapshot to its publication; before one, the restore.
+    seconds_to_save: float = 0.0
 
     def writing(self) -> contextlib.AbstractContextManager[Any]:
         """Holds the directory's lock. No write outlasts it."""
@@ -43,6 +45,10 @@ class Checkpointer(Protocol):
 
     def save_start(self) -> None:
         """Saves what a rollback before the first checkpoint returns to."""
+        return None
+
+    def record_settings(self) -> None:
+        """Stores those of a call that trains, for readers that have no TensorFlow."""
         return None
 
     def is_due(self, step: int) -> bool:

@@ -26,6 +26,7 @@ class Written:
     entry: Entry
     prefix: str
     error: Exception | None
+    seconds: float = 0.0
 
 
 class CheckpointStore:
@@ -62,6 +63,10 @@ class CheckpointStore:
         if self._graph is None or not (self._complete and self._graph.only_variables):
             self._graph = LiveGraph(self.checkpoint)
         return self._graph
+
+    @property
+    def last_graph(self) -> LiveGraph:
+        return self._graph or self.graph()
 
     def note_what_is_finite(self) -> None:
         """Exempts variables that hold an infinity or a NaN on purpose, such as an attention mask."""
@@ -138,7 +143,7 @@ class CheckpointStore:
             return Written(entry, directory.prefix(entry), error.with_traceback(None))
         finally:
             snapshot.clear()
-        return Written(entry, directory.prefix(entry), None)
+        return Written(entry, directory.prefix(entry), None, time.time() - entry.time)
 
     def _retained_with(self, new: Entry) -> tuple[list[Entry], float]:
         entries = [
@@ -169,14 +174,14 @@ class CheckpointStore:
         finished, self._finished = self._finished, []
         return finished
 
-    def verify(self, prefix: str, graph: LiveGraph | None = None) -> Match:
+    def verify(self, prefix: str, graph: LiveGraph | None = None, *, weights_only: bool = False) -> Match:
         """Raises `Damaged` for files that cannot be trusted, and ValueError for another model's."""
         bundle = bundles.Bundle(prefix, self.directory.storage)
         suspects = {key: tensor for key, tensor in bundle.items() if not bundles.is_finite(tensor)}
         match = Match(graph or self.graph(), bundle)
-        if self.trains:
+        if self.trains and not weights_only:
             require_same_optimizers(match)
-        match.check(complete=self._complete)
+        match.check(complete=self._complete, weights_only=weights_only)
         partners = {partner.keys[0]: v for v in match.live.values.values() if (partner := match.partner(v))}
         for key, tensor in suspects.items():
             if key in partners:

@@ -120,22 +120,27 @@ def load_prefix(model: Any, prefix: str, averaged: bool | str = False) -> None:
         match = Match(LiveGraph(checkpoint), bundle)
     match.check(complete=True, weights_only=True)
     averages = _averages(match, averaged) if averaged and averaged != LIVE else {}
-    ignored = match.live.optimizer_nodes | match.live.metric_nodes
+    assign_weights(match, checkpoint, lambda message: warnings.warn(message, stacklevel=2), averages)
+    for part in tf.nest.flatten(model):
+        vars(part)[_TIMES_LOADED] = times_loaded(part) + 1
+
+
+def assign_weights(
+    match: Match, checkpoint: tf.train.Checkpoint, warn: Callable[[str], None], averages: dict[int, Value]
+) -> None:
+    """Restores all but optimizers and metrics. `averages` holds what takes a saved weight's place."""
+    bundle, ignored = match.bundle, match.live.optimizer_nodes | match.live.metric_nodes
     sources = [
         (value.variable, averages.get(saved.node, saved).keys[0])
         for value in match.live.values.values()
         if value.variable is not None and value.node not in ignored and (saved := match.partner(value))
     ]
     tensors = bundle.read([key for _, key in sources])
-    with match.live.constants.restored(
-        bundle, match.pairs, lambda message: warnings.warn(message, stacklevel=2)
-    ):
+    with match.live.constants.restored(bundle, match.pairs, warn):
         if not match.live.only_variables:  # Lookup tables and the like restore themselves.
-            bundle.reading(lambda: checkpoint.read(prefix).expect_partial())
+            bundle.reading(lambda: checkpoint.read(bundle.prefix).expect_partial())
         for (variable, _), tensor in zip(sources, tensors, strict=True):
             variable.assign(tf.cast(tensor, variable.dtype))
-    for part in tf.nest.flatten(model):
-        vars(part)[_TIMES_LOADED] = times_loaded(part) + 1
 
 
 def _averages(match: Match, averaged: bool | str) -> dict[int, Value]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.variables import plain
+from stationkeep._compat.variables import copies, plain, twin_of
 from stationkeep.distribute.replicas import Shards, rows_in, when
 from stationkeep.engine.drivers import Driver
 from stationkeep.engine.guarded_step import Attempt, Call, GuardedStep, reported_scalars
@@ -23,6 +23,8 @@ class Accumulation:
 
     def __init__(self, guarded: GuardedStep, batches: int, reported: int) -> None:
         self._guarded, self._batches = guarded, batches
+        # What the step under way has to put back. A variable shares a tensor's memory, so this copies nothing.
+        self._before: list[Any] = []
         strategy = guarded.replicas.strategy
 
         def sums_for(call: Call) -> list[tf.Variable]:
@@ -48,6 +50,7 @@ class Accumulation:
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """As `NextStep`. A last step takes the batches that are left."""
         before = self._guarded.undo.read()
+        self._hold(before)
 
         def add_one(count: tf.Tensor, rows: tf.Tensor, _: tf.Tensor, stop: tf.Tensor) -> list[tf.Tensor]:
             added, has_data, stop = add_next(stop, count)
@@ -61,6 +64,22 @@ class Accumulation:
         )
         when(count > 0, lambda: apply(before, rows))
         return rows, has_data, stop
+
+    def _hold(self, values: list[tf.Tensor]) -> None:
+        if tf.executing_eagerly():
+            self._before = values
+            return
+        with tf.init_scope():
+            self._before = self._before or [twin_of(part) for part in self._guarded.undo.copies]
+        for variable, value in zip(self._before, values, strict=True):
+            variable.assign(value, read_value=False)
+
+    def abandon_step(self, *, undoes: bool) -> None:
+        """Follows an error. `undoes` says that it came while the step's batches were drawn."""
+        if undoes:
+            self._guarded.undo.restore(list(map(tf.convert_to_tensor, self._before)))
+        for part in (part for sums in self._sums for total in sums for part in copies(total)):
+            part.assign(tf.zeros_like(part))
 
     def _add(self, shards: Shards) -> tf.Tensor:
         guarded = self._guarded

@@ -15,7 +15,10 @@ from stationkeep.actions.incident import Incident
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
 from stationkeep.checkpoints.extras import Saveable
 from stationkeep.checkpoints.layer_constants import LayerConstants
+from stationkeep.checkpoints.optimizer_state import OptimizerState
+from stationkeep.checkpoints.settings import Settings
 from stationkeep.distribute.team import team_of
+from stationkeep.engine import describing
 from stationkeep.engine.accumulation import Accumulation
 from stationkeep.engine.diagnosis.incidents import Incidents
 from stationkeep.engine.discovery import DryRuns
@@ -33,7 +36,7 @@ from stationkeep.engine.variables import StepVariables, build_optimizers, checkp
 from stationkeep.optimization.adapters import emas_in, rate_holders_in, showing
 from stationkeep.optimization.variables import Undo
 
-_NEW_RATE = "add an `Action` whose `begin` assigns `run.optimizer.learning_rate = {rate}`"
+_NEW_RATE = 'pass `on_change="apply"`'
 
 
 class GuardedEngine(Engine):
@@ -44,7 +47,7 @@ class GuardedEngine(Engine):
         checkpoint: The user's own. Whatever it lacks is saved beside it.
     """
 
-    is_guarded = True
+    is_guarded = interrupts_evaluations = True
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class GuardedEngine(Engine):
         *,
         is_resumable: bool,
         saves_position: bool,
+        on_change: str,
         checkpoint: tf.train.Checkpoint | None = None,
     ) -> None:
         self.model, self.global_step, self.evaluates = setup.model, setup.global_step, bool(setup.eval_feed)
@@ -75,7 +79,10 @@ class GuardedEngine(Engine):
         self._variables = StepVariables(setup, step, self.checkpoint, calls, dry_runs.written, sums, warn)
         self._eval_seeds = EvaluationSeeds(self._variables.train)
         self._rates = LearningRates(
-            [adapter.optimizer for adapter in setup.adapters.values()], warn, _NEW_RATE
+            [adapter.optimizer for adapter in setup.adapters.values()],
+            warn,
+            _NEW_RATE,
+            applies=on_change == "apply",
         )
         self._guarded = GuardedStep(
             step.train, calls, self._variables.train, setup.scope, setup.replicas, setup.global_step, sums,
@@ -84,13 +91,58 @@ class GuardedEngine(Engine):
         self._accumulation = None
         if setup.accumulation_steps > 1:
             self._accumulation = Accumulation(self._guarded, setup.accumulation_steps, len(dry_runs.reported))
+        self.batches_per_step, self.keras, self.on_change = (
+            setup.accumulation_steps,
+            setup.keras.__name__,
+            on_change,
+        )
+        self.optimizer_state = OptimizerState(setup.adapters, self.checkpoint, adapts=on_change == "apply")
+        self._settings = self._described()
+        self._everything = Undo([*self._variables.all, sums.variable])
         self._watched: list[tf.Variable] = []
         self._traced_rates: list[Any] = []
         self._train_loop: TrainLoop | None = None
         self._eval_loop: EvalLoop | None = None
+        # The step at which the call of the loop began that is under way.
+        self._piece_began: int | None = None
         self._incidents: Incidents | None = None
         self._rehearsal_loop: TrainLoop | None = None
         self._pause: tuple[int, Callable[[], None]] | None = None
+
+    def _described(self) -> Settings:
+        setup, found = self._setup, describing.of_model(self._setup.model)
+        for name, adapter in setup.adapters.items():
+            found |= describing.of_optimizer(f"optimizer {name}".strip(), adapter)
+        own = {**self._step.settings(), "batch": setup.train_feed and setup.train_feed.batch_shapes()}
+        for name, value in (own | {"accumulation_steps": setup.accumulation_steps}).items():
+            found |= describing.described(name, value)
+        return found
+
+    def settings(self) -> Settings:
+        """As the code has them, but for a learning rate that a checkpoint has overridden."""
+        found = dict(self._settings)
+        for name, adapter in self._setup.adapters.items():
+            for label, part in describing.rate_names(f"optimizer {name}".strip(), adapter).items():
+                if (variable := part.learning_rate_variable) is not None:
+                    found |= describing.described(label, self._rates.setting_of(variable))
+        return found
+
+    def pulse(self) -> int:
+        return self._setup.pulse.read()
+
+    def sound_state(self, *, of_evaluation: bool) -> Callable[[], None] | None:
+        return self._everything.snapshot() if self._setup.driver.can_replay else None
+
+    def recover_from_input(self) -> bool:
+        is_input = self._setup.pulse.has_failed_draw() and self._piece_began is not None
+        if self._accumulation:
+            self._accumulation.abandon_step(undoes=is_input)
+        if is_input and self._piece_began is not None:
+            self._position.drawn += (
+                int(self.global_step.numpy()) - self._piece_began
+            ) * self.batches_per_step
+            self._position.lose_place()
+        return is_input
 
     def _warn_of_float16(self) -> None:
         dtypes = {layer.compute_dtype for layer in layers.layers_in(tf.nest.flatten(self.model))}
@@ -149,6 +201,7 @@ class GuardedEngine(Engine):
         """It traces again only for another hook in the step, another schedule, or other constants in a layer."""
         self._warn_of_random_ops()
         self._forget_stale_traces()
+        self._setup.pulse.has_failed_draw()  # An evaluation's may have failed.
         if hooks.on_incident and not self._setup.driver.can_replay:
             self._warn(
                 f"No step can be diagnosed under {type(self.strategy).__name__}, which cannot run one eagerly."
@@ -256,10 +309,12 @@ class GuardedEngine(Engine):
             clear = position.batches_before_gap()
             piece = end - step if clear is None else min(end - step, -(-clear // batches))
             piece = piece and int(min(piece, self._steps_before_pause(step)))
+            self._piece_began = step
             result = self._train_loop(piece, is_new=is_new_loop)
+            self._piece_began = None
+            position.drawn += (result.step - step) * batches
             if self._guarded.hooks.on_incident and self._incidents and result.step > step:
                 self._tell(self._incidents.after_steps(result))
-            position.drawn += (result.step - step) * batches
             if not result.has_data and not position.drawn:
                 raise self._setup.required_train_feed().empty_error()
             has_data = result.has_data or position.goes_on()

@@ -47,6 +47,8 @@ class Engine(Protocol):
     is_guarded: bool
     # The average that an evaluator has swapped in and out by itself, in the last evaluation.
     scored_average: str | None = None
+    batches_per_step: int = 1
+    interrupts_evaluations: bool = False
 
     def saveables(self, *, training: bool) -> dict[str, Saveable]:
         """The state that it needs saved beside a checkpoint. Each call asks for it before its restore."""
@@ -60,6 +62,17 @@ class Engine(Protocol):
 
     def evaluate(self, steps: int, *, interruptible: bool) -> Output | None:
         """None if a signal cut it short."""
+
+    def pulse(self) -> int:
+        """Goes up as loops advance, for any thread to read. In a guarded engine it is odd during a draw."""
+
+    def sound_state(self, *, of_evaluation: bool) -> Callable[[], None] | None:
+        """Returns what puts the variables back as they are now, after an error. None if it cannot."""
+        return None
+
+    def recover_from_input(self) -> bool:
+        """Follows an error in `train`. True if it came from the input, and the state is that of the last step."""
+        return False
 
     def pause_before(self, step: int, call: Callable[[], None] | None) -> None:
         """Has the next `train` make that call ahead of that step."""

@@ -1,10 +1,14 @@
 """The engine over a user's own runners, which it calls as Orbit does, and does not guard."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from stationkeep._compat import runners
+from stationkeep._compat.layers import noting_calls
+from stationkeep._compat.variables import copies
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import Rollback
 from stationkeep.checkpoints.late_variables import LateVariables
@@ -24,6 +28,8 @@ class RunnerEngine(Engine):
         self.late_variables: LateVariables | None = None
         # The average that the evaluator put into the model, in its last evaluation.
         self.swapped_in: str | None = None
+        # The batches of all evaluations.
+        self.evaluated = 0
         manager = controller.checkpoint_manager
         holders = (controller.trainer, controller.evaluator, manager and manager.checkpoint)
         self.model, self.optimizer = (
@@ -71,10 +77,20 @@ class RunnerEngine(Engine):
     def evaluate(self, steps: int, *, interruptible: bool) -> Output:
         if self.late_variables:
             self.late_variables.load("eval", self._call_evaluator)
-        with following_swaps(self.optimizer) as swapped:
+        with following_swaps(self.optimizer) as swapped, self._counting_batches():
             output = self._call_evaluator(steps)
         self.swapped_in = next(iter(swapped), None)
         return self._checked(output)
+
+    def _counting_batches(self) -> contextlib.AbstractContextManager[Any]:
+        """A standard evaluator's loop calls this method after each. A compiled one would be traced again."""
+        evaluator = self._controller.evaluator
+        if not runners.evaluates_in_python(evaluator):
+            return contextlib.nullcontext()
+        return noting_calls(evaluator, "eval_reduce", lambda: setattr(self, "evaluated", self.evaluated + 1))
+
+    def pulse(self) -> int:
+        return 2 * (int(copies(self.global_step)[0].numpy()) + self.evaluated)
 
     def _checked(self, output: Output | None) -> Output:
         if self.late_variables:

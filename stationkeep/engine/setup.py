@@ -16,6 +16,7 @@ from stationkeep.distribute.team import team_of
 from stationkeep.engine.drivers import Driver, GraphDriver, MeshDriver
 from stationkeep.engine.guarded_step import PerThreadScope, ReplicaScope
 from stationkeep.engine.input.feed import Data, Feed
+from stationkeep.engine.input.pulse import Pulse
 from stationkeep.engine.parameter_server import CoordinatedDriver
 from stationkeep.optimization.adapters import Adapter, adapt, is_optimizer
 
@@ -59,6 +60,7 @@ class Setup:
             dense_gradients=isinstance(strategy, SPMDStrategy) or needs_fixed_shapes, sums_rows=not is_foreign
         )
         self.interrupted = host_variable(False)
+        self.pulse = Pulse()
         self.train_feed: Feed | None = None
         self.eval_feed: Feed | None = None
         self.driver = self._driver(strategy)
@@ -132,8 +134,8 @@ class Setup:
         self, train: Data, held_out: Data, names: tuple[str, str] = ("train_data", "eval_data")
     ) -> None:
         with team_of(self.replicas.strategy).together():  # One worker's data may be missing.
-            self.train_feed = None if train is None else Feed(names[0], train, self.replicas)
-            self.eval_feed = None if held_out is None else Feed(names[1], held_out, self.replicas)
+            self.train_feed = None if train is None else Feed(names[0], train, self.replicas, self.pulse)
+            self.eval_feed = None if held_out is None else Feed(names[1], held_out, self.replicas, self.pulse)
         for feed in filter(None, (self.train_feed, self.eval_feed)):
             self.driver.check(feed)
 

@@ -33,5 +33,8 @@ class Step(Protocol):
     def results(self, phase: str) -> dict[str, tf.Tensor]:
         """The metrics of "train" or "eval"."""
 
+    def settings(self) -> dict[str, Any]:
+        """By name, what decides its result besides the model and the optimizer, such as the loss."""
+
     def attributes(self) -> dict[str, Any]:
         """Layers, variables and generators that are to be saved beside the model."""

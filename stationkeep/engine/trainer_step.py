@@ -23,8 +23,8 @@ class TrainerStep(Step):
         overridden: The names of the methods that the trainer's class overrides.
     """
 
-    def __init__(self, trainer: Any, overridden: set[str], setup: Setup, metrics: Any) -> None:
-        self._trainer, self._setup = trainer, setup
+    def __init__(self, trainer: Any, overridden: set[str], setup: Setup, loss: Any, metrics: Any) -> None:
+        self._trainer, self._setup, self._given_loss = trainer, setup, loss
         self._overrides_step, self._overrides_loss = "train_step" in overridden, "compute_loss" in overridden
         self.ends_with_update = not overridden & {"train_step", "apply_gradients"}
         if len(setup.adapters) > 1 and not self._overrides_step:
@@ -90,6 +90,10 @@ class TrainerStep(Step):
                 warn(
                     f"`Trainer` does not call the model's own `{method}`. Override `Trainer.{method}` instead."
                 )
+
+    def settings(self) -> dict[str, Any]:
+        own = {name: getattr(self._trainer, name) for name in ("compute_loss", "train_step")}
+        return {"loss": self._given_loss, **own}
 
     def attributes(self) -> dict[str, Any]:
         own = vars(self._trainer)

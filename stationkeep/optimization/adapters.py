@@ -151,8 +151,38 @@ class Adapter:
         """
         known = distinct([*_BUILT_FOR.get(self._core, ()), *candidates])
         pairs = [pair for each in self._averages for pair in zip(each.values, each.weights, strict=True)]
-        pairs += self._family.slots(self._core, known)
+        pairs += [(slot, owner) for slot, owner, _ in self._family.slots(self._core, known)]
         return [(plain(slot), plain(owner)) for slot, owner in pairs]
+
+    def layers(self) -> dict[str, Any]:
+        """The optimizer and its wrappers, by the suffix of their settings' names."""
+        found = {"": self._core, "/average": self.ema or self.garden, "/loss_scale": self._scaler}
+        return {suffix: layer for suffix, layer in found.items() if layer is not None}
+
+    def other_hyperparameters(self) -> list[tf.Variable]:
+        """Those that are variables, but for the learning rate."""
+        return [v for name, v in self._family.hyperparameters(self._core).items() if name != "learning_rate"]
+
+    def roles(self) -> list[tuple[str, tf.Variable | None, tf.Variable]]:
+        """Each of its variables, with what it is for and the weight that it belongs to. Only averages say "average"."""
+        found: list[tuple[str, Any, Any]] = []
+        for name, each in zip(self.ema.average_names if self._averages else (), self._averages, strict=True):
+            found += [(f"average {name}", *pair) for pair in zip(each.weights, each.values, strict=True)]
+        found += [
+            ("average", weight, own)
+            for own, weight in (averages_and_weights(self.garden) if self.garden else ())
+        ]
+        if dynamic := self._dynamic_scale:
+            found += [("loss scale", None, dynamic.scale), ("good steps", None, dynamic.good_steps)]
+        for index, part in enumerate(self.parts()):
+            core, family, prefix = part._core, self._family, f"{part.class_name} {index}"
+            slots = family.slots(core, _BUILT_FOR.get(self._core, ()))
+            found += [(f"{prefix} {kind}", owner, slot) for slot, owner, kind in slots]
+            scalars = {**vars(core), **family.hyperparameters(core)}.items()
+            found += [(f"{prefix} {name}", None, value) for name, value in scalars if is_variable(value)]
+        if self.parts()[0] is not self:
+            found.append(("iterations", None, self.iterations))
+        return [(role, plain(owner), plain(variable)) for role, owner, variable in found]
 
     def apply(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:
         """Clips, decays, updates and constrains, in replica context. It neither reduces nor averages.

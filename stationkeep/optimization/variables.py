@@ -1,6 +1,7 @@
 """Plain variables under any strategy: their scope, their copies on each device, and putting them back."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -31,21 +32,25 @@ class Undo:
 
     def __init__(self, variables: Iterable[tf.Variable]) -> None:
         self.variables = distinct(variables)
-        self._copies = [copy for variable in self.variables for copy in copies(variable)]
+        self.copies = [copy for variable in self.variables for copy in copies(variable)]
         self._read_at_once, self._restore_at_once = compiled(self.read), compiled(self.restore)
 
     def read(self) -> list[tf.Tensor]:
-        return [copy.read_value() for copy in self._copies]
+        return [copy.read_value() for copy in self.copies]
 
     def restore(self, values: list[tf.Tensor]) -> None:
-        for copy, value in zip(self._copies, values, strict=True):
+        for copy, value in zip(self.copies, values, strict=True):
             copy.assign(value, read_value=False)
+
+    def snapshot(self) -> Callable[[], None]:
+        """For the host. Returns what puts them back. While that is held, their next update costs a copy."""
+        return functools.partial(self._restore_at_once, self._read_at_once())
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[Callable[[], None]]:
         """For the host. Yields a function that also puts them back, ahead of the end."""
-        values = self._read_at_once()
+        put_back = self.snapshot()
         try:
-            yield lambda: self._restore_at_once(values)
+            yield put_back
         finally:
-            self._restore_at_once(values)
+            put_back()

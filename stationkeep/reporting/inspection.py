@@ -1,12 +1,13 @@
 """What `stationkeep inspect` prints, for people and for scripts."""
 
 import dataclasses
+import json
 import time
 
 from stationkeep.reporting import values, wording
 from stationkeep.reporting.events import strict_json
 from stationkeep.reporting.overview import Overview, numbers_of
-from stationkeep.reporting.run_directory import time_of
+from stationkeep.reporting.run_directory import RunDirectory, differing_settings, time_of
 
 JSON_FORMAT = 1
 _INCIDENTS_SHOWN = 15
@@ -31,6 +32,7 @@ def as_json(overview: Overview, damage: dict[str, str]) -> str:
                 for e in overview.incidents
             ],
             "diagnoses": overview.diagnoses,
+            "seconds": overview.time_spent.seconds(),
             "damage": [{"path": path, "reason": reason} for path, reason in damage.items()],
         }
     )
@@ -45,6 +47,8 @@ def as_text(overview: Overview, damage: dict[str, str], intact: int | None) -> s
         ("state", overview.state_in_words + reason),
         ("step", f"{overview.step}{target}, after {wording.duration(overview.seconds)}"),
     ]
+    if any(overview.time_spent.seconds().values()):
+        rows.append(("time", overview.time_spent.in_words()))
     if overview.updated is not None:
         ago = wording.duration(max(0, time.time() - overview.updated))
         rows.append(("last event", f"{wording.moment(overview.updated)} ({ago} ago)"))
@@ -59,6 +63,22 @@ def as_text(overview: Overview, damage: dict[str, str], intact: int | None) -> s
         rows.append(("verified", f"checkpoints and exports: {intact} intact, {len(damage)} damaged"))
     rows += [("DAMAGED", overview.shortened(f"{path}: {fault}")) for path, fault in damage.items()]
     return "\n".join(f"{label:<13}{values.printable(text)}" for label, text in rows)
+
+
+def comparison_as_text(runs: list[RunDirectory]) -> str:
+    found, lacking = differing_settings(runs)
+    lines = [f"settings     not recorded by {run.path}" for run in lacking]
+    if len(lacking) < len(runs) - 1:
+        lines.append(f"settings     {len(found) or 'none'} differ{'s' * (len(found) == 1)}")
+    for name, each in found.items():
+        lines += [f"  {name}", *(f"    {value}  in {path}" for path, value in each.items())]
+    return "\n".join(map(values.printable, lines))
+
+
+def comparison_as_json(runs: list[RunDirectory], each: list[str]) -> str:
+    return strict_json(
+        {"format": JSON_FORMAT, "runs": list(map(json.loads, each)), "settings": differing_settings(runs)[0]}
+    )
 
 
 def _checkpoints(overview: Overview) -> str:

@@ -13,7 +13,14 @@ class Notices(Sink):
     def write(self, event: Event) -> None:
         if event["kind"] == "restore":
             self._restore = event
-        elif event["kind"] in ("train", "skip", "diagnosis", "rollback", "signal"):
+        elif event.get("outcome") == "paused" or event["kind"] in (
+            "train",
+            "changed",
+            "skip",
+            "diagnosis",
+            "rollback",
+            "signal",
+        ):
             for told in filter(None, (self._restore, event)):
                 if text := wording.describe(told):
                     print(f"\n{wording.line(told, text)}", flush=True)

@@ -13,8 +13,11 @@ from stationkeep.reporting.diagnoses import is_diagnosis, sentence
 from stationkeep.reporting.events import rewinds_to, with_floats
 from stationkeep.reporting.reporter import BUILT_IN_KINDS, Event
 from stationkeep.reporting.run_directory import RunDirectory, prefix_of, time_of
+from stationkeep.reporting.time_spent import TimeSpent
 
 _INCIDENTS = frozenset({"restore", "damaged", "skip", "rollback", "save_failed", "signal", "warning"})
+# Users could log events of these kinds before they were ours.
+_NEWER_INCIDENTS = frozenset({"changed", "stalled", "fork"})
 _STATES = {"died": "died without a word", "data_exhausted": "ran out of data"}
 
 
@@ -44,6 +47,7 @@ class Overview:
         self.updated: float | None = None
         # The time spent inside `fit`, over all restarts.
         self.seconds = 0.0
+        self.time_spent = TimeSpent()
         self.incidents: list[Event] = []
         self.own_events: list[Event] = []
         self.diagnoses: list[Event] = []
@@ -60,6 +64,7 @@ class Overview:
         had_writer = run.has_writer()
         for event in run.events(skim=True):
             self._take(event)
+            self.time_spent.take(event)
         self.state = self._state(had_writer, run.has_writer())
         self.reason = self._end.get("reason") if self._end and self.state != "running" else None
 
@@ -87,7 +92,7 @@ class Overview:
             return
         elif kind == "layer_stats" and "layers" in event:
             self.layer_stats.append(event)
-        elif kind in _INCIDENTS:
+        elif kind in _INCIDENTS or (kind in _NEWER_INCIDENTS and wording.describe(event)):
             own = [each for each in self._unattached if each.get("after") == kind]
             self._unattached = [each for each in self._unattached if each not in own]
             self.incidents.append({**event, "diagnoses": list(map(sentence, own))})
@@ -107,7 +112,7 @@ class Overview:
             self.own_events.append(event)
 
         if (time := time_of(event)) is not None:
-            if kind != "start" and self.updated is not None:
+            if kind not in ("start", "fork") and self.updated is not None:
                 self.seconds += max(0, time - self.updated)
             self.updated = time
         if (target := rewinds_to(event)) is not None:
@@ -176,6 +181,8 @@ class Overview:
             (skipped, "step", " skipped"),
             (counts["died"], "sudden death", ""),
             (sum(e["kind"] == "end" and e.get("outcome") == "failed" for e in self.incidents), "failure", ""),
+            (counts["stalled"], "stall", ""),
+            (counts["changed"], "changed setting", ""),
             (counts["signal"], "signal", ""),
             (counts["restore"], "resume", ""),
             (counts["damaged"], "damaged checkpoint", " passed over"),

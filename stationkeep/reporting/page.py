@@ -14,7 +14,7 @@ from stationkeep.reporting.events import strict_json
 from stationkeep.reporting.heat_maps import heat_maps
 from stationkeep.reporting.overview import Overview, numbers_of
 from stationkeep.reporting.reporter import Event
-from stationkeep.reporting.run_directory import RunDirectory, time_of
+from stationkeep.reporting.run_directory import RunDirectory, differing_settings, time_of
 
 _COLORS = ("#0b6bcb", "#e16f24", "#12917a", "#b0409c", "#7a5c1e", "#3aa7d9", "#24292f", "#8a9a00")
 
@@ -59,6 +59,7 @@ def render(directories: Sequence[RunDirectory]) -> str:
     )
     return environment.get_template("page.html.jinja").render(
         runs=runs,
+        settings=differing_settings(unique)[0] if len(unique) > 1 else {},
         curves=[(name, *charts.curve_chart(name, layers)) for name in ordered],
         heat_maps=[(run, each) for run in runs for each in heat_maps(run.layer.overview.layer_stats)],
         sweeps=_sweep_charts(runs),

@@ -106,7 +106,7 @@ class _Status:
         match event["kind"] == "end" and event["outcome"]:
             case "data_exhausted":
                 return f"{text}. To read it more than once, add `.repeat()` to `train_data`."
-            case "preempted" if self._is_kept:
+            case "preempted" | "paused" if self._is_kept:
                 return f"{text}. This step is saved: run it again to resume."
             case "completed" | "stopped" if not self._has_trained:
                 afresh = ", or use a new `model_dir` to start afresh" if self._is_kept else ""

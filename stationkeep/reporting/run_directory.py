@@ -3,11 +3,13 @@
 import functools
 import heapq
 import os
+import re
 from collections.abc import Iterable, Iterator
 
+from stationkeep.checkpoints import settings
 from stationkeep.checkpoints.ledger import Entry, Ledger, UnreadableLedger, ledger_path
 from stationkeep.reporting import events
-from stationkeep.reporting.reporter import Event
+from stationkeep.reporting.reporter import BUILT_IN_KINDS, Event
 from stationkeep.storage import lock, paths
 from stationkeep.storage.storage import DEFAULT_STORAGE
 
@@ -45,7 +47,40 @@ class RunDirectory:
             events.read_events(log, skim=skim, on_garbled=functools.partial(self._note_garbled, log))
             for log in self._logs
         ]
-        return logs[0] if len(logs) == 1 else heapq.merge(*logs, key=lambda event: time_of(event) or 0)
+        return self._resolved(
+            logs[0] if len(logs) == 1 else heapq.merge(*logs, key=lambda e: time_of(e) or 0)
+        )
+
+    def _resolved(self, logged: Iterator[Event]) -> Iterator[Event]:
+        """With their paths as they are now, where the directory has been moved or copied since."""
+        homes: set[str] = set()
+        for event in logged:
+            if (kind := event["kind"]) == "train":
+                yield event
+                continue
+            # The first release logged no directory, but its checkpoints lie there.
+            home = event.get("directory") if kind == "start" else None
+            home = os.path.dirname(str(event.get("path"))) if kind in ("save", "restore", "damaged") else home
+            if (
+                isinstance(home, str)
+                and home
+                and (home := home.removesuffix(f"/{paths.HIDDEN}")) != self.path
+            ):
+                homes.add(home)
+            if kind == "export" and not homes:
+                homes.update(self._old_home_of(str(event.get("path"))))
+            for field in ("path", "reason", "message") if homes and kind in BUILT_IN_KINDS else ():
+                if isinstance(text := event.get(field), str):
+                    old = "|".join(map(re.escape, sorted({*homes, self.path}, key=len, reverse=True)))
+                    event[field] = re.sub(f"(?<![\\w./])({old})(?=/)", lambda _: self.path, text)
+            yield event
+
+    def _old_home_of(self, export: str) -> list[str]:
+        home, name = os.path.split(os.path.dirname(export))
+        is_here = (
+            home != self.path and name and DEFAULT_STORAGE.exists(ledger_path(os.path.join(self.path, name)))
+        )
+        return [home] if is_here else []
 
     def _note_garbled(self, log: str, line: str) -> None:
         self.faults.setdefault(
@@ -94,6 +129,15 @@ class RunDirectory:
         if path is None or not os.path.isabs(path):
             return path == self.path
         return os.path.realpath(path) == os.path.realpath(self.path)
+
+
+def differing_settings(runs: list[RunDirectory]) -> tuple[dict[str, dict[str, str]], list[RunDirectory]]:
+    """By setting, its value in each run by that one's path; and the runs that have recorded none."""
+    read = {run.path: settings.read(run.path, DEFAULT_STORAGE) for run in runs}
+    known = {path: own for path, own in read.items() if own is not None}
+    found = settings.differences(list(known.values()))
+    by_path = {name: dict(zip(known, each, strict=True)) for name, each in found.items()}
+    return by_path, [run for run in runs if run.path not in known]
 
 
 def prefix_of(directory: str, entry: Entry) -> str | None:

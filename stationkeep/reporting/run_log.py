@@ -12,6 +12,7 @@ from stationkeep.reporting.reporter import Reporter, Sink
 class RunLog:
     def __init__(self) -> None:
         self.current_step: Callable[[], int] = lambda: 0
+        self.seconds_spent: Callable[[], dict[str, float]] = dict
         self._reporter: Reporter | None = None
         # What a restore found. It comes before the step that the log starts from is known.
         self._early: list[tuple[str, dict[str, Any]]] = []
@@ -30,6 +31,8 @@ class RunLog:
             reporter.close()
 
     def emit(self, kind: str, step: int | None = None, /, **fields: Any) -> None:
+        if kind in ("save", "end"):
+            fields["seconds"] = self.seconds_spent()
         if self._reporter is None:
             self._early.append((kind, fields))
         else:

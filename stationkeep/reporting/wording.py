@@ -51,6 +51,12 @@ def describe(event: Event) -> str | None:
             text = f"rolled back to step {field('to_step')}"
         case "diagnosis" if diagnoses.is_diagnosis(event):
             return diagnoses.sentence(event)
+        case "changed" if "setting" in event:
+            text = f"{field('setting')} was {field('before')}, and is now {field('now')}"
+        case "stalled" if "stacks" in event:
+            text = f"stalled in the phase {field('phase')!r}"
+        case "fork" if "parent" in event:
+            text = f"forked from {field('parent')}"
         case "save_failed":
             text = "could not save a checkpoint"
         case "export":

@@ -18,7 +18,10 @@ from stationkeep.reporting import events, wording
 from stationkeep.reporting.diagnoses import layer_scalars
 from stationkeep.reporting.reporter import Event, Sink
 from stationkeep.reporting.run_log import RunLog
+from stationkeep.reporting.time_spent import TimeReport
 from stationkeep.session.session import Session
+from stationkeep.session.settings import follow_settings
+from stationkeep.session.signals import Signals
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
@@ -49,17 +52,35 @@ class _LayerSummaries(Sink):
             self._controller.summary_manager.write_summaries(layer_scalars(event))
 
 
+@dataclasses.dataclass(frozen=True)
+class Guarding:
+    """What a `GuardedController` adds to a `Controller`'s arguments, besides its own `actions`."""
+
+    on_change: str
+    signals: tuple[Any, ...]
+    saving: list[Action]
+
+
 class ControllerParts:
-    def __init__(self, controller: Any, storage: Storage = DEFAULT_STORAGE, *, guards: bool = False) -> None:
-        self._controller, self._guards, log = controller, guards, RunLog()
+    def __init__(
+        self, controller: Any, storage: Storage = DEFAULT_STORAGE, *, guarding: Guarding | None = None
+    ) -> None:
+        self._controller, self._guards, log = controller, guarding, RunLog()
         self._runners = RunnerEngine(controller, log.warn)
         self._engine: Engine = self._runners
-        if guards and controller.trainer is not None:
+        if guarding and controller.trainer is not None:
             with team_of(controller.strategy).together(), controller.strategy.scope():
-                self._engine = GuardedRunnerEngine(controller, self._runners, log.warn)
+                self._engine = GuardedRunnerEngine(controller, self._runners, log.warn, guarding.on_change)
         actions = Registry(keeps_unclaimed=True)
         self.session = Session(
-            self._engine, NullCheckpointer(), storage, actions, log, self._sinks, self.refresh
+            self._engine,
+            NullCheckpointer(),
+            storage,
+            actions,
+            log,
+            self._sinks,
+            self.refresh,
+            Signals(guarding.signals) if guarding else None,
         )
         self.policy: ManagerPolicy | None = None
         self._registered: dict[Any, Registration] = {}
@@ -94,6 +115,8 @@ class ControllerParts:
                 rates = LearningRates(optimizers, session.log.warn, _NEW_RATE)
                 checkpointer.saveables |= {"actions": session.actions, "learning_rates": rates}
                 checkpointer.saveables |= self._engine.saveables(training=True)
+            if isinstance(self._engine, GuardedRunnerEngine):
+                follow_settings(checkpointer, self._engine, session.actions, session.log)
         session.use(checkpointer)
 
     def _refresh_actions(self) -> None:
@@ -105,7 +128,7 @@ class ControllerParts:
         for (_, index, _), action in list(listed.items()):  # One that needs both outputs may be listed once.
             needed = action.on if isinstance(action, Action) and isinstance(action.on, tuple) else ()
             listed |= {(on, index, id(action)): action for on in needed if action not in lists[on]}
-        own = self._controller.actions if self._guards else ()
+        own = [*self._controller.actions, *self._guards.saving] if self._guards else ()
         listed |= {(None, index, id(action)): action for index, action in enumerate(own)}
         if listed.keys() == self._registered.keys():
             return
@@ -141,4 +164,6 @@ class ControllerParts:
         if (directory := self.session.checkpointer.model_dir) is None:
             return sinks
         # Not beside the checkpoints, where programs look for TensorBoard's files as `events.*`.
-        return [events.EventLog(os.path.join(directory, paths.PRIVATE, events.FILE_NAME), storage), *sinks]
+        path = os.path.join(directory, paths.PRIVATE, events.FILE_NAME)
+        times = [TimeReport(path, storage, _LOGGER.info)] * _LOGGER.isEnabledFor(logging.INFO)
+        return [events.EventLog(path, storage), *sinks, *times]

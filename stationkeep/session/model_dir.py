@@ -3,7 +3,7 @@
 import os
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from stationkeep.actions.registry import Registry
@@ -17,7 +17,10 @@ from stationkeep.engine.guarded_engine import GuardedEngine
 from stationkeep.reporting import events, history, summaries
 from stationkeep.reporting.reporter import Sink
 from stationkeep.reporting.run_log import RunLog
+from stationkeep.reporting.time_spent import TimeReport
 from stationkeep.session.session import Session
+from stationkeep.session.settings import follow_settings
+from stationkeep.session.signals import Signals, checked_signals
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
@@ -36,10 +39,12 @@ class ModelDir(Policy):
         checkpoint_interval: int | None,
         max_to_keep: int | None,
         display: Callable[[], list[Sink]],
+        signals: Iterable[int] | None,
         init_checkpoint: paths.PathLike | None = None,
         storage: Storage = DEFAULT_STORAGE,
     ) -> None:
         self._team, self._display, self.storage = team, display, storage
+        self._signals = Signals(checked_signals(signals))
         self._own_loads, self._has_trained = times_loaded(model), False
         self._interval, self._max_to_keep, self._init = checkpoint_interval, max_to_keep, init_checkpoint
         self.path = None if path is None else team.from_chief(paths.normalize(path))
@@ -59,7 +64,8 @@ class ModelDir(Policy):
         )
         checkpointer = DirectoryCheckpointer(store, self, engine.global_step, self._team, log, self.path)
         checkpointer.saveables["actions"], self._engine, self._checkpointer = actions, engine, checkpointer
-        return Session(engine, checkpointer, self.storage, actions, log, self._sinks)
+        follow_settings(checkpointer, engine, actions, log)
+        return Session(engine, checkpointer, self.storage, actions, log, self._sinks, signals=self._signals)
 
     def prepare(self, *, training: bool) -> bool:
         checkpointer = self._checkpointer
@@ -97,4 +103,5 @@ class ModelDir(Policy):
         sinks: list[Sink] = [events.EventLog(self._log_path, storage)]
         if self.path is not None:
             sinks.append(summaries.Summaries(self.path, storage))
-        return sinks + self._display()
+        shown = self._display()
+        return sinks + shown + [TimeReport(self._log_path, storage, print)] * bool(shown)

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 
-from stationkeep.actions.base import Output, UnknownMetric
+from stationkeep.actions.base import Output
 from stationkeep.actions.registry import Registry
 from stationkeep.actions.run import SKIP_LIMIT, Rollback, Run
 from stationkeep.checkpoints.extras import Extras
@@ -18,6 +18,8 @@ from stationkeep.engine.protocol import Engine, Hooks, TrainResult
 from stationkeep.reporting import values
 from stationkeep.reporting.reporter import Sink
 from stationkeep.reporting.run_log import RunLog
+from stationkeep.session.monitor import Monitor
+from stationkeep.session.rescue import Rescue
 from stationkeep.session.signals import Signals
 from stationkeep.session.state import BoundaryState, Plan, Requests, RunState
 from stationkeep.storage.storage import Storage
@@ -47,11 +49,14 @@ class Session:
         log: RunLog,
         sinks: Callable[[Storage], list[Sink]],
         refresh: Callable[[], object] = lambda: None,
+        signals: Signals | None = None,
     ) -> None:
         self.engine, self.storage, self.actions, self.log = engine, storage, actions, log
-        self._sinks, self._refresh, self._signals = sinks, refresh, Signals()
+        self._sinks, self._refresh, self._signals = sinks, refresh, signals or Signals()
         self.state, self.team, self.run = RunState(), team_of(engine.strategy), Run(self)
-        log.current_step = lambda: self.state.step
+        self.monitor = Monitor(engine)
+        self._phase, self._rescue = self.monitor.phases, Rescue(self.state, engine, actions)
+        log.current_step, log.seconds_spent = lambda: self.state.step, self._phase.totals
         self.use(checkpointer)
 
     def use(self, checkpointer: Checkpointer) -> None:
@@ -62,17 +67,25 @@ class Session:
         """Trains to the plan's target, and returns the outcome."""
         state, log, outcome = self.state, self.log, None
         self.engine.set_interrupted(False)
+        self.monitor.begin_call()
         with self._signals.held(lambda: self.engine.set_interrupted(True)), self._opened(training=True):
             state.eval_steps, state.furthest_step, state.replays = plan.eval_steps, 0, 0
             self.prepare_engine()
             sinks = self._sinks(self.storage) if self.team.is_chief else []
-            with log.opened(sinks, target=plan.last_step, pid=os.getpid(), host=socket.gethostname()):
+            about = {
+                "pid": os.getpid(),
+                "host": socket.gethostname(),
+                "directory": self.checkpointer.model_dir,
+            }
+            with log.opened(sinks, target=plan.last_step, **about):
                 try:
                     self.team.meet()
                     # No worker reports success if the chief's last save failed.
-                    with self.actions.begun(self.run, lambda: outcome or "failed"), self.team.together():
+                    with self.actions.begun(self.run, lambda: outcome or "failed"), self._saving_on_error():
                         state.adapt_to(plan)
-                        self.checkpointer.save_start()
+                        with self._phase("save"):
+                            self.checkpointer.record_settings()
+                            self.checkpointer.save_start()
                         outcome = self._advance(plan)
                         self.actions.save_to(Extras())  # State that cannot be saved fails now, not at a save.
                         while outcome is None:
@@ -81,10 +94,35 @@ class Session:
                     self.checkpointer.report_writes(wait=True)
                     log.emit("end", outcome="failed", reason=f"{type(error).__name__}: {error}")
                     raise
-                if self._signals.received:
-                    log.emit("signal", name=self._signals.received.name)
-                log.emit("end", outcome=outcome, reason=state.boundary.stop_reason)
+                for number in self._signals.received:
+                    log.emit("signal", name=number.name)
+                reason = state.pause_reason if outcome == "paused" else state.boundary.stop_reason
+                log.emit("end", outcome=outcome, reason=reason)
         return outcome
+
+    def pause(self, reason: str) -> None:
+        """Any thread may call it."""
+        if not self.state.is_training:
+            return self.state.request(pause=reason)
+        self._signals.pause_reason = self._signals.pause_reason or reason
+        self.engine.set_interrupted(True)
+
+    @contextlib.contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """Saves the last sound state, if the input or an action has raised and every worker can go back to it."""
+        try:
+            with self.team.together():
+                yield
+        except Exception as error:
+            with contextlib.suppress(Exception, _RollBack), self.team.together():
+                if not self.team.any(not self._rescue.go_back(error)):
+                    if self._rescue.needs_guards:
+                        self._run_guards_early()
+                    if self.state.step not in self.checkpointer.checkpoint_steps():
+                        self._save()
+            raise
+        finally:
+            self._rescue.forget()
 
     def prepare_engine(self) -> None:
         """Gives it the actions' hooks in the step."""
@@ -98,20 +136,25 @@ class Session:
         self._refresh()
         try:
             if state.has_steps_left(plan) and not state.boundary.evaluation_owed:
+                self._rescue.before_loop()
                 result, rate = self._inner_loop(plan)
                 has_data = self._run_train_actions(plan, result, rate)  # Guards first.
-            if state.boundary.evaluation_owed and not self._agree().signalled:
+            if state.boundary.evaluation_owed and not self._agree().interrupts:
                 self._evaluate_at_boundary(plan)  # With the eval actions.
             if (reason := self._agree().stop) is not None:
                 state.boundary.stopped_short_of, state.boundary.stop_reason = plan.target, reason
                 self.checkpointer.note_change()
-            outcome = state.outcome(plan, has_data)
+            self._rescue.forget()
+            outcome, state.pause_reason = state.outcome(plan, has_data), state.requests.pause
             if outcome is None and (state.step, plan.progress(state.step), state.boundary) == before:
                 raise RuntimeError(f"The run makes no progress: a loop from step {state.step} took no step.")
-            self._save_if_due(plan, outcome)
+            with self._phase("save"):
+                self._save_if_due(plan, outcome)
             return outcome
         except _RollBack as rollback:  # From any action, once the workers have agreed.
-            self._roll_back(rollback.request, is_divergence=rollback.is_divergence)
+            self._rescue.forget()
+            with self._phase("rollback"):
+                self._roll_back(rollback.request, is_divergence=rollback.is_divergence)
             state.adapt_to(plan)
             return None
         finally:
@@ -121,8 +164,9 @@ class Session:
         """Returns its result, and its steps per second."""
         for before_loop in self.actions.hooks("before_loop"):
             self.team.meet()
-            before_loop(self.run)
-        state, boundary, start, began = self.state, self.state.boundary, self.state.step, time.perf_counter()
+            with self._phase(f"action {type(getattr(before_loop, '__self__', before_loop)).__name__}"):
+                before_loop(self.run)
+        state, boundary, start = self.state, self.state.boundary, self.state.step
         end_after = lambda step: min(filter(None, (plan.loop_end(step), self.actions.next_due(step))))  # noqa: E731
         # A loop that a signal cut short ends where it would have, which may be here, unless the plan has changed.
         if (end := end_after(start if boundary.loop_start is None else boundary.loop_start)) < start:
@@ -130,13 +174,17 @@ class Session:
         due = self.actions.hooks_due_at("before_due_step", end)
         self.engine.pause_before(end, functools.partial(self._inside_a_loop, due) if due else None)
         self.team.meet()
-        result = self.engine.train(start, max(0, end - start), is_new_loop=boundary.loop_start is None)
+        self._rescue.in_loop()
+        self.monitor.begin_loop()
+        with self._phase("step"):
+            result = self.engine.train(start, max(0, end - start), is_new_loop=boundary.loop_start is None)
+        self._rescue.forget()
         state.step, state.output, state.skipped_in_a_row = result.step, result.output, result.skipped_in_a_row
         state.non_finite = [] if result.known_finite else None
         if result.step != start:
             boundary.evaluated_at = None  # A step that was set back by hand comes round again.
             boundary.loop_start = start if boundary.loop_start is None else boundary.loop_start
-        return result, (result.step - start) / (time.perf_counter() - began)
+        return result, self.monitor.end_loop(result.step - start)
 
     def _inside_a_loop(self, hooks: list[Callable[[Run], None]]) -> None:
         self.read_step()
@@ -148,17 +196,16 @@ class Session:
         state, boundary = self.state, self.state.boundary
         if boundary.loop_start is not None:
             self.checkpointer.note_change()
-            if self.engine.is_guarded and not result.is_final and self.team.any(self._signals.received):
-                # The guards see this loop again when it is complete, so only a rollback of theirs counts now.
-                self.actions.save_to(before := Extras())
-                self._run_guards()
-                self.actions.restore_from(before)
-                state.requests = Requests(signalled=True)
+            if self.engine.is_guarded and not result.is_final and self.team.any(self._signals.are_pending):
+                self._run_guards_early()
                 return True
+            go_back = self._rescue.at_boundary(of_evaluation=False)
+            boundary.loop_start = None
             boundary.loop_start = None
             try:
                 self._run_guards()
                 self._require_applied_steps()
+                self._rescue.use(go_back)
                 self._run_actions("train", result.output, guards=False)
             finally:  # A loop that ends in a rollback or an error is the one that people will look for.
                 if self.engine.is_guarded and result.output.get("skipped_steps"):
@@ -167,6 +214,13 @@ class Session:
                 self.log.emit("train", metrics=metrics, steps_per_second=rate)
         boundary.evaluation_owed = plan.owes_evaluation(state, result.has_data)
         return result.has_data
+
+    def _run_guards_early(self) -> None:
+        """They see this loop again when it is complete, so only a rollback of theirs counts now."""
+        self.actions.save_to(before := Extras())
+        self._run_guards()
+        self.actions.restore_from(before)
+        self.state.requests = self.state.requests.only_interruptions()
 
     def _require_applied_steps(self) -> None:
         if self.state.skipped_in_a_row >= SKIP_LIMIT:
@@ -177,13 +231,9 @@ class Session:
             )
 
     def _evaluate_at_boundary(self, plan: Plan) -> None:
-        self.actions.save_to(before := Extras())
-        try:
+        self._rescue.use(self._rescue.at_boundary(of_evaluation=True))
+        with self._phase("evaluation"):
             plan.evaluate(self.state, self.evaluate)
-        except UnknownMetric:  # A misspelt one shows only now, which may be hours into the run.
-            self.actions.restore_from(before)
-            self._save()
-            raise
         self.checkpointer.note_change()
 
     def _save_if_due(self, plan: Plan, outcome: str | None) -> None:
@@ -211,7 +261,7 @@ class Session:
     def _roll_back(self, request: Rollback | None, *, is_divergence: bool) -> None:
         state = self.state
         state.count_rollback(request)
-        state.requests, state.non_finite = Requests(signalled=state.requests.signalled), None
+        state.requests, state.non_finite = state.requests.only_interruptions(), None
         tell = self.engine.before_rollback(state.step, self.actions.kept) if is_divergence else lambda: None
         # As under Orbit, the data goes on where an action has gone back. It would meet the same batches for ever.
         own = request or Rollback("an action restored an earlier step", replay=False)
@@ -245,7 +295,8 @@ class Session:
             self.team.meet()  # Even reading a variable may be a collective.
             if even_if_not_due or added.cadence.is_due(state.step, output, self.team.from_chief):
                 state.phase = phase
-                added.action(output)
+                with self._phase(f"action {added.name}"):
+                    added.action(output)
                 state.non_finite = state.non_finite or None  # It may have changed the weights.
                 if state.is_training and self.engine.is_before(state.step):
                     raise _RollBack(None)
@@ -254,8 +305,8 @@ class Session:
     def _agree(self) -> Requests:
         """Pools every worker's requests. A rollback ends the boundary here."""
         state = self.state
-        if self._signals.received:
-            state.request(signalled=True)
+        if self._signals.are_pending:
+            state.request(signalled=self._signals.preempt, pause=self._signals.pause_reason)
         state.requests = state.requests.agreed(self.team)
         if state.requests.rollback:
             raise _RollBack(state.requests.rollback)
@@ -269,7 +320,9 @@ class Session:
             self.engine.averaged_weights() if state.scores_averages else contextlib.nullcontext(),
         ):
             state.eval_steps, began = state.eval_steps if state.is_training else steps, time.perf_counter()
-            output = self.engine.evaluate(steps, interruptible=state.is_training)
+            self.monitor.begin_loop()
+            with self._phase("evaluation"):
+                output = self.engine.evaluate(steps, interruptible=state.is_training)
             if output is None:
                 return {}
             rate = steps / (time.perf_counter() - began) if steps > 0 else None
@@ -313,11 +366,15 @@ class Session:
         self._refresh()
         state.is_open, state.is_training, state.requests = True, training, Requests()
         try:
-            with self.team.together(), self.checkpointer.writing() if training else contextlib.nullcontext():
+            with (
+                self._phase("boundary"),
+                self.team.together(),
+                self.checkpointer.writing() if training else contextlib.nullcontext(),
+            ):
                 self._require_same_actions()  # It also tells the others if the chief was refused the lock.
                 self.read_step()
                 self.checkpointer.saveables |= self.engine.saveables(training=training)
-                with self.engine.strategy.scope():
+                with self._phase("restore"), self.engine.strategy.scope():
                     self.actions.build(self.run)
                     state.scores_averages = self.checkpointer.prepare(training=training)
                 self.read_step()

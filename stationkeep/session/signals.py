@@ -1,4 +1,4 @@
-"""Holds SIGTERM and SIGINT back until the run has saved, and then passes them on."""
+"""Holds signals back until the run has saved, and then passes them on."""
 
 import contextlib
 import functools
@@ -7,39 +7,73 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-_HELD = (signal.SIGTERM, signal.SIGINT)
+_DEFAULT = (signal.SIGTERM, signal.SIGINT)
+# By default these do not end a process.
+_HARMLESS = ("SIGCHLD", "SIGCONT", "SIGURG", "SIGWINCH", "SIGTSTP", "SIGTTIN", "SIGTTOU")
+# These cannot be caught, or come again as soon as their handler returns.
+_UNFIT = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
 _END_OF_WATCH = b"\0"
 # Of each run that holds the signals now, the outermost first.
 _EARLIER_HANDLERS: list[dict[signal.Signals, Any]] = []
 
 
+def checked_signals(signals: Iterable[int] | None) -> tuple[signal.Signals, ...]:
+    try:
+        chosen = tuple(dict.fromkeys(map(signal.Signals, _DEFAULT if signals is None else signals)))
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"`signals` must be a list such as `[signal.SIGUSR1, signal.SIGTERM]`. Received: {signals!r}"
+        ) from None
+    if unfit := [number.name for number in chosen if number.name in _UNFIT]:
+        raise ValueError(f"No program can save on {unfit[0]}. Leave it out of `signals`.")
+    return chosen
+
+
+def _pauses(number: signal.Signals) -> bool:
+    """It is a notice, such as Slurm's SIGUSR1, and its sender does not mean the process to die of it."""
+    return number not in _DEFAULT and number.name not in _HARMLESS
+
+
 class Signals:
-    def __init__(self) -> None:
-        self.received: signal.Signals | None = None
+    """What ends a call early from outside its loop: the signals in `chosen`, and a request to pause."""
+
+    def __init__(self, chosen: tuple[signal.Signals, ...] = _DEFAULT) -> None:
+        self._chosen = chosen
+        self.received: list[signal.Signals] = []
+        self.pause_reason: str | None = None
+
+    @property
+    def are_pending(self) -> bool:
+        return bool(self.received or self.pause_reason is not None)
+
+    @property
+    def preempt(self) -> bool:
+        return not all(map(_pauses, self.received))
 
     @contextlib.contextmanager
     def held(self, interrupt: Callable[[], None]) -> Iterator[None]:
         """Calls `interrupt` from another thread when a signal comes. Only the main thread can hold them."""
-        self.received = None
-        if threading.current_thread() is not threading.main_thread():
+        self.received, self.pause_reason = [], None
+        if threading.current_thread() is not threading.main_thread() or not self._chosen:
             yield
             return
         try:
-            with _watching(lambda number: self._note(number, interrupt)), self._handlers():
+            with _watching(self._chosen, lambda number: self._note(number, interrupt)), self._handlers():
                 yield
         finally:
-            if self.received:
-                # The default handlers end the process without Python's own clean-up.
-                sys.stdout.flush()
-                signal.raise_signal(self.received)
+            for number in self.received:
+                if not _pauses(number) or callable(signal.getsignal(number)):
+                    # The default handlers end the process without Python's own clean-up.
+                    sys.stdout.flush()
+                    signal.raise_signal(number)
 
     @contextlib.contextmanager
     def _handlers(self) -> Iterator[None]:
         _release_in_children()
-        earlier = {number: signal.signal(number, lambda n, _: self._note(n)) for number in _HELD}
+        earlier = {number: signal.signal(number, lambda n, _: self._note(n)) for number in self._chosen}
         _EARLIER_HANDLERS.append(earlier)
         try:
             yield
@@ -48,7 +82,9 @@ class Signals:
             _put_back(earlier)
 
     def _note(self, number: int, then: Callable[[], None] = lambda: None) -> None:
-        self.received = self.received or signal.Signals(number)
+        self.received = list(dict.fromkeys([*self.received, own := signal.Signals(number)]))
+        if _pauses(own):
+            self.pause_reason = self.pause_reason or f"received {own.name}"
         then()
 
 
@@ -68,7 +104,9 @@ def _release_in_children() -> None:
 
     def block() -> None:
         # The parent may signal a child before the child has got as far as `release`.
-        masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, _HELD))
+        masks.append(
+            signal.pthread_sigmask(signal.SIG_BLOCK, [n for each in _EARLIER_HANDLERS for n in each])
+        )
 
     def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop())
@@ -80,7 +118,7 @@ def _release_in_children() -> None:
 
 
 @contextlib.contextmanager
-def _watching(on_signal: Callable[[int], None]) -> Iterator[None]:
+def _watching(chosen: tuple[int, ...], on_signal: Callable[[int], None]) -> Iterator[None]:
     """A Python handler has to wait until a compiled loop returns. A thread on the wake-up socket does not."""
     reader, writer = socket.socketpair()
     writer.setblocking(False)
@@ -89,10 +127,10 @@ def _watching(on_signal: Callable[[int], None]) -> Iterator[None]:
     def watch() -> None:
         interrupts = 0
         while (byte := reader.recv(1)) != _END_OF_WATCH:
-            interrupts += byte[0] == signal.SIGINT
+            interrupts += byte[0] == signal.SIGINT and signal.SIGINT in chosen
             if interrupts > 1:
                 os._exit(128 + signal.SIGINT)
-            if byte[0] in _HELD:
+            if byte[0] in chosen:
                 on_signal(byte[0])
             elif earlier >= 0:  # An event loop is waiting for its own signals.
                 with contextlib.suppress(OSError):

@@ -87,6 +87,14 @@ class Requests:
     save: bool = False
     rollback: Rollback | None = None
     signalled: bool = False
+    pause: str | None = None
+
+    @property
+    def interrupts(self) -> bool:
+        return self.signalled or self.pause is not None
+
+    def only_interruptions(self) -> "Requests":
+        return Requests(signalled=self.signalled, pause=self.pause)
 
     def merged_with(self, other: "Requests") -> "Requests":
         both = self.rollback and other.rollback and self.rollback.merged_with(other.rollback)
@@ -95,6 +103,7 @@ class Requests:
             self.save or other.save,
             both or self.rollback or other.rollback,
             self.signalled or other.signalled,
+            other.pause if self.pause is None else self.pause,
         )
 
     def agreed(self, team: Team) -> "Requests":
@@ -133,6 +142,7 @@ class RunState(Saveable):
     eval_steps: int | None = None
     scores_averages: bool = True
     furthest_step: int = 0
+    pause_reason: str | None = None
     replays: int = 0
     # Of the boundary that is under way.
     phase: str = "train"
@@ -165,8 +175,8 @@ class RunState(Saveable):
 
     def outcome(self, plan: Plan, has_data: bool) -> str | None:
         """None if the run goes on."""
-        if self.requests.signalled and (self.boundary.evaluation_owed or self.has_steps_left(plan)):
-            return "preempted"
+        if self.requests.interrupts and (self.boundary.evaluation_owed or self.has_steps_left(plan)):
+            return "preempted" if self.requests.signalled else "paused"
         if self.boundary.stopped_short_of is not None:
             return "stopped"
         if plan.progress(self.step) >= plan.target:

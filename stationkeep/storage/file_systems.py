@@ -35,6 +35,7 @@ class FileSystem(Protocol):
         """Forces a file, or a directory's list of names, onto the disk, as far as the file system can."""
 
     def move(self, source: str, target: str) -> None: ...
+    def copy(self, source: str, target: str) -> None: ...
     def remove(self, path: str) -> None: ...
     def remove_tree(self, path: str) -> None:
         """Takes a file too."""
@@ -92,6 +93,9 @@ class _Local:
 
     def move(self, source: str, target: str) -> None:
         os.replace(source, target)
+
+    def copy(self, source: str, target: str) -> None:
+        shutil.copyfile(source, target)
 
     def remove(self, path: str) -> None:
         os.remove(path)
@@ -158,6 +162,10 @@ class _GFile:
     def move(self, source: str, target: str) -> None:
         with _gfile() as gfile:
             gfile.rename(source, target, overwrite=True)
+
+    def copy(self, source: str, target: str) -> None:
+        with _gfile() as gfile:
+            gfile.copy(source, target, overwrite=True)
 
     def remove(self, path: str) -> None:
         with _gfile() as gfile:

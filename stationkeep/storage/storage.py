@@ -112,6 +112,11 @@ class Storage:
 
         self._on(source, move)
 
+    def copy(self, source: str, target: str) -> None:
+        """Durably. Either may be a URL."""
+        self._on(target if paths.is_local(source) else source, lambda files: files.copy(source, target))
+        self.sync(target)
+
     def remove(self, path: str) -> None:
         """Removes a file, if it exists."""
         with contextlib.suppress(FileNotFoundError):

@@ -17,7 +17,9 @@ from stationkeep._compat.layers import keras_of, layers_in, strategy_of_model
 from stationkeep.actions.diagnose import Diagnose
 from stationkeep.actions.recovery import Recovery
 from stationkeep.actions.registry import ActionFn, Registry
+from stationkeep.actions.saving import SaveWhenDue
 from stationkeep.actions.triggers import Every, When
+from stationkeep.checkpoints.changes import checked_on_change
 from stationkeep.distribute.team import team_of
 from stationkeep.engine.foreign_updates import optimizers_on
 from stationkeep.engine.keras_fit.callbacks import Callbacks
@@ -63,8 +65,10 @@ def fit(
     actions: Iterable[ActionFn] = (),
     default_actions: bool = True,
     seed: int | None = None,
-    checkpoint_interval: int | None = None,
+    checkpoint_interval: int | When = None,
     max_to_keep: int | None = 5,
+    on_change: str = "warn",
+    signals: Iterable[int] | None = None,
     **kwargs: Any,
 ) -> Any:
     """Does what `model.fit` does, and skips bad steps, rolls back a divergence and resumes exactly.
@@ -83,9 +87,13 @@ def fit(
         default_actions: False leaves out `Recovery` and `Diagnose`, which are added unless `actions` has them.
         seed: Decides the order of arrays, a `PyDataset` or a `Sequence`. By default it is that of
             `keras.utils.set_random_seed`, or else random. A resumed run keeps its own.
-        checkpoint_interval: Saves at multiples of this step. By default it saves after each epoch, and at
-            least every 10 minutes. The last step is always saved.
+        checkpoint_interval: Saves at multiples of this step, or on a trigger. By default it saves after each epoch,
+            and at least every 10 minutes. The last step is always saved.
         max_to_keep: How many checkpoints to keep. None keeps all.
+        on_change: What a resume does if the code's settings differ from the checkpoint's. "warn" goes on, "raise"
+            refuses, and "apply" also lets the code's learning rate win, and adapts to a changed optimizer.
+        signals: Those that save and end the call. By default SIGTERM and SIGINT. Another that would kill the
+            process, such as SIGUSR1, pauses instead. `()` installs no handlers.
         **kwargs: For a model that overrides `fit` with arguments of its own.
 
     Returns:
@@ -141,13 +149,15 @@ def _run(
     actions: Iterable[ActionFn],
     default_actions: bool,
     seed: int | None,
-    checkpoint_interval: int | None,
+    checkpoint_interval: int | When,
     max_to_keep: int | None,
+    on_change: str,
+    signals: Iterable[int] | None,
 ) -> Any:
     if not compat.is_compiled(model):
         raise ValueError("The model is not compiled. Call `model.compile(...)` before `fit`.")
     epochs, log, verbose = _epochs(given), RunLog(), given["verbose"]
-    setup = _setup(model, keras, log)
+    on_change, setup = checked_on_change(on_change), _setup(model, keras, log)
     team = team_of(setup.replicas.strategy)
     _set_data(setup, keras, given, epochs, team.from_chief(_seed(seed)), cleanup)
     callbacks = _without_backups(given["callbacks"], log)
@@ -157,6 +167,7 @@ def _run(
         model,
         team,
         checkpoint_interval=None,
+        signals=signals,
         max_to_keep=None if max_to_keep is None else _checks.integer("max_to_keep", max_to_keep, minimum=1),
         display=lambda: [Notices()] if verbose else [],
     )
@@ -166,23 +177,24 @@ def _run(
         hooks = compat.callback_list(keras, model, callbacks, verbose, epochs.end, steps)
         return Callbacks(hooks, model.history, variables, directory.storage if team.is_chief else None)
 
-    when: When = Every(seconds=_SECONDS_BETWEEN_SAVES)
-    if checkpoint_interval is not None:
-        when = Every(steps=_checks.integer("checkpoint_interval", checkpoint_interval, minimum=1))
-    registry.add(lambda _: session.run.request_checkpoint(), when=when, name="checkpoint_interval")
+    registry.add(
+        SaveWhenDue(
+            Every(seconds=_SECONDS_BETWEEN_SAVES) if checkpoint_interval is None else checkpoint_interval
+        )
+    )
     with team.together():
         with setup.replicas.strategy.scope():
             engine = KerasEngine(
                 setup, epochs, make_callbacks, log.warn,
-                is_resumable=model_dir is not None, shows_progress=verbose in (1, "auto"),
+                is_resumable=model_dir is not None, shows_progress=verbose in (1, "auto"), on_change=on_change,
             )  # fmt: skip
         session = directory.session(engine, registry, log)
     per_execution = compat.steps_per_execution(model)
     outcome = session.train(EpochPlan(engine, per_execution, saves_each_epoch=checkpoint_interval is None))
     state = session.state
-    if outcome != "preempted":
+    if is_over := outcome not in ("preempted", "paused"):
         engine.end_training()
-    if not engine.has_trained and state.step and team.is_chief:
+    if is_over and not engine.has_trained and state.step and team.is_chief:
         print(
             f"The run in {directory.path} has {outcome} already, after epoch {engine.state.epoch}. "
             "Its weights and history are restored."

@@ -7,9 +7,13 @@ from typing import Any
 from stationkeep import _checks
 from stationkeep._compat.variables import is_variable
 from stationkeep.actions.registry import ActionFn
+from stationkeep.actions.saving import SaveWhenDue
+from stationkeep.actions.triggers import When
+from stationkeep.checkpoints.changes import checked_on_change
 from stationkeep.engine.orbit_runner.engine import GuardedRunnerEngine
 from stationkeep.engine.orbit_runner.finding import strategy_of_runner
-from stationkeep.session.controller_parts import ControllerParts
+from stationkeep.session.controller_parts import ControllerParts, Guarding
+from stationkeep.session.signals import checked_signals
 from stationkeep.trainers.common import get_value
 from stationkeep.trainers.controller import Controller
 
@@ -26,10 +30,25 @@ class GuardedController(Controller):
 
     Args:
         actions: Each runs after the loops or the evaluations, as its own `on` says, and after those in
-            `train_actions` and `eval_actions`. The other arguments are `Controller`'s.
+            `train_actions` and `eval_actions`. The arguments before it are `Controller`'s.
+        on_change: What a resume does if the code's settings differ from the checkpoint's. "warn" goes on, "raise"
+            refuses, and "apply" also lets the code's learning rate win, and adapts to a changed optimizer.
+        signals: Those that save and end the call. By default SIGTERM and SIGINT. Another that would kill the
+            process, such as SIGUSR1, pauses instead. `()` installs no handlers.
+        checkpoint_interval: A trigger, such as `Every(seconds=600)`, for saves besides the manager's own.
     """
 
-    def __init__(self, *, actions: Iterable[ActionFn] = (), **arguments: Any) -> None:
+    def __init__(
+        self,
+        *,
+        actions: Iterable[ActionFn] = (),
+        on_change: str = "warn",
+        signals: Iterable[int] | None = None,
+        checkpoint_interval: When = None,
+        **arguments: Any,
+    ) -> None:
+        saving: list[Any] = [] if checkpoint_interval is None else [SaveWhenDue(checkpoint_interval)]
+        self._guarding = Guarding(checked_on_change(on_change), checked_signals(signals), saving)
         self.actions = _checks.actions(actions)
         trainer, step, manager = map(arguments.get, ("trainer", "global_step", "checkpoint_manager"))
         if arguments.get("strategy") is None and trainer is not None and is_variable(step):
@@ -43,7 +62,7 @@ class GuardedController(Controller):
     del _own
 
     def _make_parts(self) -> ControllerParts:
-        return ControllerParts(self, guards=True)
+        return ControllerParts(self, guarding=self._guarding)
 
     def _loop_end(self, step: int) -> int:
         """A loop that a signal has cut short ends where it would have."""

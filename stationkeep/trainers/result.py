@@ -9,7 +9,7 @@ class Result:
     """How a run ended. A run that fails raises instead.
 
     Attributes:
-        outcome: "completed", "stopped", "data_exhausted" or "preempted".
+        outcome: "completed", "stopped", "data_exhausted", "paused" or "preempted".
         step: The steps taken, skipped ones included.
         metrics: The last evaluation's output; empty if there was none.
         history: One dict for each boundary of the whole run, across restarts and without what rollbacks

@@ -1,6 +1,7 @@
 """`Trainer`: a model, its data and some actions, trained under every protection."""
 
 import functools
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,9 @@ from stationkeep import _checks
 from stationkeep._compat.layers import strategy_of_model
 from stationkeep._compat.tracing import with_autograph
 from stationkeep.actions.registry import ActionFn, Registry
+from stationkeep.actions.saving import SaveWhenDue
 from stationkeep.actions.triggers import When, next_multiple
+from stationkeep.checkpoints.changes import checked_on_change
 from stationkeep.distribute.team import team_of
 from stationkeep.engine.guarded_engine import GuardedEngine
 from stationkeep.engine.input.feed import Data
@@ -55,7 +58,8 @@ class Trainer:
         actions: Each is passed to `add_action`.
         strategy: By default, the one that the model was built under.
         steps_per_loop: How many steps run between boundaries, where actions are called.
-        checkpoint_interval: Saves at multiples of this step. The last step is always saved.
+        checkpoint_interval: Saves at multiples of this step, or on a trigger such as `Every(seconds=600)`. The last
+            step is always saved.
         max_to_keep: How many checkpoints to keep. None keeps all.
         init_checkpoint: Weights to start from if `model_dir` has no checkpoint: a run's directory, a
             checkpoint prefix, a `.weights.h5` or a `.keras` file.
@@ -65,6 +69,10 @@ class Trainer:
         progress: False prints nothing but warnings.
         save_data_position: False keeps shuffle buffers out of checkpoints. A resumed run then starts its data
             again, and a rollback goes on with the next batch.
+        on_change: What a resume does if the code's settings differ from the checkpoint's. "warn" goes on, "raise"
+            refuses, and "apply" also lets the code's learning rate win, and adapts to a changed optimizer.
+        signals: Those that save and end the call. By default SIGTERM and SIGINT. Another that would kill the
+            process, such as SIGUSR1, pauses instead. `()` installs no handlers.
 
     Attributes:
         loss: `loss(y, prediction, sample_weight=None)` gives the mean over a replica's rows, under any strategy.
@@ -85,7 +93,7 @@ class Trainer:
         actions: Iterable[ActionFn] = (),
         strategy: tf.distribute.Strategy | None = None,
         steps_per_loop: int = 100,
-        checkpoint_interval: int | None = 1000,
+        checkpoint_interval: int | When = 1000,
         max_to_keep: int | None = 5,
         init_checkpoint: paths.PathLike | None = None,
         accumulation_steps: int = 1,
@@ -93,6 +101,8 @@ class Trainer:
         run_eagerly: bool = False,
         progress: bool = True,
         save_data_position: bool = True,
+        on_change: str = "warn",
+        signals: Iterable[int] | None = None,
     ) -> None:
         self.model, self.optimizer, self.metrics = model, optimizer, metrics
         self.strategy = strategy or strategy_of_model(model)
@@ -107,16 +117,20 @@ class Trainer:
             model, optimizer, self.strategy, self.global_step, owns_update="train_step" in overridden,
             accumulation_steps=accumulation_steps, jit_compile=jit_compile, run_eagerly=run_eagerly,
         )  # fmt: skip
-        self._trainer_step = TrainerStep(self, overridden, setup, metrics)
+        self._trainer_step = TrainerStep(self, overridden, setup, loss, metrics)
         setup.set_data(train_data, eval_data)
         self.loss = None if loss is None else Objective(loss, model, setup.keras, lambda: setup.scope.share)
-        checkpoint_interval = _positive_or_none("checkpoint_interval", checkpoint_interval)
-        self._loop_ends = [_checks.integer("steps_per_loop", steps_per_loop, minimum=1), checkpoint_interval]
+        self._on_change, saving = checked_on_change(on_change), []
+        if not isinstance(checkpoint_interval, numbers.Number | None):
+            saving, checkpoint_interval = [SaveWhenDue(checkpoint_interval)], None
+        interval = _positive_or_none("checkpoint_interval", checkpoint_interval)
+        self._loop_ends = [_checks.integer("steps_per_loop", steps_per_loop, minimum=1), interval]
         self._model_dir = ModelDir(
             model_dir,
             model,
             team_of(self.strategy),
-            checkpoint_interval=checkpoint_interval,
+            checkpoint_interval=interval,
+            signals=signals,
             max_to_keep=_positive_or_none("max_to_keep", max_to_keep),
             init_checkpoint=init_checkpoint,
             display=lambda: [Progress(is_kept=model_dir is not None)] if progress else [],
@@ -126,7 +140,7 @@ class Trainer:
             Registry(),
             save_data_position,
         )
-        for action in _checks.actions(actions):
+        for action in [*_checks.actions(actions), *saving]:
             self.add_action(action)
 
     @functools.cached_property
@@ -138,6 +152,7 @@ class Trainer:
                 self._engine = GuardedEngine(
                     self._setup, self._trainer_step, log.warn,
                     is_resumable=self.model_dir is not None, saves_position=self._saves_position,
+                    on_change=self._on_change,
                 )  # fmt: skip
             return self._model_dir.session(self._engine, self._registry, log)
 
@@ -249,5 +264,5 @@ class Trainer:
         self._trainer_step.metrics.update(y, prediction, sample_weight)
 
 
-def _positive_or_none(name: str, value: int | None) -> int | None:
+def _positive_or_none(name: str, value: Any) -> int | None:
     return None if value is None else _checks.integer(name, value, minimum=1)

@@ -29,7 +29,16 @@ NAMES = [
     n for n in actions.__all__ if inspect.isclass(getattr(actions, n)) and n not in NOT_ACTIONS | FOR_RUNNERS
 ]
 # What these do shows in the history and the exports alone.
-STATELESS = {"LayerStats", "TimeLimit", "Watchdog", "EMACheckpointing", "EvaluateAverages", "ExportBest"}
+# `Diagnose` remembers the incidents of an abandoned stretch, on purpose.
+STATELESS = {
+    "Diagnose",
+    "LayerStats",
+    "TimeLimit",
+    "Watchdog",
+    "EMACheckpointing",
+    "EvaluateAverages",
+    "ExportBest",
+}
 
 
 def construct(name, keras):
@@ -118,7 +127,7 @@ def test_its_state_is_that_of_the_unbroken_run(endings, name):
 
 def test_so_are_the_model_the_history_and_every_export(endings):
     unbroken, broken = endings
-    toy.assert_same_state(unbroken.directory, broken.directory)
+    toy.assert_same_state(unbroken.directory, broken.directory, ignore=["Diagnose"])
     assert broken.result == unbroken.result
     ours, theirs = exports(broken.directory), exports(unbroken.directory)
     assert ours.keys() == theirs.keys()

@@ -6,6 +6,7 @@ import pytest
 
 from tests import toy
 from tests.faults.children import protected
+from tests.faults.harness import known, pair, way  # noqa: F401
 
 
 @dataclasses.dataclass

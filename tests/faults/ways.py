@@ -16,6 +16,7 @@ from stationkeep import actions
 from stationkeep.checkpoints import bundles
 from tests import runners, toy
 from tests.clusters import scenarios
+from tests.trainers.fit.scripts import dense
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,14 @@ class Script:
     faults: tuple = ()
     # Pairs of a checkpoint's name and "disk full" or "kill".
     failing_saves: tuple = ()
+    # The batch, by its index, that the input raises or blocks at.
+    unreadable: int = -1
+    blocked: int = -1
+    seconds_per_step: float = 0.0
+    # By its name in `OPTIMIZERS`.
+    optimizer: str = "averaged"
+    # Further arguments of the way in, as pairs.
+    options: tuple = ()
 
 
 @dataclasses.dataclass
@@ -52,9 +61,33 @@ class Ending:
     error: str | None
 
 
+class FromItsBeginning(actions.TimeLimit):
+    """Tracing takes longer here than the whole run, so the clock starts at the first step."""
+
+    def _look(self):
+        if not self.run.activity.has_stepped:
+            self._start()
+        return super()._look()
+
+
+def _schedule(keras):
+    return keras.optimizers.schedules.ExponentialDecay(0.01, 10, 1.0)
+
+
+OPTIMIZERS = {
+    "averaged": lambda keras: sk.optimization.ExponentialMovingAverage(keras.optimizers.Adam(0.01)),
+    "plain": lambda keras: keras.optimizers.Adam(0.01),
+    "slower": lambda keras: keras.optimizers.Adam(0.001),
+    "scheduled": lambda keras: keras.optimizers.Adam(_schedule(keras)),
+    "decayed": lambda keras: keras.optimizers.Adam(0.01, weight_decay=0.5),
+    "legacy": lambda keras: keras.optimizers.legacy.Adam(0.01),
+    "legacy, scheduled": lambda keras: keras.optimizers.legacy.Adam(_schedule(keras)),
+}
 ACTIONS = {
     "recovery": actions.Recovery,
     "diagnose": actions.Diagnose,
+    "time limit": lambda: FromItsBeginning(0.35, margin=0),
+    "watchdog": lambda: actions.Watchdog(2, exit_code=77),
     "pruning": lambda: actions.MagnitudePruning(0.5, begin_step=10, end_step=30, frequency=10),
 }
 
@@ -73,6 +106,10 @@ FAULTS = {
     "raise": _raise,
     "SIGTERM": lambda run: send(signal.SIGTERM),
     "SIGINT": lambda run: send(signal.SIGINT),
+    "SIGUSR1": lambda run: send(signal.SIGUSR1),
+    "freeze": lambda run: send(signal.SIGSTOP),
+    "hang": lambda run: time.sleep(600),
+    "pause": lambda run: run.request_pause("asked for"),
     "kill": lambda run: send(signal.SIGKILL),
 }
 
@@ -80,10 +117,11 @@ FAULTS = {
 class Faults(sk.Action):
     on = ("train", "eval")
 
-    def __init__(self, plan):
-        self.plan, self.outcome, self.losses = dict(plan), "failed", []
+    def __init__(self, faults, seconds_per_step):
+        self.plan, self.outcome, self.losses, self._seconds = dict(faults), "failed", [], seconds_per_step
 
     def reach(self, *place):
+        time.sleep(self._seconds * (place[0] == "step"))
         if name := self.plan.pop(place, None):
             FAULTS[name](self.run)
 
@@ -101,12 +139,12 @@ class Faults(sk.Action):
 
 def model_of(script):
     keras = toy.KERAS[script.version]
-    if script.model in ("plain", "wider"):
-        return toy.model(keras, seed=script.seed, units=8 if script.model == "plain" else 9)
-    layers = [keras.layers.Dense(toy.FEATURES, name=name) for name in script.model]
-    return keras.Sequential(
-        [keras.Input((toy.FEATURES,)), *layers, keras.layers.Dense(toy.CLASSES, name="out")]
-    )
+    if script.model in ("plain", "wider", "frozen"):
+        model = toy.model(keras, seed=script.seed, units=9 if script.model == "wider" else 8)
+        model.layers[0].trainable = script.model != "frozen"
+        return model
+    layers = [dense(keras, toy.FEATURES, ord(name), name=name) for name in script.model]
+    return keras.Sequential([keras.Input((toy.FEATURES,)), *layers, dense(keras, toy.CLASSES, 1, name="out")])
 
 
 def data_of(script):
@@ -117,14 +155,35 @@ def data_of(script):
         is_bad = among(index, script.bad) & (tf.range(toy.BATCH) == toy.BATCH - 1)
         return batch[0] * tf.where(is_bad, np.nan, 1.0)[:, None], batch[1]
 
-    return toy.train_data().enumerate().filter(lambda index, _: ~among(index, script.without)).map(spoil)
+    def read(index, batch):
+        if script.blocked >= 0:
+            index = tf.numpy_function(
+                lambda i: time.sleep(600 * int(i == script.blocked)) or i, [index], tf.int64
+            )
+        with tf.control_dependencies([tf.Assert(index != script.unreadable, ["an unreadable record"])]):
+            return tf.nest.map_structure(tf.identity, spoil(index, batch))
+
+    kept = toy.train_data().enumerate().filter(lambda index, _: ~among(index, script.without))
+    return kept.map(read if script.unreadable != -1 or script.blocked >= 0 else spoil)
+
+
+class OwnStep(sk.Trainer):
+    def train_step(self, batch):
+        variables = self.model.trainable_variables
+        for _ in range(2):
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(batch, training=True)
+            self.apply_gradients(
+                self.optimizer, zip(tape.gradient(loss, variables), variables, strict=True), loss
+            )
 
 
 def _through_trainer(script, directory, model, optimizer, added, faults):
     trainer = toy.trainer(
         toy.KERAS[script.version], directory, model=model, optimizer=optimizer, train_data=data_of(script),
-        actions=added, steps_per_loop=script.interval, checkpoint_interval=script.interval,
+        actions=added, steps_per_loop=script.interval,
         **({} if script.evaluates else {"eval_data": None}),
+        **{"checkpoint_interval": script.interval, **dict(script.options)},
     )  # fmt: skip
     trainer.fit(script.steps, eval_interval=script.interval if script.evaluates else None)
 
@@ -134,7 +193,7 @@ def _through_fit(script, directory, model, optimizer, added, faults):
     sk.fit(
         model, data_of(script), epochs=script.steps // script.interval, steps_per_epoch=script.interval, verbose=0,
         validation_data=toy.eval_data() if script.evaluates else None,
-        model_dir=directory, actions=added, default_actions=False,
+        model_dir=directory, actions=added, default_actions=False, **dict(script.options),
     )  # fmt: skip
 
 
@@ -148,7 +207,9 @@ def _through_runner(script, directory, model, optimizer, added, faults):
 
     data = runners.spread(tf.distribute.get_strategy(), data_of(script))
     runner = Runner(toy.KERAS[script.version], model, optimizer, data)
-    controller = runners.controller(runner, directory, interval=script.interval, actions=added)
+    controller = runners.controller(
+        runner, directory, interval=script.interval, actions=added, **dict(script.options)
+    )
     if script.evaluates:
         controller.train_and_evaluate(script.steps, eval_interval=script.interval)
     else:
@@ -179,7 +240,7 @@ def _failing(saves):
 def run(script, directory):
     strategy = scenarios.strategy() if script.workers > 1 else tf.distribute.get_strategy()
     is_last = script.workers == 1 or scenarios.team().index == script.workers - 1
-    faults, passed_on, error = Faults(script.faults if is_last else ()), [], None
+    faults, passed_on, error = Faults(script.faults if is_last else (), script.seconds_per_step), [], None
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGINT):
             earlier = signal.signal(number, lambda n, _: passed_on.append(signal.Signals(n).name))
@@ -190,7 +251,7 @@ def run(script, directory):
         if script.workers > 1:
             stack.enter_context(strategy.scope())
         model = model_of(script)
-        optimizer = sk.optimization.ExponentialMovingAverage(toy.KERAS[script.version].optimizers.Adam(0.01))
+        optimizer = OPTIMIZERS[script.optimizer](toy.KERAS[script.version])
         added = [*(ACTIONS[name]() for name in script.actions), faults]
         try:
             WAYS[script.way](script, directory, model, optimizer, added, faults)

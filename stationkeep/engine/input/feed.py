@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from stationkeep._compat import data as compat
 from stationkeep.distribute.replicas import Replicas, Shards, rows_in
+from stationkeep.engine.input.pulse import Pulse
 from stationkeep.engine.input.sources import Source, python_source
 
 # A dataset, a function from an `InputContext` to one, a `PyDataset` or `Sequence`, a generator, or a `Source`.
@@ -19,8 +20,8 @@ Data: TypeAlias = Any
 class Feed:
     """A dataset's batches are split between the replicas. A function's dataset gives each a whole batch."""
 
-    def __init__(self, name: str, data: Data, replicas: Replicas) -> None:
-        self.name, self.replicas = name, replicas
+    def __init__(self, name: str, data: Data, replicas: Replicas, pulse: Pulse) -> None:
+        self.name, self.replicas, self._pulse = name, replicas, pulse
         # None for a dataset that is read once.
         self.source = data if isinstance(data, Source) else python_source(data)
         data = data if self.source is None else self.source.dataset
@@ -48,6 +49,13 @@ class Feed:
     @property
     def element_spec(self) -> Any:
         return self.dataset.element_spec
+
+    def batch_shapes(self) -> Any:
+        """The shapes of a batch's parts, and the batch size where those leave it open."""
+        sizes = (compat.stage_settings(stage).get("batch_size") for stage in compat.stages(self.pipeline))
+        size = self.source.describe().get("batch size") if self.source else None
+        shapes = [str(getattr(spec, "shape", None)) for spec in tf.nest.flatten(self.pipeline.element_spec)]
+        return {"size": size or next(filter(None, sizes), None), "shapes": shapes}
 
     def empty_error(self) -> ValueError:
         return ValueError(
@@ -107,13 +115,16 @@ class Feed:
         """
         replicas = self.replicas
         if self._never_ends and not self.is_per_replica:
-            return use(replicas.split(next(iterator))), tf.constant(True), stop
+            batch, drawn = self._pulse.around(lambda: next(iterator))
+            with tf.control_dependencies(drawn):  # No part of a step may begin if its draw fails.
+                return use(replicas.split(batch)), tf.constant(True), stop
         if self.is_per_replica:
-            batches, rows = zip(*(self._next_or_stand_in(iterator) for _ in replicas.ids), strict=True)
+            own, _ = self._pulse.around(lambda: [self._next_or_stand_in(iterator) for _ in replicas.ids])
+            batches, rows = zip(*own, strict=True)
             total, stops = replicas.summed_over_workers(tf.add_n(rows), stop)
             has_data, shards = total > 0, lambda: Shards(list(batches), list(rows), total)
         else:
-            optional = iterator.get_next_as_optional()
+            optional, _ = self._pulse.around(iterator.get_next_as_optional)
             present, stops = replicas.summed_over_workers(optional.has_value(), stop)
             has_data, shards = present == replicas.workers, lambda: replicas.split(optional.get_value())
         return (

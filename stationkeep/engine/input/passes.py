@@ -66,6 +66,7 @@ class Passes(Position):
 
     def _open(self) -> None:
         compat.restart(self.iterator, self.source.open(self._number, self.in_pass))
+        self._drop_anchor()
         self._is_open = True
 
     @property

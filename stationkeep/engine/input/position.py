@@ -38,6 +38,9 @@ class Position:
         self._left_out: list[list[int]] = []  # From, and up to.
         self._drawn_before_rollback = 0
         self._has_warned_of_cost = False
+        # The last state that was saved or restored, with its count. After an error, the iterator's own is unusable.
+        self._anchor: tuple[int, list[tf.Tensor], tf.Tensor | None] | None = None
+        self._is_lost = False
         self._drop = tf.function(self._dropped, autograph=False)
         if is_saved:
             self._warn_if_inexact(list(compat.stages(feed.pipeline)))
@@ -77,16 +80,31 @@ class Position:
     def _passes(self) -> list[tf.Tensor]:
         return [compat.save_position(counter, exact=False) for counter in self._counters]
 
-    def save_to(self, extras: Extras) -> None:
-        began = time.perf_counter()
+    def _drop_anchor(self) -> None:
         while True:  # Prefetching may begin a pass in between.
             passes, saved = self._passes(), self._saved()
             if all(map(tf.equal, passes, self._passes())):
-                break
+                self._anchor = self.drawn, passes, saved
+                return
+
+    def lose_place(self) -> None:
+        """Follows an error in a draw, which has used up some of the batch that a resume has to get again."""
+        self._is_lost = True
+
+    def save_to(self, extras: Extras) -> None:
+        began = time.perf_counter()
+        if not (self._is_lost and self._anchor):
+            self._drop_anchor()
+        assert self._anchor is not None
+        anchored_at, passes, saved = self._anchor
+        self._is_lost = False
         extras.values["input"] = {
             "drawn": self.drawn,
             "pipeline": self._pipeline["outline"],
             "left_out": self._left_out[:],
+            **(
+                {"behind": self.drawn - anchored_at} if self.drawn > anchored_at and saved is not None else {}
+            ),
         }
         if saved is not None:
             # Workers may read different files.
@@ -116,11 +134,16 @@ class Position:
         if record and saved is not None and self._modes:
             before = {"outline": record["pipeline"]} if described is None else json.loads(described.numpy())
             changes = pipeline.compare(before, self._pipeline)
-            if not changes.obstacle and self._moved_to(saved, changes.moves):
+            saved = with_moved_paths(saved, changes.moves) if changes.moves else saved
+            if not changes.obstacle and self._moved_to(saved):
                 self.drawn, self._left_out = record["drawn"], list(record["left_out"])
                 for index, counter in enumerate(self._counters):
                     if (count := extras.positions.get(f"{worker}/passes/{index}")) is not None:
                         compat.load_position(counter, count)
+                behind = record.get("behind", 0)
+                self._anchor = self.drawn - behind, self._passes(), saved
+                if behind:
+                    self._drop(tf.constant(behind))
                 if changes.edits:
                     self._warn(
                         f"`{self._feed.name}` has changed since the checkpoint: {'; '.join(changes.edits)}. It goes on "
@@ -139,10 +162,11 @@ class Position:
         # The data goes on from where it is, so no old count may point into it.
         ends = [end for _, end in self._left_out + (record["left_out"] if record else [])]
         self.drawn = max([self.drawn, record["drawn"] if record else 0, *ends])
+        self._drop_anchor()
 
-    def _moved_to(self, saved: tf.Tensor, moves: dict[str, str]) -> bool:
+    def _moved_to(self, saved: tf.Tensor) -> bool:
         try:
-            compat.load_position(self.iterator, with_moved_paths(saved, moves) if moves else saved)
+            compat.load_position(self.iterator, saved)
         except tf.errors.OpError:
             compat.restart(self.iterator, self._feed.dataset)  # The failure has left it at an end.
             return False

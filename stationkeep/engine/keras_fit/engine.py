@@ -105,8 +105,11 @@ class KerasEngine(GuardedEngine):
         *,
         is_resumable: bool,
         shows_progress: bool,
+        on_change: str,
     ) -> None:
-        super().__init__(setup, KerasStep(setup), warn, is_resumable=is_resumable, saves_position=True)
+        super().__init__(
+            setup, KerasStep(setup), warn, is_resumable=is_resumable, saves_position=True, on_change=on_change
+        )
         self.epochs, self.state, self._is_keras3 = epochs, EpochState(), compat.is_keras3(setup.keras)
         self._per_execution = compat.steps_per_execution(self.model)
         self._position.repeats = False
@@ -127,6 +130,27 @@ class KerasEngine(GuardedEngine):
         self.callbacks.begin(has_epochs_left=self.state.epoch < self.epochs.end)
         # A check of the weights after each batch would cost more than it saves.
         super().prepare_training(hooks, list if self.callbacks.by_batch["train"] else watched)
+
+    def sound_state(self, *, of_evaluation: bool) -> Callable[[], None] | None:
+        """The end of an epoch runs callbacks too."""
+        variables, extras = super().sound_state(of_evaluation=of_evaluation), Extras()
+        if not (variables and of_evaluation):
+            return variables
+        for part in (parts := (self.state, self.callbacks)):
+            part.save_to(extras)
+
+        def put_back() -> None:
+            variables()
+            for part in parts:
+                part.restore_from(extras)
+
+        return put_back
+
+    def recover_from_input(self) -> bool:
+        began = self._piece_began
+        is_input = super().recover_from_input()
+        self.state.has_applied |= is_input and began != int(self.global_step.numpy())
+        return is_input
 
     def _open_epoch(self, step: int) -> int:
         """Returns the step at which it began."""

@@ -94,6 +94,10 @@ class KerasStep(Step):
     def reset_metrics(self) -> None:
         """The epochs do."""
 
+    def settings(self) -> dict[str, Any]:
+        own = {name: getattr(self._model, name) for name in ("compute_loss", "train_step")}
+        return {"loss": self._model.loss, "loss_weights": keras_fit.loss_weights(self._model), **own}
+
     def attributes(self) -> dict[str, Any]:
         return {}
 

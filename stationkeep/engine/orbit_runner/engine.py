@@ -55,8 +55,11 @@ class GuardedRunnerEngine(GuardedEngine):
     """`runners` makes the calls that Orbit would. Construct it in the strategy's scope."""
 
     _step: RunnerStep
+    interrupts_evaluations = False
 
-    def __init__(self, controller: Any, runners: RunnerEngine, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, controller: Any, runners: RunnerEngine, warn: Callable[[str], None], on_change: str
+    ) -> None:
         self._controller, self._runner, self._runners = controller, controller.trainer, runners
         manager = controller.checkpoint_manager
         checkpoint = manager and manager.checkpoint
@@ -69,10 +72,11 @@ class GuardedRunnerEngine(GuardedEngine):
         super().__init__(
             setup, RunnerStep(self._runner, setup, models), warn,
             is_resumable=manager is not None, saves_position=manager is not None,
-            checkpoint=checkpoint or tf.train.Checkpoint(),
+            checkpoint=checkpoint or tf.train.Checkpoint(), on_change=on_change,
         )  # fmt: skip
         self.model, runners.optimizer = model or None, self.optimizer
         self.evaluations, self._loop_fn, self._state = Evaluations(), None, Undo(self._variables.train)
+        self._before_loop_end: Callable[[], None] | None = None
         self._use_feed()
 
     @functools.cached_property
@@ -105,9 +109,24 @@ class GuardedRunnerEngine(GuardedEngine):
                 "The `trainer` of a `GuardedController` cannot be replaced. Make a new controller."
             )
         self._follow_dataset()
-        parts = super().saveables(training=training)
-        del parts["learning_rates"]  # Every controller keeps these.
-        return {**parts, "evaluations": self.evaluations}
+        return {**super().saveables(training=training), "evaluations": self.evaluations}
+
+    def pulse(self) -> int:
+        return super().pulse() + 2 * self._runners.evaluated
+
+    def sound_state(self, *, of_evaluation: bool) -> Callable[[], None] | None:
+        """A loop's actions can get its output again only from the metrics that `train_loop_end` has reset."""
+        variables, (metrics, self._before_loop_end) = (
+            self._everything.snapshot(),
+            (self._before_loop_end, None),
+        )
+
+        def put_back() -> None:
+            variables()
+            if metrics and not of_evaluation:
+                metrics()
+
+        return put_back
 
     def prepare_training(self, hooks: Hooks, watched: Callable[[], list[tf.Variable]]) -> None:
         self.start_averages(even_the_users=False)  # The manager's `init_fn` has run since they were made.
@@ -126,7 +145,7 @@ class GuardedRunnerEngine(GuardedEngine):
 
     def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
         self._results: list[TrainResult] = []
-        self._is_new_loop = is_new_loop
+        self._is_new_loop, self._before_loop_end = is_new_loop, None
         try:
             with self._as_its_loop():
                 output = self._runners.call_trainer(steps, first_step_only=self._first_step_only())
@@ -178,7 +197,7 @@ class GuardedRunnerEngine(GuardedEngine):
         self._traps.close()
         step = int(self.global_step.numpy())
         self._results.append(result := super().train(step, int(num_steps), is_new_loop=self._is_new_loop))
-        self._is_new_loop = False
+        self._is_new_loop, self._before_loop_end = False, self._state.snapshot()
         self._traps.enter_context(replaced(self._runner, train_step=_refuse))
         if result.interrupted:
             raise _CutShort

@@ -78,6 +78,6 @@ def setup_of(
 
 def feed_of(runner: Any, setup: Setup) -> RunnerFeed:
     try:
-        return RunnerFeed(runner.train_dataset, setup.replicas)
+        return RunnerFeed(runner.train_dataset, setup.replicas, setup.pulse)
     except ValueError as error:
         raise Unguardable(str(error).rstrip(".")) from error

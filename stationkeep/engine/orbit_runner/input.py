@@ -14,6 +14,7 @@ from stationkeep.checkpoints.extras import Extras, Saveable
 from stationkeep.distribute.replicas import Replicas, Shards, rows_in
 from stationkeep.engine.input.feed import Feed, paths_in
 from stationkeep.engine.input.position import Position
+from stationkeep.engine.input.pulse import Pulse
 from stationkeep.engine.input.sources import python_source
 
 _as_written = tf.autograph.experimental.do_not_convert
@@ -46,7 +47,7 @@ class Batches(Feed):
         self.is_per_replica = self._is_distributed and replicas.count > 1
         self._parts = len(replicas.ids) if self._is_distributed else 1
         self._pads = self.is_per_replica and compat.takes_partial_steps(data)
-        self._never_ends = self.pipeline.cardinality() == tf.data.INFINITE_CARDINALITY
+        self._never_ends = int(self.pipeline.cardinality()) == tf.data.INFINITE_CARDINALITY
         # The draws of the step that was last traced or run, and whether they can be made ahead of it.
         self.draws, self.is_ahead = 0, True
         self._ready: collections.deque[list[Any]] = collections.deque()
@@ -99,12 +100,20 @@ class Batches(Feed):
         """A step with no batch does not run."""
         return tf.experimental.Optional.from_value(self.get_next())
 
-    def draw_ahead(self) -> tuple[list[tuple[tf.Tensor, int]], Callable[[], list[list[Any]]]]:
+    @property
+    def _always_has_data(self) -> bool:
+        return self._never_ends and self.replicas.workers == 1
+
+    def draw_ahead(self) -> list[list[Any]]:
+        draw = self.iterator.get_next if self._always_has_data else self.iterator.get_next_as_optional
+        return [[draw() for _ in range(self._parts)] for _ in range(self.draws if self.is_ahead else 0)]
+
+    def unpacked(
+        self, drawn: list[list[Any]]
+    ) -> tuple[list[tuple[tf.Tensor, int]], Callable[[], list[list[Any]]]]:
         """For each draw, its batches here and the fewest that all workers need; and what gets the batches."""
-        draws, parts = range(self.draws if self.is_ahead else 0), range(self._parts)
-        if self._never_ends and self.replicas.workers == 1:
-            return [], lambda: [[self.iterator.get_next() for _ in parts] for _ in draws]
-        drawn = [[self.iterator.get_next_as_optional() for _ in parts] for _ in draws]
+        if self._always_has_data:
+            return [], lambda: drawn
         needed = 1 if self._pads else self._parts * self.replicas.workers
         counts = [
             (tf.add_n([tf.cast(part.has_value(), tf.int32) for part in draw]), needed) for draw in drawn
@@ -129,11 +138,16 @@ class RunnerFeed(Feed):
     name = "train_dataset"
     element_spec = ()
 
-    def __init__(self, datasets: Any, replicas: Replicas) -> None:
+    def __init__(self, datasets: Any, replicas: Replicas, pulse: Pulse) -> None:
+        self._pulse = pulse
         self.datasets, self.replicas, flat = datasets, replicas, tf.nest.flatten(datasets)
         names = [self.name] if len(flat) == 1 else [f"{self.name}[{index}]" for index in range(len(flat))]
         self.parts = [Batches(name, data, replicas) for name, data in zip(names, flat, strict=True)]
         self.iterators = tf.nest.pack_sequence_as(datasets, self.parts)
+
+    def batch_shapes(self) -> Any:
+        shapes = [part.batch_shapes() for part in self.parts]
+        return shapes[0] if len(shapes) == 1 else shapes
 
     def first_batch(self) -> Any:
         return ()
@@ -161,12 +175,14 @@ class RunnerFeed(Feed):
     def with_next_batch(
         self, iterator: Any, stop: tf.Tensor, use: Callable[[Shards], Any], otherwise: Any
     ) -> tuple[Any, tf.Tensor, tf.Tensor]:
-        ahead = [part.draw_ahead() for part in self.parts]
+        raw, drawn = self._pulse.around(lambda: [part.draw_ahead() for part in self.parts])
+        ahead = [part.unpacked(own) for part, own in zip(self.parts, raw, strict=True)]
         counts = [pair for own, _ in ahead for pair in own]
         stops, *totals = self.replicas.summed_over_workers(stop, *(count for count, _ in counts))
         take = lambda: use(self.replicas.split([values() for _, values in ahead]))  # noqa: E731
         if not counts:
-            return take(), tf.constant(True), stops > 0
+            with tf.control_dependencies(drawn):
+                return take(), tf.constant(True), stops > 0
         has_data = tf.reduce_all(tf.stack(totals) >= [needed for _, needed in counts])
         return tf.cond(has_data, take, lambda: tf.convert_to_tensor(otherwise)), has_data, stops > 0
 
@@ -207,6 +223,10 @@ class Positions(Saveable):
             for part in self._parts:
                 stack.enter_context(part.returning())
             yield
+
+    def lose_place(self) -> None:
+        for part in self._parts:
+            part.lose_place()
 
     def goes_on(self) -> bool:
         return False

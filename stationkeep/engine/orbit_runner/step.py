@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from stationkeep._compat.layers import keras_of
 from stationkeep._compat.tracing import functions_inlined, with_autograph
 from stationkeep.engine.discovery import DryRuns
 from stationkeep.engine.foreign_updates import ForeignUpdates
@@ -91,6 +92,17 @@ class RunnerStep(Step):
 
     def results(self, phase: str) -> dict[str, tf.Tensor]:
         return {}
+
+    def settings(self) -> dict[str, Any]:
+        losses = {
+            f"loss/{name}": value for name, value in vars(self._runner).items() if keras_of(value, "Loss")
+        }
+        task: Any = getattr(getattr(self._runner, "config", None), "task", None)  # Model Garden's.
+        return {
+            "train_step": self._method,
+            **losses,
+            **({"task": task.as_dict()} if hasattr(task, "as_dict") else {}),
+        }
 
     def attributes(self) -> dict[str, Any]:
         return self._attributes

@@ -1,0 +1,79 @@
+"""Ends a process that hangs, so that its scheduler can restart it."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+
+from stationkeep import _checks
+from stationkeep._compat.tracing import is_tracing
+from stationkeep.actions.run import Run
+from stationkeep.actions.watching_thread import WatchingAction
+
+# A compiler keeps at least this share of a core busy, and a wait does not.
+_BUSY = 0.3
+_SECONDS_TO_LOG = 5
+
+
+class Watchdog(WatchingAction):
+    """When nothing has progressed for `seconds`, logs a `stalled` event and ends the process with `exit_code`.
+
+    The event has the `phase` (input, step, evaluation, save, or an action) and every thread's stack, which also go
+    to standard error. Tracing and compiling are progress, and so is each batch of a long loop.
+
+    ```python
+    trainer.add_action(actions.Watchdog(seconds=1800))
+    ```
+
+    Args:
+        seconds: Longer than any one step, save or action should take.
+        exit_code: From 1 to 255. By convention, 75 asks to be tried again.
+    """
+
+    def __init__(self, seconds: float, exit_code: int = 75) -> None:
+        self.seconds = _checks.number("seconds", seconds, 0, ends="()")
+        self.exit_code = _checks.integer("exit_code", exit_code, minimum=1)
+        _checks.number("exit_code", exit_code, 1, 255)
+        self._seconds_between_looks = min(1.0, self.seconds / 4)
+
+    def build(self, run: Run) -> None:
+        if run.activity.phase:  # The restore may hang too.
+            self._watch()
+
+    def _watch(self) -> None:
+        self._seen, self._since, self._times = self.run.activity, time.monotonic(), _times()
+        super()._watch()
+
+    def _look(self) -> bool:
+        activity, (now, used), (before, used_before) = self.run.activity, _times(), self._times
+        is_compiling = activity.may_compute_unseen and used - used_before > _BUSY * (now - before)
+        if activity != self._seen or is_compiling or is_tracing():
+            self._seen, self._since = activity, now
+        self._times = now, used
+        if now - self._since >= self.seconds:
+            self._exit(str(activity.phase), now - self._since)
+        return True
+
+    def _exit(self, phase: str, seconds: float) -> None:
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        frames = sys._current_frames().items()
+        stacks = {
+            f"{names.get(ident, 'thread')} ({ident})": "".join(traceback.format_stack(f))
+            for ident, f in frames
+        }
+        text = "".join(f"\nThread {name}:\n{stack}" for name, stack in stacks.items())
+        reports = [
+            lambda: print(
+                f"Stalled for {seconds:.0f} s in the phase {phase!r}.{text}", file=sys.stderr, flush=True
+            ),
+            lambda: self.run.log_event("stalled", phase=phase, seconds=seconds, stacks=stacks),
+        ]
+        for report in reports:  # Either may be on the very mount that hangs.
+            (thread := threading.Thread(target=report, daemon=True)).start()
+            thread.join(_SECONDS_TO_LOG)
+        os._exit(self.exit_code)
+
+
+def _times() -> tuple[float, float]:
+    return time.monotonic(), time.process_time()

@@ -1,0 +1,126 @@
+"""Starts a new run from a step of another."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+
+from stationkeep import _checks
+from stationkeep.checkpoints import bundles, settings
+from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.ledger import Entry, Ledger, ledger_path
+from stationkeep.checkpoints.lineage import Lineage, best_last
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE
+
+
+def copy_run(source: str, target: str, step: int | None, finish: Callable[[Entry], None]) -> int:
+    """Copies what the run held at `step`, and returns that step. A failure leaves nothing behind."""
+    storage, source_run = DEFAULT_STORAGE, CheckpointDirectory(source)
+    if step is not None:
+        step = _checks.integer("step", step, minimum=0)
+    if os.path.join(target, "").startswith(os.path.join(source, "")):
+        raise ValueError(f"{target} is inside the run's own directory, which a fork leaves untouched.")
+    if paths.is_local_file(target) or storage.names_in(target):
+        raise FileExistsError(f"{target} is not an empty directory. A fork needs one, or a new name.")
+    CheckpointDirectory(target)  # It refuses a name that could not be restored from.
+    while True:
+        try:
+            finish(chosen := _copy(source_run, target, step))
+            return chosen.step
+        except BaseException as error:
+            for name in storage.names_in(target):
+                storage.remove_tree(os.path.join(target, name))
+            # A live run may have rotated its checkpoints meanwhile.
+            if not (isinstance(error, bundles.Damaged | FileNotFoundError) and source_run.changed_on_disk()):
+                raise
+            source_run.refresh()
+
+
+def _copy(source: CheckpointDirectory, target: str, step: int | None) -> Entry:
+    kept = [entry for entry in source.entries if not entry.hidden]
+    if not (matching := [entry for entry in kept if step in (None, entry.step)]):
+        has = (
+            f"It has those of steps {', '.join(str(entry.step) for entry in kept)}."
+            if kept
+            else "It has none."
+        )
+        raise ValueError(
+            f"{source.path} has no checkpoint{'' if step is None else f' of step {step}'}. {has}"
+        )
+    chosen = matching[-1]
+    bundle = bundles.Bundle(source.prefix(chosen))
+    extras = Extras.read(source, chosen, bundle.fingerprint, with_input=True) or Extras()
+    # The earlier ones too, since a rollback has to find what the parent's would.
+    earlier = [entry for entry in source.entries if entry.step <= chosen.step]
+    entries = _copy_entries(source, target, earlier, needed=chosen)
+    ledger = Ledger(entries, last_preserved=source.ledger.last_preserved, rollbacks=source.ledger.rollbacks)
+    if chosen is kept[-1]:  # Its parent would go on with what a later rollback has carried back.
+        ledger.carried = source.ledger.carried
+    else:
+        ledger.rollbacks = ledger.rollbacks[: extras.values.get("rollbacks", 0)]
+    _publish(ledger, target)
+    if "settings" in extras.values:
+        settings.write(target, dict(extras.values["settings"]), source.storage)
+    _copy_exports(source, target, chosen.step, len(ledger.rollbacks))
+    return chosen
+
+
+def _copy_exports(run: CheckpointDirectory, target: str, step: int, rollbacks: int) -> None:
+    for name in run.storage.names_in(run.path):
+        if not run.storage.exists(ledger_path(path := os.path.join(run.path, name))):
+            continue
+        exports = CheckpointDirectory(path)
+        standing = Lineage(run.ledger.rollbacks).surviving(exports.entries)
+        if not (own := [entry for entry in standing if entry.info and entry.step <= step]):
+            continue
+        shown = best_last(own)[-1]  # A later one may have superseded it.
+        entries = _copy_entries(exports, home := os.path.join(target, name), own, needed=shown)
+        for entry in entries:
+            entry.info = {**entry.info, "rollbacks": min(entry.info.get("rollbacks", 0), rollbacks)}
+        _publish(Ledger(entries), home)
+
+
+def _copy_entries(
+    source: CheckpointDirectory, target: str, entries: list[Entry], needed: Entry
+) -> list[Entry]:
+    """`needed` is shown, and is the only one that may not be damaged. It goes first, its state before it."""
+    storage, copied = source.storage, {}
+    for entry in sorted(entries, key=lambda entry: entry is not needed):
+        own = dataclasses.replace(
+            entry, foreign=False, damaged=False, hidden=entry.hidden and entry is not needed
+        )
+        moves = {source.extras_prefix(entry, part): paths.EXTRAS for part in ("state", "input")}
+        moves = {prefix: folder for prefix, folder in moves.items() if storage.exists(f"{prefix}.index")}
+        try:
+            for prefix, folder in (
+                moves | {source.prefix(entry): paths.HIDDEN if own.hidden else ""}
+            ).items():
+                _copy_bundle(prefix, os.path.join(target, folder))
+        except (bundles.Damaged, FileNotFoundError) as error:
+            if entry is needed:
+                raise bundles.Damaged(f"{source.prefix(entry)} cannot be forked: {error}") from error
+        else:
+            copied[entry.name] = own
+    return [copied[entry.name] for entry in entries if entry.name in copied]
+
+
+def _copy_bundle(prefix: str, folder: str) -> None:
+    storage, (home, name) = DEFAULT_STORAGE, os.path.split(prefix)
+    storage.make_directory(folder)
+    files = bundles.files_in(home, storage).get(name, ())
+    try:
+        for file in files:
+            storage.copy(os.path.join(home, file), os.path.join(folder, file))
+        bundles.Bundle(os.path.join(folder, name)).verify()
+    except (bundles.Damaged, FileNotFoundError):
+        for file in files:
+            storage.remove(os.path.join(folder, file))
+        raise
+
+
+def _publish(ledger: Ledger, directory: str) -> None:
+    DEFAULT_STORAGE.make_directory(os.path.join(directory, paths.PRIVATE))
+    ledger.write(directory)
+    with CheckpointDirectory(directory).lock():  # It writes TensorFlow's own list.
+        pass

@@ -1,0 +1,66 @@
+"""Restores an optimizer that has changed, by what each of its variables is for and not by its position."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat.variables import copies, plain
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.graph import LiveGraph, read, variables_by_path
+from stationkeep.checkpoints.matching import Match
+from stationkeep.optimization.adapters import Adapter
+
+_KEY = "optimizer_state"
+
+
+class OptimizerState:
+    """Construct it before the first restore, when the slots have the values that they start from."""
+
+    def __init__(
+        self, adapters: dict[str, Adapter], checkpoint: tf.train.Checkpoint, *, adapts: bool
+    ) -> None:
+        paths = {id(plain(v)): path for path, v in variables_by_path(checkpoint).items()}
+        self._adapts, self._roles = adapts, {}
+        for name, adapter in adapters.items():
+            for role, owner, variable in adapter.roles():
+                self._roles[f"{name}/{role}/{paths.get(id(owner), '')}"] = role, owner, variable
+        # Every optimizer fills a slot with one number, so that is all there is to keep.
+        self._first = {
+            label: read(variable) if owner is None else tf.reshape(read(variable), [-1])[:1]
+            for label, (_, owner, variable) in self._roles.items()
+            if adapts
+        }
+
+    def save_to(self, extras: Extras, graph: LiveGraph) -> None:
+        keys = {id(value.variable): value.keys[0] for value in graph.values.values()}
+        extras.values[_KEY] = [
+            [label, keys.get(id(variable))] for label, (*_, variable) in self._roles.items()
+        ]
+
+    def has_changed(self, extras: Extras) -> bool:
+        """False unless it may adapt. The order counts, since that is what an ordinary restore goes by."""
+        return (
+            self._adapts
+            and _KEY in extras.values
+            and [label for label, _ in extras.values[_KEY]] != [*self._roles]
+        )
+
+    def restore(self, match: Match, extras: Extras, warn: Callable[[str], None]) -> None:
+        """Follows the weights' restore."""
+        keys, fresh = dict(extras.values[_KEY]), 0
+        for label, (role, owner, variable) in self._roles.items():
+            key: Any = keys.get(label)
+            if key in match.bundle.shapes and variable.shape.is_compatible_with(match.bundle.shapes[key]):
+                [value] = match.bundle.read([key])
+            else:
+                fresh += 1
+                value = (
+                    read(owner) if "average" in role else tf.broadcast_to(self._first[label], variable.shape)
+                )
+            for copy in copies(variable):
+                copy.assign(tf.cast(value, variable.dtype))
+        warn(
+            f"The optimizer has changed since {match.bundle.prefix}. Of its {len(self._roles)} variables, {fresh} "
+            "start fresh, and the others are restored."
+        )

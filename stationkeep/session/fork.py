@@ -1,0 +1,58 @@
+"""`fork`: a new run from a step of another, with the log that leads up to it."""
+
+import os
+import time
+from typing import Any
+
+from stationkeep.checkpoints.fork import copy_run
+from stationkeep.checkpoints.ledger import Entry
+from stationkeep.reporting import events
+from stationkeep.reporting.reporter import Event
+from stationkeep.reporting.run_directory import RunDirectory
+from stationkeep.storage import paths
+from stationkeep.storage.storage import DEFAULT_STORAGE
+
+
+def fork(model_dir: paths.PathLike, new_dir: paths.PathLike, step: int | None = None) -> int:
+    """Starts `new_dir` from a kept step of a run, with all its state, its exports and its history. Returns the step.
+
+    The same call in `new_dir` ends bit for bit as the parent does. The parent is only read, and may be training.
+
+    ```python
+    sk.fork("runs/mlp", "runs/lower_rate")  # Then train there, with `on_change="apply"`.
+    ```
+
+    Args:
+        new_dir: It must be empty, or not exist.
+        step: By default that of the newest checkpoint.
+    """
+    source, target = paths.normalize(model_dir), paths.normalize(new_dir)
+    if not DEFAULT_STORAGE.exists(source):
+        raise FileNotFoundError(f"{source} does not exist.")
+    return copy_run(source, target, step, lambda chosen: _copy_log(source, target, chosen))
+
+
+def _copy_log(source: str, target: str, chosen: Entry) -> None:
+    is_controllers = not DEFAULT_STORAGE.exists(os.path.join(source, events.FILE_NAME))
+    has_log = not is_controllers or DEFAULT_STORAGE.exists(
+        os.path.join(source, paths.PRIVATE, events.FILE_NAME)
+    )
+    kept = _leading_to(list(RunDirectory(source).events()), chosen) if has_log else []
+    now: dict[str, Any] = {"time": time.time(), "step": chosen.step}
+    kept += [
+        {**now, "kind": "fork", "parent": source},
+        {**now, "kind": "end", "outcome": "paused", "reason": "it is a fork that has not trained yet"},
+    ]
+    lines = "".join(f"{events.strict_json(event)}\n" for event in kept)
+    DEFAULT_STORAGE.write(
+        os.path.join(target, paths.PRIVATE * is_controllers, events.FILE_NAME), lines.encode()
+    )
+
+
+def _leading_to(logged: list[Event], chosen: Entry) -> list[Event]:
+    """A save is logged once it is written, which may be after later steps."""
+    saves = (i for i, event in enumerate(logged) if event["kind"] == "save" and event["step"] == chosen.step)
+    logged = logged[: max(saves, default=len(logged)) + 1]
+    rewound = max((i for i, event in enumerate(logged) if events.rewinds_to(event) is not None), default=0)
+    kept = [event for i, event in enumerate(logged) if i <= rewound or event["step"] <= chosen.step]
+    return [{name: value for name, value in event.items() if name != "batch"} for event in kept]

@@ -1,0 +1,48 @@
+"""A session as other threads see it: whether it advances, and how long it would take to pause."""
+
+import time
+
+from stationkeep.actions.run import Activity
+from stationkeep.engine.protocol import Engine
+from stationkeep.session.phases import Phases
+
+
+class Monitor:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.phases = engine, Phases()
+        # The pulse at the start of the call; and the time and the pulse at the start of the loop under way.
+        self._first_pulse, self._loop = 0, (0.0, 0)
+        self._seconds_per_step = 0.0
+
+    def begin_call(self) -> None:
+        self._first_pulse = self._engine.pulse()
+
+    def begin_loop(self) -> None:
+        self._loop = time.perf_counter(), self._engine.pulse()
+
+    def end_loop(self, steps: int) -> float:
+        """Returns its steps per second."""
+        seconds = time.perf_counter() - self._loop[0]
+        self._seconds_per_step = seconds / steps if steps else self._seconds_per_step
+        return steps / seconds
+
+    def activity(self) -> Activity:
+        engine, phase, pulse = self._engine, self.phases.current, self._engine.pulse()
+        if engine.is_guarded and pulse % 2 and phase in ("step", "evaluation"):
+            phase = "input"
+        # A graph is compiled ahead of its first draw, or within its first step.
+        is_early = pulse - self._loop[1] <= 2 * engine.batches_per_step
+        is_unseen = (phase in ("step", "evaluation") and is_early) or phase == "rollback"
+        has_stepped = pulse > self._first_pulse
+        return Activity(phase, (self.phases.changes, pulse), has_stepped, is_unseen)
+
+    def seconds_to_pause(self, seconds_to_save: float) -> float:
+        """The save may have to wait for another, and storage is uneven."""
+        engine, longest, step = self._engine, self.phases.longest, self._seconds_per_step
+        if not engine.is_guarded:  # Its loop has to end first.
+            step = longest.get("steps", 0.0)
+        elif self.phases.current == "step" and not step:
+            steps = (engine.pulse() - self._loop[1]) / 2 / engine.batches_per_step
+            step = (time.perf_counter() - self._loop[0]) / max(steps, 1)
+        evaluation = 0.0 if engine.interrupts_evaluations else longest.get("evaluation", 0.0)
+        return 2 * step + evaluation + longest.get("actions", 0.0) + 3 * seconds_to_save
