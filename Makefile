@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-KILLS ?= 50
+FAULTS ?= 150
 CASES ?= 150
 FORTUNES ?= /usr/share/games/fortunes
 
@@ -21,7 +21,7 @@ sweep: .venv/.test
 	CASES=$(CASES) .venv/bin/python -m pytest -n 2 tests -k same_as_fit
 
 chaos: .venv/.examples
-	.venv/bin/python benchmarks/chaos.py --kills $(KILLS)
+	.venv/bin/python benchmarks/chaos.py --faults $(FAULTS)
 
 bench: .venv-interop/.orbit
 	.venv-interop/bin/python -m benchmarks.speed

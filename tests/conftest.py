@@ -8,8 +8,10 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from stationkeep._compat.group_keys import give_own_keys
-from tests import toy
+pytest.register_assert_rewrite("tests.toy", "tests.faults.harness")
+
+from stationkeep._compat.group_keys import give_own_keys  # noqa: E402
+from tests import toy  # noqa: E402
 
 # Four real CPU devices for the strategies. This must precede TensorFlow's first operation.
 tf.config.set_logical_device_configuration(

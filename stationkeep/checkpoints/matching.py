@@ -43,6 +43,7 @@ class Match:
         """The model pairs by its own paths. An optimizer's list of variables would pair it by position."""
         optimizers = self.live.optimizers
         self._pair_from([0], avoiding=optimizers, off_limits=set())
+        self._reordered_in_model = set(self._reordered)
         paired = [node for node in optimizers if node in self.pairs]
         in_model = reached_from(self.proto, 0, avoiding={self.pairs[node] for node in paired})
         self._pair_from(paired, avoiding=(), off_limits=in_model)
@@ -102,6 +103,8 @@ class Match:
         unused = self._unused(weights_only)
         fresh = not (complete or unused) and all(value.node in self.live.optimizer_nodes for value in missing)
         reordered = [value for node, value in self._reordered.items() if node not in ignored]
+        if weights_only:  # Another order in an optimizer's list says nothing of the model's.
+            reordered = [value for value in reordered if value.node in self._reordered_in_model]
         differences = {value.node: self._difference(value, partner) for value, partner in paired}
         differing = [value for value, _ in paired if differences[value.node]]
         lacking = [] if fresh else missing

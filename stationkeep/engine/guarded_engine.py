@@ -133,16 +133,16 @@ class GuardedEngine(Engine):
     def sound_state(self, *, of_evaluation: bool) -> Callable[[], None] | None:
         return self._everything.snapshot() if self._setup.driver.can_replay else None
 
-    def recover_from_input(self) -> bool:
-        is_input = self._setup.pulse.has_failed_draw() and self._piece_began is not None
+    def recover_from_input(self) -> TrainResult | None:
+        began = self._piece_began if self._setup.pulse.has_failed_draw() else None
         if self._accumulation:
-            self._accumulation.abandon_step(undoes=is_input)
-        if is_input and self._piece_began is not None:
-            self._position.drawn += (
-                int(self.global_step.numpy()) - self._piece_began
-            ) * self.batches_per_step
-            self._position.lose_place()
-        return is_input
+            self._accumulation.abandon_step(undoes=began is not None)
+        if began is None or self._train_loop is None:
+            return None
+        result = self._train_loop(0, is_new=False)
+        self._position.drawn += (result.step - began) * self.batches_per_step
+        self._position.lose_place()
+        return result
 
     def _warn_of_float16(self) -> None:
         dtypes = {layer.compute_dtype for layer in layers.layers_in(tf.nest.flatten(self.model))}

@@ -70,9 +70,9 @@ class Engine(Protocol):
         """Returns what puts the variables back as they are now, after an error. None if it cannot."""
         return None
 
-    def recover_from_input(self) -> bool:
-        """Follows an error in `train`. True if it came from the input, and the state is that of the last step."""
-        return False
+    def recover_from_input(self) -> TrainResult | None:
+        """Follows an error in `train`. If it came from the input, the state is the last step's, with this result."""
+        return None
 
     def pause_before(self, step: int, call: Callable[[], None] | None) -> None:
         """Has the next `train` make that call ahead of that step."""

@@ -42,9 +42,9 @@ class Rescue:
 
     def _after_the_last_step(self, error: Exception) -> bool:
         state, start = self._state, self._state.step
-        if not self._engine.recover_from_input():
+        if (result := self._engine.recover_from_input()) is None:
             return False
-        state.step, state.output, state.non_finite = int(self._engine.global_step.numpy()), {}, None
+        state.step, state.output, state.non_finite = result.step, result.output, None
         if state.step != start:
             state.boundary.evaluated_at, self.needs_guards = None, True
             state.boundary.loop_start = (

@@ -133,6 +133,17 @@ class UntilTheWorkerIsBack(actions.Action):
             time.sleep(1)  # Leaves the processor to the worker that is starting.
 
 
+def through_fit(directory, epochs, kill=None):
+    """`kill` is the process to end, at step 25."""
+    with strategy().scope():
+        model = toy.model(keras := toy.KERAS["tf_keras"], stateful=False)
+        model.compile(keras.optimizers.legacy.Adam(0.01), keras.losses.SparseCategoricalCrossentropy(True))
+    added = [toy.Once(25, lambda _: os.kill(kill, signal.SIGKILL))] if kill else []
+    return sk.fit(
+        model, train_data, epochs=epochs, steps_per_epoch=10, verbose=0, model_dir=directory, actions=added
+    ).history
+
+
 def outlive_a_worker(pid, log):
     """The worker is killed in the middle of the second loop, with steps under way."""
 

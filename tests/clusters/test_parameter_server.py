@@ -106,3 +106,20 @@ def test_a_killed_worker_loses_no_step_and_rejoins(cluster):
     result, iterations, metrics = answer(chief)
     assert (result.outcome, iterations) == ("stopped", result.step)
     assert metrics["accuracy"] > 0.6
+
+
+@pytest.mark.parametrize("victim", [-1, 0], ids=["the server", "the chief"])
+def test_a_death_ends_the_run_and_a_restart_resumes_it(cluster, victim, tmp_path):
+    chief, *servers = cluster.tasks
+    chief.send(script.through_fit, tmp_path, 4, kill=cluster.tasks[victim].process.pid)
+    assert isinstance(chief.result(), TaskError)
+    cluster.restart()
+    for server in servers:
+        server.send(script.serve)
+    chief.send(script.through_fit, tmp_path, 4)
+    losses = answer(chief)["loss"]
+    assert len(losses) == 4 and np.isfinite(losses).all() and losses[-1] < losses[0]
+    assert (
+        toy.events(tmp_path, "restore")[0]["step"] in (10, 20)
+        and toy.events(tmp_path, "end")[-1]["step"] == 40
+    )

@@ -89,13 +89,13 @@ def test_freezing_keeps_the_other_slots_and_unfreezing_starts_its_own(way, tmp_p
 
     way.fails(way.halfway(tmp_path), "model/Dense 1/trainable was True, and is now False", model="frozen")
     # Every step is skipped, so the checkpoints show what was restored.
-    idle = {"bad": tuple(range(20, 40)), "options": APPLY, "seed": 3}
+    idle = {"actions": ("skip all",), "options": APPLY, "seed": 3}
     way.run(tmp_path, steps=30, model="frozen", **idle)
     way.run(tmp_path, steps=40, **idle)
     assert slots(20, (8, 3)) == slots(30, (8, 3)) == slots(40, (8, 3)) and min(slots(20, (8, 3))) > 0
     [kernel] = slots(30, (6, 8))
     assert slots(40, (6, 8)) == [0, 0, kernel] and kernel in slots(20, (6, 8))
-    assert np.isfinite(way.run(tmp_path, steps=50, options=RAISE, bad=idle["bad"]).losses).all()
+    assert way.run(tmp_path, steps=50).step == 50 and min(slots(50, (6, 8))) > 0
 
 
 def test_the_loss_an_activation_an_action_and_the_batch(keras, tmp_path):

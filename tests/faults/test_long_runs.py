@@ -59,7 +59,9 @@ def test_an_error_of_an_action_saves_the_boundary_before_it(way, tmp_path):
         way.fails(tmp_path, "a fault", faults=((place, "raise"),))
         assert tf.train.latest_checkpoint(tmp_path).endswith(f"ckpt-{place[1]}")
     way.finish(tmp_path)
-    assert [event["step"] for event in toy.events(tmp_path, "eval")] == [10, 20, 30, 40]
+    # The chief has logged that evaluation by the time that it hears of another worker's error.
+    repeated = [30] * bool(way.cluster)
+    assert [event["step"] for event in toy.events(tmp_path, "eval")] == [10, 20, 30, *repeated, 40]
 
 
 @named([*ALONE, Script("trainer", "tf_keras", options=(("accumulation_steps", 3),))])

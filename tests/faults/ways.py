@@ -70,6 +70,13 @@ class FromItsBeginning(actions.TimeLimit):
         return super()._look()
 
 
+class SkipAll(sk.Action):
+    def __call__(self, output): ...
+
+    def before_update(self, update):
+        update.skip_if(tf.constant(True))
+
+
 def _schedule(keras):
     return keras.optimizers.schedules.ExponentialDecay(0.01, 10, 1.0)
 
@@ -85,6 +92,7 @@ OPTIMIZERS = {
 }
 ACTIONS = {
     "recovery": actions.Recovery,
+    "skip all": SkipAll,
     "diagnose": actions.Diagnose,
     "time limit": lambda: FromItsBeginning(0.35, margin=0),
     "watchdog": lambda: actions.Watchdog(2, exit_code=77),

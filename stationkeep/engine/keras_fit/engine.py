@@ -146,11 +146,10 @@ class KerasEngine(GuardedEngine):
 
         return put_back
 
-    def recover_from_input(self) -> bool:
-        began = self._piece_began
-        is_input = super().recover_from_input()
-        self.state.has_applied |= is_input and began != int(self.global_step.numpy())
-        return is_input
+    def recover_from_input(self) -> TrainResult | None:
+        if result := super().recover_from_input():
+            self.state.has_applied |= "training_loss" in result.output
+        return result
 
     def _open_epoch(self, step: int) -> int:
         """Returns the step at which it began."""

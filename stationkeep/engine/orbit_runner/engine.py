@@ -149,8 +149,8 @@ class GuardedRunnerEngine(GuardedEngine):
         try:
             with self._as_its_loop():
                 output = self._runners.call_trainer(steps, first_step_only=self._first_step_only())
-        except _CutShort:
-            output = None
+        except _CutShort:  # Only the guards get this one.
+            output = self._results[-1].output
         if not self._results:
             raise Unguardable(_OWN_LOOP)
         result, output = self._results[-1], {} if output is None else output
