@@ -126,3 +126,11 @@ class Once(sk.actions.Action):
 def poison(run):
     kernel = run.model.trainable_weights[0]
     kernel.assign(kernel * np.nan)
+
+
+class Crash(BaseException):
+    """Ends a run with nothing saved, as a kill does. After an ordinary error, a run saves what is sound."""
+
+
+def crash(run):
+    raise Crash

@@ -78,6 +78,9 @@ class Action:
     def before_due_step(self, run: "Run") -> None:
         """Runs inside a loop, before its last step, if the action may be due after that step."""
 
+    def after_due_step(self, run: "Run") -> None:
+        """Runs after that loop, ahead of every action."""
+
     def on_incident(self, incident: "Incident") -> None:
         """Runs inside a loop after each skipped step, and within a guard's rollback. It may call `diagnose()`."""
 

@@ -37,8 +37,10 @@ class LayerStats(Action):
         # The step that was last measured, and the weights before it.
         self._step: int | None = None
         self._before: list[tf.Tensor] = []
+        self._columns: dict[str, Any] = {}
 
     def before_loop(self, run: Run) -> None:
+        self._columns = {}
         self._disarm()
 
     def before_due_step(self, run: Run) -> None:
@@ -64,7 +66,11 @@ class LayerStats(Action):
             self._step, self._before = None, []
             self._is_due.assign(False)
 
-    def __call__(self, output: Output) -> None:
+    def after_due_step(self, run: Run) -> None:
+        """Before another action changes the weights, as pruning does."""
+        self._columns = self._measured()
+
+    def _measured(self) -> dict[str, Any]:
         now = list(map(read, self._weights))
         columns = {"weight_norm": _norms(now)}
         if self._step == self.run.step and not self.run.skipped_in_a_row:
@@ -72,6 +78,10 @@ class LayerStats(Action):
             columns["change"] = _norms([new - old for new, old in zip(now, self._before, strict=True)])
             columns["before"] = _norms(self._before)
         self._disarm()
+        return columns
+
+    def __call__(self, output: Output) -> None:
+        columns, self._columns = self._columns or self._measured(), {}
         layers, start = {}, 0
         for name, weights in self._layers.items():
             own = {key: math.hypot(*column[start : start + len(weights)]) for key, column in columns.items()}

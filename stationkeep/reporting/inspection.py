@@ -48,7 +48,7 @@ def as_text(overview: Overview, damage: dict[str, str], intact: int | None) -> s
         ("step", f"{overview.step}{target}, after {wording.duration(overview.seconds)}"),
     ]
     if any(overview.time_spent.seconds().values()):
-        rows.append(("time", overview.time_spent.in_words()))
+        rows.append(("time", overview.time_spent.shares()))
     if overview.updated is not None:
         ago = wording.duration(max(0, time.time() - overview.updated))
         rows.append(("last event", f"{wording.moment(overview.updated)} ({ago} ago)"))

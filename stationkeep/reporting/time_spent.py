@@ -53,11 +53,10 @@ class TimeSpent:
         redone = min(totals["steps"], self._undone / statistics.median(self._rates)) if self._rates else 0.0
         return totals | {"steps": totals["steps"] - redone, "redone": redone}
 
-    def in_words(self) -> str:
+    def shares(self) -> str:
         seconds = self.seconds()
         total = sum(seconds.values()) or 1
-        shares = (f"{name} {100 * each / total:.0f}%" for name, each in seconds.items() if each)
-        return f"{wording.duration(sum(seconds.values()))}: {', '.join(shares)}".removesuffix(": ")
+        return ", ".join(f"{name} {100 * each / total:.0f}%" for name, each in seconds.items() if each)
 
 
 def _is_amount(value: object) -> bool:
@@ -78,4 +77,4 @@ class TimeReport(Sink):
             spent = TimeSpent()
             for event in read_events(self._log, self._storage.without_retries(), skim=True):
                 spent.take(event)
-            self._say(f"time {spent.in_words()}")
+            self._say(f"time {wording.duration(sum(spent.seconds().values()))}: {spent.shares()}")

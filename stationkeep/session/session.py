@@ -181,6 +181,8 @@ class Session:
         self._rescue.forget()
         state.step, state.output, state.skipped_in_a_row = result.step, result.output, result.skipped_in_a_row
         state.non_finite = [] if result.known_finite else None
+        for after_due_step in self.actions.hooks_due_at("after_due_step", end):
+            after_due_step(self.run)
         if result.step != start:
             boundary.evaluated_at = None  # A step that was set back by hand comes round again.
             boundary.loop_start = start if boundary.loop_start is None else boundary.loop_start

@@ -136,8 +136,8 @@ def test_in_a_trainer_it_follows_crashes_and_rollbacks(keras, tmp_path):
         np.testing.assert_array_equal(exported(tmp_path / "slow", toy.model(keras)), flat(trainer.model))
     assert [event["average"] for event in toy.events(tmp_path, "export")] == ["fast", "slow"] * 4
 
-    trainer.add_action(toy.Once(28, lambda run: 1 / 0))
-    with pytest.raises(ZeroDivisionError):
+    trainer.add_action(toy.Once(28, toy.crash))
+    with pytest.raises(toy.Crash):
         trainer.fit(40, eval_interval=5)
     with pytest.warns(UserWarning, match="slow/ema_checkpoints holds exports of later steps"):
         trainer.fit(22)

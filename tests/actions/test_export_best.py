@@ -10,10 +10,7 @@ import stationkeep as sk
 from stationkeep import actions
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from tests import toy
-
-
-class Crash(Exception):
-    pass
+from tests.toy import Crash, crash
 
 
 class Script(actions.Action):
@@ -34,10 +31,6 @@ class Script(actions.Action):
     def after_rollback(self, run):
         if self.dies_in_rollback:  # The run's ledger has the rollback, and `ExportBest` has not heard of it.
             raise Crash
-
-
-def crash(run):
-    raise Crash
 
 
 def back_to(step):

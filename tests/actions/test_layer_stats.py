@@ -80,6 +80,17 @@ def test_they_are_those_of_the_step_before_the_call(keras, way, when, steps, tmp
     assert charted == pytest.approx({step: expected[step]["logits"]["gradient_norm"] for step in steps}, 1e-4)
 
 
+def test_an_earlier_action_is_no_part_of_the_update(keras, tmp_path):
+    halve = toy.Once(5, lambda run: [weight.assign(weight / 2) for weight in run.model.weights])
+    model, optimizer = toy.model(keras, stateful=False), keras.optimizers.SGD(0.1)
+    toy.trainer(keras, tmp_path, model=model, optimizer=optimizer, actions=[halve, actions.LayerStats()]).fit(
+        5
+    )
+    assert toy.events(tmp_path, "layer_stats")[0]["layers"]["hidden"] == pytest.approx(
+        by_hand(keras, 5)[5]["hidden"], 1e-4
+    )
+
+
 def test_after_a_skipped_step_only_the_weights_are_measured(keras, tmp_path):
     data = toy.train_data(lambda index: index == 4)
     toy.trainer(keras, tmp_path, train_data=data, actions=[actions.LayerStats()]).fit(10)

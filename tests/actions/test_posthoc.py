@@ -161,15 +161,13 @@ def test_the_last_step_is_stored_on_a_stop_at_the_target_and_when_data_ends(tmp_
 
 def test_a_preempted_or_failed_run_ends_with_the_snapshots_of_an_unbroken_one(tmp_path):
     preempt = toy.Once(7, lambda run: os.kill(os.getpid(), signal.SIGTERM))
-    trainer = walker(
-        tmp_path, actions.PostHocSnapshots(every_steps=4), preempt, toy.Once(19, lambda run: 1 / 0)
-    )
+    trainer = walker(tmp_path, actions.PostHocSnapshots(every_steps=4), preempt, toy.Once(19, toy.crash))
     earlier = signal.signal(signal.SIGTERM, lambda *_: None)
     try:
         assert trainer.fit(20).outcome == "preempted"
     finally:
         signal.signal(signal.SIGTERM, earlier)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(toy.Crash):
         trainer.fit(20)
     assert stored(tmp_path) == [4, 8, 12, 16]
     trainer.fit(14)  # From the checkpoint of step 10, so the snapshot of step 16 is of another course.

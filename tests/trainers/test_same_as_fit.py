@@ -122,7 +122,12 @@ def assert_fit_is_the_same(keras, make_model, make_optimizer, loss, data):
         (model := make_model()).compile(make_optimizer(), loss, weighted_metrics=metrics, jit_compile=False)
         return model
 
-    scripts.assert_as_model_fit(compiled, lambda: {"x": data, "validation_data": data, "epochs": 2})
+    # TensorFlow's graph optimizer may rearrange a sum in one graph and not in the other, which moves a last bit.
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    try:
+        scripts.assert_as_model_fit(compiled, lambda: {"x": data, "validation_data": data, "epochs": 2})
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
 
 
 each_choice = pytest.mark.parametrize(
