@@ -31,7 +31,12 @@ class Changes:
 
     def refusal(self, error: ValueError, extras: Extras) -> ValueError:
         """For a checkpoint whose variables do not match: the same, with the settings that explain it first."""
-        if not (found := self._found(extras)):
+        found = {
+            name: values
+            for name, values in self._found(extras).items()
+            if name.startswith("optimizer") or (name.endswith("/trainable") and ABSENT not in values)
+        }
+        if not found:
             return error
         hint = "" if self.on_change == "apply" else f" {_APPLY}"
         return ValueError(f"The code has changed since the checkpoint: {_in_words(found)}.{hint}\n{error}")
@@ -47,11 +52,13 @@ class Changes:
             )
         for name, (before, now) in found.items():
             self._log.emit("changed", setting=name, before=before, now=now)
-        # A new action or library is plain to its user, and a learning rate has a warning of its own.
+        # A new action or library is plain to its user, and the learning rate and the data have warnings of their own.
         silent = {
             name: values
             for name, values in found.items()
-            if not (name.startswith("versions/") or (name.startswith("actions/") and ABSENT in values))
+            if not (
+                name.startswith(("versions/", "batch/")) or (name.startswith("actions/") and ABSENT in values)
+            )
             and not name.endswith("/learning_rate")
         }
         if silent and self.on_change == "warn":

@@ -21,21 +21,31 @@ from stationkeep._compat.variables import is_variable
 from stationkeep.checkpoints.settings import Settings
 from stationkeep.optimization.adapters import Adapter
 
-# Names, bookkeeping, what a restore overwrites anyway, and paths.
+# Names, bookkeeping, what a restore overwrites anyway, paths, and what must not reach a log.
 _IGNORED = re.compile(
     r"name|module|registered_name|build_config|shared_object_id|is_legacy_optimizer|layers|.*initializer"
     r"|vocabulary|idf_weights|mean|variance|bin_boundaries|(.*_)?(dir|directory|path|file|filename|filepath)"
+    r"|(.*_)?(key|token|secret|password|credentials)"
 )
-_LONGEST_LIST, _DEEPEST = 16, 8
+# An argument of these types is mostly there to be filled as the run goes on.
+_COLLECTORS = (list, dict, set)
+_LONGEST_LIST, _MOST_VALUES, _DEEPEST = 16, 256, 8
 
 
 def described(name: str, value: Any, depth: int = 0) -> Settings:
-    """A setting for `value` itself, and one under it for each of its own."""
+    """A setting for `value` itself, and one under it for each of its own. No object of a user's can fail a run."""
+    try:
+        return _described(name, value, depth)
+    except Exception:
+        return {name: type(value).__name__}
+
+
+def _described(name: str, value: Any, depth: int) -> Settings:
     if isinstance(value, Mapping) and "class_name" in value and "config" in value:
         label, fields = str(value["class_name"]), value["config"]
         if label == "function":
             return {name: str(fields)}
-    elif isinstance(value, Mapping):
+    elif isinstance(value, Mapping) and len(value) <= _MOST_VALUES:
         label, fields = None, value
     elif isinstance(value, list | tuple) and len(value) <= _LONGEST_LIST and not all(map(_is_plain, value)):
         label, fields = None, dict(enumerate(value))
@@ -67,8 +77,8 @@ def _as_text(value: Any) -> str | None:
     if isinstance(value, tf.TensorShape | tf.DType):
         return str(value)
     if isinstance(value, list | tuple | np.ndarray | tf.Tensor):
-        items = np.ravel(value).tolist() if isinstance(value, np.ndarray | tf.Tensor) else value
-        text = f"[{', '.join(_as_text(item) or type(item).__name__ for item in items[:1000])}]"
+        items = np.ravel(value) if isinstance(value, np.ndarray | tf.Tensor) else value
+        text = f"[{', '.join(_as_text(item) or type(item).__name__ for item in items[:_MOST_VALUES])}]"
         return text if len(items) <= _LONGEST_LIST else f"{len(items)} values #{_digest(text)}"
     function = getattr(value, "python_function", getattr(value, "__func__", value))
     return _function(inspect.unwrap(function)) if inspect.isfunction(function) else None
@@ -112,7 +122,11 @@ def _fields_of(value: Any) -> Any:
             for name in inspect.signature(type(value)).parameters
             if name in vars(value)
         }
-        return {name: item for name, item in own.items() if not keras_of(item, "Layer")}
+        return {
+            name: item
+            for name, item in own.items()
+            if not (keras_of(item, "Layer") or type(item) in _COLLECTORS)
+        }
     return {}
 
 

@@ -36,7 +36,9 @@ from stationkeep.engine.variables import StepVariables, build_optimizers, checkp
 from stationkeep.optimization.adapters import emas_in, rate_holders_in, showing
 from stationkeep.optimization.variables import Undo
 
-_NEW_RATE = 'pass `on_change="apply"`'
+_NEW_RATE = (
+    'pass `on_change="apply"`, or assign `run.optimizer.learning_rate = {rate}` in an action\'s `begin`'
+)
 
 
 class GuardedEngine(Engine):
@@ -266,7 +268,9 @@ class GuardedEngine(Engine):
         if self._pause and self._pause[0] == step + 1:
             self._pause[1]()
             self._pause = None
-        if self._guarded.hooks.on_incident and self._incidents and self._incidents.lacks_a_sample:
+        hooks = self._guarded.hooks
+        # A spike that a rule skips in the first loop needs a healthy batch to be compared with.
+        if hooks.on_incident and hooks.before_update and self._incidents and self._incidents.lacks_a_sample:
             return 1
         return self._pause[0] - 1 - step if self._pause and self._pause[0] > step else math.inf
 

@@ -5,6 +5,8 @@ import sys
 from typing import Any
 
 from stationkeep.actions.registry import Registry
+from stationkeep.actions.saving import SaveWhenDue
+from stationkeep.actions.watching_thread import WatchingAction
 from stationkeep.checkpoints.changes import Changes
 from stationkeep.checkpoints.checkpointer import DirectoryCheckpointer
 from stationkeep.checkpoints.settings import Settings
@@ -39,6 +41,10 @@ class _RunSettings:
         found = self._engine.settings() | self._versions
         triggers = {id(each.action): each.when for each in self._actions.registrations}
         for name, action in self._actions.stateful.items():
+            if isinstance(
+                action, SaveWhenDue | WatchingAction
+            ):  # They decide when it saves, not what it learns.
+                continue
             if (key := (name, id(action))) not in self._known:
                 own = described(f"actions/{name}", action)
                 self._known[key] = action, own | described(f"actions/{name}/when", triggers.get(id(action)))

@@ -144,6 +144,21 @@ def test_a_real_architecture_is_unfrozen_and_its_generated_names_are_no_change(t
     assert {name.rpartition("/")[2] for name in changes(tmp_path)} == {"trainable"}
 
 
+def test_an_actions_secrets_and_collections_are_not_recorded(tmp_path):
+    class Notify(sk.Action):
+        def __init__(self, level, api_key, seen, table):
+            self.level, self.api_key, self.seen, self.table = level, api_key, seen, table
+
+        def __call__(self, output): ...
+
+    toy.trainer(tf_keras, tmp_path, actions=[Notify(3, "hunter2", ["hunter2"], np.zeros(10**7))]).fit(5)
+    assert not any(b"hunter2" in content for content in jobs.contents(tmp_path).values())
+    recorded = dict(json.loads((tmp_path / "_stationkeep/settings.json").read_text()))
+    assert recorded["actions/Notify/level"] == "3" and recorded["actions/Notify/table"].startswith(
+        "10000000 values"
+    )
+
+
 def test_the_other_settings_of_a_legacy_optimizer_are_applied_too(tmp_path):
     for steps, momentum, on_change, expected in ((5, 0.5, "warn", 0.5), (10, 0.9, "apply", 0.9)):
         optimizer = tf_keras.optimizers.legacy.SGD(0.01, momentum)

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 
+import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
@@ -12,7 +13,7 @@ import tf_keras
 import stationkeep as sk
 from stationkeep import actions
 from stationkeep.checkpoints import bundles
-from tests import toy
+from tests import runners, toy
 from tests.faults import children, ways
 from tests.faults.harness import named
 from tests.faults.ways import Script
@@ -71,6 +72,31 @@ def test_an_error_of_the_input_saves_the_last_step(way, tmp_path):
     way.fails(tmp_path, "an unreadable record", unreadable=17 * per_step + per_step // 2)
     assert tf.train.latest_checkpoint(tmp_path).endswith("ckpt-17")
     assert way.finish(tmp_path).losses == way.unbroken.losses[1:]
+
+
+def test_a_controller_that_is_called_again_gets_the_failed_batch_again(tmp_path):
+    def trained(directory, failures):
+        def read(index):
+            if index == 17 and failures:
+                raise failures.pop()
+            return index
+
+        def checked(index, batch):
+            with tf.control_dependencies([tf.numpy_function(read, [index], tf.int64, stateful=False)]):
+                return tf.nest.map_structure(tf.identity, batch)
+
+        data = toy.train_data().enumerate().map(checked)
+        runner = runners.Classifier(tf_keras, toy.model(tf_keras), tf_keras.optimizers.Adam(), data)
+        controller = runners.controller(runner, directory)
+        if failures:
+            with pytest.raises(tf.errors.OpError, match="a passing fault"):
+                controller.train(30)
+        controller.train(30)
+        return runner.model.get_weights()
+
+    np.testing.assert_equal(
+        trained(tmp_path / "a", [OSError("a passing fault")]), trained(tmp_path / "b", [])
+    )
 
 
 def test_an_error_inside_a_step_or_after_a_divergence_saves_nothing(tmp_path):

@@ -97,7 +97,6 @@ class Position:
             self._drop_anchor()
         assert self._anchor is not None
         anchored_at, passes, saved = self._anchor
-        self._is_lost = False
         extras.values["input"] = {
             "drawn": self.drawn,
             "pipeline": self._pipeline["outline"],
@@ -127,7 +126,7 @@ class Position:
             )
 
     def restore_from(self, extras: Extras) -> None:
-        self._drawn_before_rollback = self.drawn
+        self._drawn_before_rollback, self._is_lost = self.drawn, False
         record = extras.values.get("input")
         worker = self._worker if f"{self._worker}/iterator" in extras.positions else 0
         saved, described = (extras.positions.get(f"{worker}/{name}") for name in ("iterator", "pipeline"))
@@ -202,6 +201,10 @@ class Position:
 
     def batches_before_gap(self) -> int | None:
         """Passes over what is left out here, and returns how many batches come before the next such stretch."""
+        if self._is_lost and self.can_return:  # The same call has been made again, with no restore.
+            with self.returning():
+                pass
+        self._is_lost = False
         for start, end in sorted(self._left_out):
             if start > self.drawn:
                 return start - self.drawn
