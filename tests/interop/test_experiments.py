@@ -193,6 +193,7 @@ def test_guarded_it_equals_orbit_and_resumes_exactly(experiment):
     assert experiment.outputs == outputs[:2]
     back = toy.Once(6, lambda run: (toy.poison(run), run.request_rollback("test")))
     assert_same(experiment.run("ours", 8, sk.GuardedController, actions=[back]), expected)
+    assert [event["setting"] for event in toy.events(experiment.root / "ours", "changed")] == ["actions/Once"]
     assert experiment.outputs == [outputs[2], *outputs[2:]]
 
 
@@ -200,7 +201,11 @@ def test_a_nan_batch_is_as_if_it_had_never_come(experiment):
     if experiment.name.startswith("bert"):  # Only a regression has a label that can be NaN.
         experiment.task_settings["model"]["num_classes"] = 1
     expected = experiment.run("orbit", 7, orbit.Controller, data=without_it)
-    assert_same(experiment.run("ours", 8, sk.GuardedController, data=with_a_nan), expected)
+    diagnosing = functools.partial(sk.GuardedController, actions=[sk.actions.Diagnose()])
+    assert_same(experiment.run("ours", 8, diagnosing, data=with_a_nan), expected)
+    [found] = toy.events(experiment.root / "ours", "diagnosis")
+    wrong = ("label", "label_ids") if experiment.name.startswith("bert") else ("input", "0")
+    assert (found["step"], found["cause"], found["where"], found["rows"][:2]) == (4, *wrong, [0, 1])
     assert [output.get("skipped_steps") for output in experiment.outputs] == [None, 1, None, None]
 
 

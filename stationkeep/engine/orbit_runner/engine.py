@@ -34,14 +34,16 @@ class _CutShort(BaseException):
 
 @dataclasses.dataclass
 class Evaluations(Saveable):
-    """The step that a call's evaluations are counted from. The same call goes on with it after a restart."""
+    """The step that a call's evaluations are counted from. It holds until that call's target is reached."""
 
-    call: list[int | None] | None = None
+    target: int = 0
+    interval: int | None = None
     origin: int = 0
 
-    def origin_for(self, step: int, *call: int | None) -> int:
-        if self.call != list(call) or self.origin > step:
-            self.call, self.origin = list(call), step
+    def origin_for(self, step: int, target: int, interval: int | None) -> int:
+        if interval != self.interval or not self.origin <= step < self.target:
+            self.origin = step
+        self.target, self.interval = target, interval
         return self.origin
 
     def save_to(self, extras: Extras) -> None:

@@ -10,6 +10,8 @@ from stationkeep import actions
 from tests import runners, toy
 from tests.engine.diagnosis import planted
 from tests.engine.diagnosis.planted import FAULTS, batches, in_x, in_y, sequential, squared
+from tests.real_models import test_corpus
+from tests.trainers.fit import scripts
 
 pytestmark = pytest.mark.filterwarnings("error:`Diagnose`")
 
@@ -206,6 +208,26 @@ def test_text_and_ragged_data_are_saved_without_pickle(tmp_path):
     assert found(tmp_path) == [(1, "input", "sizes", [1])]
     with np.load(tmp_path / "incidents/step-1.npz", allow_pickle=False) as saved:
         assert [name.decode() for name in saved["input_name"]] == batch["name"]
+
+
+@pytest.mark.parametrize("make", [scripts.gan, scripts.vae])
+def test_a_models_own_step(keras, make, tmp_path):
+    x = scripts.X[:24].copy()
+    x[10, 2] = np.nan
+    sk.fit(make(keras), x, batch_size=8, verbose=0, shuffle=False, model_dir=tmp_path)
+    assert found(tmp_path) == [(2, "input", "0", [2])]
+
+
+def test_a_transformer_with_a_broken_embedding_row(tmp_path):
+    model, x = test_corpus.bert()
+    x = {name: part.copy() for name, part in x.items()}
+    x["token_ids"] = np.minimum(x["token_ids"], 48)
+    x["token_ids"][11, 2] = 49
+    table = model.backbone.token_embedding
+    table.embeddings.assign(tf.tensor_scatter_nd_update(table.embeddings.value, [[49]], [[3e38, -3e38] * 8]))
+    model.compile("sgd", "sparse_categorical_crossentropy", jit_compile=False)
+    sk.fit(model, x, np.arange(16) % 3, 8, verbose=0, shuffle=False, model_dir=tmp_path)
+    assert found(tmp_path) == [(2, "activation", "embeddings_layer_norm", [3])]
 
 
 def test_a_real_architecture(tmp_path):

@@ -317,21 +317,21 @@ def test_the_end_of_the_data_saves_the_true_step(count, steps, tmp_path):
 
 
 def test_a_signal_ends_a_long_loop_and_evaluations_keep_their_steps(tmp_path):
-    def run(*added):
+    def run(steps, *added):
         evaluated = []
         runner = make()
         eval_actions = [lambda _: evaluated.append(int(runner.global_step.numpy()))]
         controller(
             runner, tmp_path, interval=10**6, actions=added, eval_actions=eval_actions
-        ).train_and_evaluate(45, eval_interval=15)
+        ).train_and_evaluate(steps, eval_interval=15)
         return evaluated, runner.calls
 
     earlier = signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        assert run(InStep(20, lambda: send(signal.SIGTERM))) == ([15], ["begin", "end", "begin"])
+        assert run(99, InStep(20, lambda: send(signal.SIGTERM))) == ([15], ["begin", "end", "begin"])
     finally:
         signal.signal(signal.SIGTERM, earlier)
-    assert run()[0] == [30, 45]
+    assert run(50)[0] == [30, 45, 50]
 
 
 def test_a_rollback_leaves_batches_out(tmp_path):
