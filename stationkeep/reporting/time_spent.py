@@ -64,16 +64,14 @@ def _is_amount(value: object) -> bool:
 
 
 class TimeReport(Sink):
-    """Says it at the end of a call that has trained. It has to follow the sink of the log that it reads."""
+    """Says it at the end of a call that has trained. It has to follow the sink of the log, which it reads."""
 
     def __init__(self, log: str, storage: Storage, say: Callable[[str], None]) -> None:
         self._log, self._storage, self._say, self._has_trained = log, storage, say, False
 
     def write(self, event: Event) -> None:
         self._has_trained |= event["kind"] == "train"
-
-    def close(self) -> None:
-        if self._has_trained:
+        if self._has_trained and event["kind"] == "end":
             spent = TimeSpent()
             for event in read_events(self._log, self._storage.without_retries(), skim=True):
                 spent.take(event)

@@ -104,4 +104,4 @@ class ModelDir(Policy):
         if self.path is not None:
             sinks.append(summaries.Summaries(self.path, storage))
         shown = self._display()
-        return sinks + shown + [TimeReport(self._log_path, storage, print)] * bool(shown)
+        return sinks + [TimeReport(self._log_path, storage, print)] * bool(shown) + shown

@@ -82,8 +82,8 @@ def test_a_controller_that_is_called_again_gets_the_failed_batch_again(tmp_path)
             return index
 
         def checked(index, batch):
-            with tf.control_dependencies([tf.numpy_function(read, [index], tf.int64, stateful=False)]):
-                return tf.nest.map_structure(tf.identity, batch)
+            same = tf.reshape(tf.numpy_function(read, [index], tf.int64, stateful=False), []) == index
+            return batch[0] * tf.cast(same, tf.float32), batch[1]
 
         data = toy.train_data().enumerate().map(checked)
         runner = runners.Classifier(tf_keras, toy.model(tf_keras), tf_keras.optimizers.Adam(), data)
@@ -256,4 +256,4 @@ def test_where_the_time_went(tmp_path, capsys):
     seconds = inspected(capsys, tmp_path)["seconds"]
     assert seconds["actions"] >= 3 and seconds["steps"] + seconds["redone"] >= 2 and min(seconds.values()) > 0
     toy.trainer(tf_keras, tmp_path, progress=True).fit(35)
-    assert capsys.readouterr().out.splitlines()[-1].startswith("time 0:00:")
+    assert "\ntime 0:00:" in capsys.readouterr().out

@@ -204,8 +204,8 @@ def test_a_nan_batch_is_as_if_it_had_never_come(experiment):
     diagnosing = functools.partial(sk.GuardedController, actions=[sk.actions.Diagnose()])
     assert_same(experiment.run("ours", 8, diagnosing, data=with_a_nan), expected)
     [found] = toy.events(experiment.root / "ours", "diagnosis")
-    wrong = ("label", "label_ids") if experiment.name.startswith("bert") else ("input", "0")
-    assert (found["step"], found["cause"], found["where"], found["rows"][:2]) == (4, *wrong, [0, 1])
+    wrong = ("label", "label_ids", [0]) if experiment.name.startswith("bert") else ("input", "0", [0, 1])
+    assert (found["step"], found["cause"], found["where"], found["rows"][:2]) == (4, *wrong)
     assert [output.get("skipped_steps") for output in experiment.outputs] == [None, 1, None, None]
 
 

@@ -128,7 +128,12 @@ def test_either_side_resumes_the_other_and_their_evaluator_follows_a_live_run(tm
     experiment(tmp_path / "at 15", 10, orbit.Controller)
     experiment(tmp_path / "at 15", 15, sk.GuardedController)
     assert scores == experiment(tmp_path / "at 15", 15, sk.GuardedController, mode="eval")[1]
-    np.testing.assert_equal(experiment(tmp_path / "run", 20, orbit.Controller)[0], state)
+    restored, _ = experiment(tmp_path / "run", 20, orbit.Controller)  # It builds its slots only for a step.
+    np.testing.assert_equal(restored, {key: state[key] for key in restored})
+    further, _ = experiment(tmp_path / "run", 25, orbit.Controller)
+    assert further.keys() == state.keys() and [
+        value for key, value in further.items() if "/iter/" in key
+    ] == [25]
 
 
 def test_our_actions_see_their_average(tmp_path):

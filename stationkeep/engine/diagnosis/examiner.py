@@ -115,7 +115,6 @@ class Examiner:
         state = [
             variable for call in calls for variable in call.adapter.variables() if variable.dtype.is_floating
         ]
-        is_bad = lambda variable: not all_finite([copy.read_value() for copy in copies(plain(variable))])  # noqa: E731
         if self._is_all_finite is None:
             parts = [copy for variable in (*trained, *state) for copy in copies(plain(variable))]
             self._is_all_finite = compiled(lambda: all_finite([part.read_value() for part in parts]))
@@ -123,7 +122,7 @@ class Examiner:
             return None
         owners = {id(slot): owner for call in calls for slot, owner in call.adapter.slot_owners()}
         names = {id(plain(variable)): name_of(variable) for variable in trained}
-        found = next(filter(is_bad, [*trained, *state]), None)
+        found = next(filter(_is_not_finite, [*trained, *state]), None)
         own = None if found is None else names.get(id(owners.get(id(found), plain(found))), name_of(found))
         return next(filter(None, self.team.share(own)), None)
 
@@ -177,6 +176,11 @@ class Examiner:
         limit = max(5 * typical, max(losses.values(), default=0) / 100)
         rows = sorted(row for row, loss in losses.items() if loss > limit)
         return Diagnosis(step, "spike", where, rows, {"growth": growth[where]} if usual else {}, batch.arrays)
+
+
+def _is_not_finite(variable: Any) -> bool:
+    """Exactly, where the quick check may have overflowed."""
+    return not all(tf.reduce_all(tf.math.is_finite(copy)) for copy in copies(plain(variable)))
 
 
 def _first(findings: list[Finding]) -> Finding | None:
