@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_keras
 
 import stationkeep as sk
-from benchmarks.speed.rounds import milliseconds, race, ratio, row
+from benchmarks.speed.rounds import milliseconds, pooled_race, ratio, row
 from benchmarks.speed.steps import cross_entropy, images, mlp, ours
 
 
@@ -29,11 +29,14 @@ def one_diagnosis(model, shape):
 
 
 def other_rows(root, rounds):
-    added = {"without": [], "with": [sk.actions.Diagnose()]}
-    seconds = race({n: ours(mlp(), images(), 200, 100, root, more=more) for n, more in added.items()}, rounds)
+    def contenders():
+        added = {"without": [], "with": [sk.actions.Diagnose()]}
+        return {name: ours(mlp(), images(), 100, 100, root, more=more) for name, more in added.items()}
+
+    seconds = pooled_race(contenders, rounds)
     row(
         "A healthy step with `Diagnose`, against one without",
-        milliseconds(seconds, "with", 200),
+        milliseconds(seconds, "with", 100),
         ratio(seconds, "with", "without"),
     )
     row("One diagnosis of a NaN row, MLP", one_diagnosis(mlp(), (64, 784)), "")

@@ -46,7 +46,7 @@ def other_rows(root, rounds):
     for name, library in (("Keras 3", keras), ("tf_keras", tf_keras)):
         for title, options in cases.items():
             contenders = {key: second_epoch(library, fit, **options) for key, fit in fits.items()}
-            seconds = race(contenders, min(rounds, 7))
+            seconds = race(contenders, min(rounds, 7 if options else 3))
             row(
                 f"An epoch of `sk.fit`, against `model.fit`'s: {name}, {title}",
                 milliseconds(seconds, "ours"),

@@ -45,6 +45,12 @@ def race(contenders, rounds):
     return {name: taken[1:] for name, taken in seconds.items()}
 
 
+def pooled_race(make_contenders, rounds):
+    """For a difference of a few percent. Two equal models can differ by as much, so it takes four of each."""
+    races = [race(make_contenders(), -(-rounds // 2)) for _ in range(4)]
+    return {name: [each for seconds in races for each in seconds[name]] for name in races[0]}
+
+
 def ratio(seconds, name, base):
     """The median of the rounds' ratios, and their quartiles."""
     low, median, high = statistics.quantiles(

@@ -12,7 +12,7 @@ from official.core import actions as garden_actions
 from official.modeling import optimization as garden
 
 import stationkeep as sk
-from benchmarks.speed.rounds import against_both, fitting, milliseconds, race, ratio, row, timed
+from benchmarks.speed.rounds import against_both, fitting, milliseconds, pooled_race, race, ratio, row, timed
 
 FAR = 10**6
 
@@ -129,6 +129,18 @@ def main_rows(root, rounds):
         against_both(title, race(contenders, rounds), per=200)
 
 
+def guarded_row(root, rounds):
+    kinds = {"orbit": orbit.Controller, "ours": sk.GuardedController}
+    seconds = pooled_race(
+        lambda: {n: gardens(mlp(), images(), 100, 100, root, cls=cls) for n, cls in kinds.items()}, rounds
+    )
+    row(
+        "A runner's step under `GuardedController`, against Orbit",
+        milliseconds(seconds, "ours", 100),
+        ratio(seconds, "ours", "orbit"),
+    )
+
+
 def other_rows(root, rounds):
     model, data = mlp(keras), images()
     model.compile(keras.optimizers.Adam(use_ema=True), loss=cross_entropy, steps_per_execution=100)
@@ -151,15 +163,7 @@ def other_rows(root, rounds):
         ratio(seconds, "ours", "fit"),
     )
 
-    controllers = {"orbit": orbit.Controller, "ours": sk.GuardedController}
-    seconds = race(
-        {n: gardens(mlp(), images(), 200, 100, root, cls=cls) for n, cls in controllers.items()}, rounds
-    )
-    row(
-        "A runner's step under `GuardedController`, against Orbit",
-        milliseconds(seconds, "ours", 200),
-        ratio(seconds, "ours", "orbit"),
-    )
+    guarded_row(root, rounds)
 
     tokens = cached(np.random.default_rng(0).integers(1000, size=(1600, 32), dtype="int32"), batch=16)
     seconds = race(

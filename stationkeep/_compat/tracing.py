@@ -62,6 +62,15 @@ def direct_call(function: Any) -> Callable[[tf.Tensor], tf.Tensor]:
     return call
 
 
+def direct_read(function: Any) -> Callable[[], list[tf.Tensor]]:
+    """As `direct_call`, for a function of no arguments that returns a list."""
+    if not function.outputs or any(map(callable, function._captured_inputs)):
+        return function
+    return lambda: context.context().call_function(
+        function.inference_fn.name, function.captured_inputs, len(function.outputs)
+    )
+
+
 @contextlib.contextmanager
 def noting_shapes() -> Iterator[list[list[int | None]]]:
     """Yields the shape of every tensor that this thread computes or traces inside."""

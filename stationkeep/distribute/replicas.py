@@ -17,6 +17,8 @@ class Shards:
     batches: list[Any]
     rows: list[tf.Tensor]
     total_rows: tf.Tensor
+    # Control inputs for whatever must not happen if the draw fails.
+    drawn: Sequence[Any] = ()
 
 
 class Replicas:

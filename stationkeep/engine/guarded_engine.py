@@ -88,7 +88,7 @@ class GuardedEngine(Engine):
         )
         self._guarded = GuardedStep(
             step.train, calls, self._variables.train, setup.scope, setup.replicas, setup.global_step, sums,
-            ends_with_update=step.ends_with_update, advances_step=step.advances_step,
+            ends_with_update=step.ends_with_update, advances_step=step.advances_step, is_foreign=setup.is_foreign,
         )  # fmt: skip
         self._accumulation = None
         if setup.accumulation_steps > 1:

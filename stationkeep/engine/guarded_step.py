@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.optimizers import takes_gradient_as_value
-from stationkeep._compat.variables import plain
+from stationkeep._compat.variables import copies, plain
 from stationkeep.distribute.replicas import Replicas, Shards, when
 from stationkeep.engine.protocol import Hooks
 from stationkeep.engine.sums import LoopSums
@@ -140,6 +140,7 @@ class GuardedStep:
         state: What a forward pass changes.
         ends_with_update: Nothing in `step` follows its one call.
         advances_step: As in `Step`.
+        is_foreign: As in `Setup`.
     """
 
     def __init__(
@@ -154,8 +155,9 @@ class GuardedStep:
         *,
         ends_with_update: bool,
         advances_step: str,
+        is_foreign: bool,
     ) -> None:
-        self._advances_step = advances_step
+        self._advances_step, self._is_foreign = advances_step, is_foreign
         self.step, self.calls, self.state, self.scope, self.replicas = step, calls, state, scope, replicas
         self.hooks = Hooks()
         # In the branch of a skip, it gets whether the sums were finite, and whether this worker's terms were.
@@ -167,7 +169,13 @@ class GuardedStep:
 
     def __call__(self, shards: Shards) -> tf.Tensor:
         """Returns the batch's rows."""
-        attempt = Attempt(self.undo.read(), shards.total_rows)
+        with tf.control_dependencies(
+            shards.drawn
+        ):  # Writes follow these reads, so a failed draw changes nothing.
+            attempt = Attempt(self.undo.read(), shards.total_rows)
+            if self._advances_step == "always":
+                for copy in copies(self.global_step):
+                    copy.read_value()
 
         def receive(call: Call, gradients: list[Gradient], loss: tf.Tensor) -> None:
             def across_replicas(_: Any, values: list[Any]) -> None:
@@ -184,6 +192,11 @@ class GuardedStep:
         attempt.reported = self.totals(self.replicas.run(on_replica, shards, self.state))
         self.finish(attempt)
         return shards.total_rows
+
+    @property
+    def _averages_at_once(self) -> bool:
+        """As the optimizer's own call would, while each weight is in the cache, unless a mask has to come first."""
+        return self._is_foreign and len(self.calls) == 1 and not self.hooks.after_update
 
     def compiled(self) -> Callable[[Shards], tf.Tensor]:
         """The whole step, through XLA."""
@@ -216,6 +229,8 @@ class GuardedStep:
             self.replicas.strategy.run(
                 lambda own: apply_pairs(list(zip(own, call.variables, strict=True))), (given,)
             )
+            if self._averages_at_once:
+                call.adapter.update_averages()
             if ends_step:
                 self._commit(attempt)
             return tf.constant(True)
@@ -277,7 +292,7 @@ class GuardedStep:
             self.global_step.assign_add(1)
         for hook in self.hooks.after_update:
             hook(self.global_step.read_value())
-        for adapter in self._adapters:
+        for adapter in () if self._averages_at_once else self._adapters:
             adapter.update_averages()
         by_name: dict[str, list[tf.Tensor]] = {}
         for call, loss, _ in attempt.results:

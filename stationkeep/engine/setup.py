@@ -48,7 +48,7 @@ class Setup:
     ) -> None:
         self.model, self.optimizer, self.global_step = model, optimizer, global_step
         self.accumulation_steps = _checks.integer("accumulation_steps", accumulation_steps, minimum=1)
-        self.jit_compile, self.run_eagerly = jit_compile, run_eagerly
+        self.jit_compile, self.run_eagerly, self.is_foreign = jit_compile, run_eagerly, is_foreign
         self.compiles_whole_step = jit_compile and owns_update
         self.adapters = _adapters(optimizer)
         self.keras = next(iter(self.adapters.values())).keras

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from stationkeep._compat.tracing import direct_read
 from stationkeep._compat.variables import copies, plain, strategy_of
 
 
@@ -33,7 +34,11 @@ class Undo:
     def __init__(self, variables: Iterable[tf.Variable]) -> None:
         self.variables = distinct(variables)
         self.copies = [copy for variable in self.variables for copy in copies(variable)]
-        self._read_at_once, self._restore_at_once = compiled(self.read), compiled(self.restore)
+        self._restore_at_once = compiled(self.restore)
+
+    @functools.cached_property
+    def _read_at_once(self) -> Callable[[], list[tf.Tensor]]:
+        return direct_read(tf.function(self.read, autograph=False).get_concrete_function())
 
     def read(self) -> list[tf.Tensor]:
         return [copy.read_value() for copy in self.copies]

@@ -10,19 +10,25 @@ from stationkeep.session.phases import Phases
 class Monitor:
     def __init__(self, engine: Engine) -> None:
         self._engine, self.phases = engine, Phases()
-        # The pulse at the start of the call; and the time and the pulse at the start of the loop under way.
-        self._first_pulse, self._loop = 0, (0.0, 0)
+        # The pulse at the start of the call; when the loop under way began; and its pulse at the first look.
+        self._first_pulse, self._began = 0, 0.0
+        self._loop_pulse: int | None = None
         self._seconds_per_step = 0.0
 
     def begin_call(self) -> None:
         self._first_pulse = self._engine.pulse()
 
     def begin_loop(self) -> None:
-        self._loop = time.perf_counter(), self._engine.pulse()
+        self._began, self._loop_pulse = time.perf_counter(), None
+
+    def _beats_in_loop(self, pulse: int) -> int:
+        """Since the first look, so that a loop which nobody watches costs no read."""
+        first = self._loop_pulse = pulse if (known := self._loop_pulse) is None else known
+        return pulse - first
 
     def end_loop(self, steps: int) -> float:
         """Returns its steps per second."""
-        seconds = time.perf_counter() - self._loop[0]
+        seconds = time.perf_counter() - self._began
         self._seconds_per_step = seconds / steps if steps else self._seconds_per_step
         return steps / seconds
 
@@ -31,7 +37,7 @@ class Monitor:
         if engine.is_guarded and pulse % 2 and phase in ("step", "evaluation"):
             phase = "input"
         # A graph is compiled ahead of its first draw, or within its first step.
-        is_early = pulse - self._loop[1] <= 2 * engine.batches_per_step
+        is_early = self._beats_in_loop(pulse) <= 2 * engine.batches_per_step
         is_unseen = (phase in ("step", "evaluation") and is_early) or phase == "rollback"
         has_stepped = pulse > self._first_pulse
         return Activity(phase, (self.phases.changes, pulse), has_stepped, is_unseen)
@@ -42,7 +48,7 @@ class Monitor:
         if not engine.is_guarded:  # Its loop has to end first.
             step = longest.get("steps", 0.0)
         elif self.phases.current == "step" and not step:
-            steps = (engine.pulse() - self._loop[1]) / 2 / engine.batches_per_step
-            step = (time.perf_counter() - self._loop[0]) / max(steps, 1)
+            steps = self._beats_in_loop(engine.pulse()) / 2 / engine.batches_per_step
+            step = (time.perf_counter() - self._began) / max(steps, 1)
         evaluation = 0.0 if engine.interrupts_evaluations else longest.get("evaluation", 0.0)
         return 2 * step + evaluation + longest.get("actions", 0.0) + 3 * seconds_to_save

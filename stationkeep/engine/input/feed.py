@@ -1,6 +1,7 @@
 """A dataset as a trainer's replicas receive it."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -116,8 +117,7 @@ class Feed:
         replicas = self.replicas
         if self._never_ends and not self.is_per_replica:
             batch, drawn = self._pulse.around(lambda: next(iterator))
-            with tf.control_dependencies(drawn):  # No part of a step may begin if its draw fails.
-                return use(replicas.split(batch)), tf.constant(True), stop
+            return use(dataclasses.replace(replicas.split(batch), drawn=drawn)), tf.constant(True), stop
         if self.is_per_replica:
             own, _ = self._pulse.around(lambda: [self._next_or_stand_in(iterator) for _ in replicas.ids])
             batches, rows = zip(*own, strict=True)

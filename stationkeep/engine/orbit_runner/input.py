@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -179,10 +180,14 @@ class RunnerFeed(Feed):
         ahead = [part.unpacked(own) for part, own in zip(self.parts, raw, strict=True)]
         counts = [pair for own, _ in ahead for pair in own]
         stops, *totals = self.replicas.summed_over_workers(stop, *(count for count, _ in counts))
-        take = lambda: use(self.replicas.split([values() for _, values in ahead]))  # noqa: E731
+
+        def take(after: Any = ()) -> Any:
+            return use(
+                dataclasses.replace(self.replicas.split([values() for _, values in ahead]), drawn=after)
+            )
+
         if not counts:
-            with tf.control_dependencies(drawn):
-                return take(), tf.constant(True), stops > 0
+            return take(drawn), tf.constant(True), stops > 0
         has_data = tf.reduce_all(tf.stack(totals) >= [needed for _, needed in counts])
         return tf.cond(has_data, take, lambda: tf.convert_to_tensor(otherwise)), has_data, stops > 0
 
