@@ -12,6 +12,8 @@ from benchmarks.speed.rounds import milliseconds, race, ratio, row
 from examples.fashion_mnist import load_data
 
 DATA = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
+LIBRARIES = {"Keras 3": keras, "tf_keras": tf_keras}
+CASES = {"default arguments": {}, "`steps_per_execution=100` in both": {"steps_per_execution": 100}}
 
 
 def second_epoch(library, fit, **options):
@@ -33,7 +35,7 @@ def second_epoch(library, fit, **options):
     return contender
 
 
-def other_rows(root, rounds):
+def other_rows(root, rounds, libraries=LIBRARIES, cases=CASES):
     images, labels = load_data(DATA).train
     x = images.astype("float32") / 255
     fits = {
@@ -42,8 +44,7 @@ def other_rows(root, rounds):
             model, x, labels, **given, model_dir=tempfile.mkdtemp(dir=root)
         ),
     }
-    cases = {"default arguments": {}, "`steps_per_execution=100` in both": {"steps_per_execution": 100}}
-    for name, library in (("Keras 3", keras), ("tf_keras", tf_keras)):
+    for name, library in libraries.items():
         for title, options in cases.items():
             contenders = {key: second_epoch(library, fit, **options) for key, fit in fits.items()}
             seconds = race(contenders, min(rounds, 7 if options else 3))

@@ -129,14 +129,19 @@ def main_rows(root, rounds):
         against_both(title, race(contenders, rounds), per=200)
 
 
-def guarded_row(root, rounds):
+def sentences():
+    return cached(np.random.default_rng(0).integers(1000, size=(1600, 32), dtype="int32"), batch=16)
+
+
+def guarded_row(root, rounds, title, model, data, steps):
     kinds = {"orbit": orbit.Controller, "ours": sk.GuardedController}
     seconds = pooled_race(
-        lambda: {n: gardens(mlp(), images(), 100, 100, root, cls=cls) for n, cls in kinds.items()}, rounds
+        lambda: {name: gardens(model(), data(), steps, steps, root, cls=cls) for name, cls in kinds.items()},
+        rounds,
     )
     row(
-        "A runner's step under `GuardedController`, against Orbit",
-        milliseconds(seconds, "ours", 100),
+        f"A runner's step under `GuardedController`, against Orbit: {title}",
+        milliseconds(seconds, "ours", steps),
         ratio(seconds, "ours", "orbit"),
     )
 
@@ -163,9 +168,10 @@ def other_rows(root, rounds):
         ratio(seconds, "ours", "fit"),
     )
 
-    guarded_row(root, rounds)
+    guarded_row(root, rounds, "MLP", mlp, images, 100)
+    guarded_row(root, rounds, "transformer", transformer, sentences, 5)
 
-    tokens = cached(np.random.default_rng(0).integers(1000, size=(1600, 32), dtype="int32"), batch=16)
+    tokens = sentences()
     seconds = race(
         {"limit": bare(transformer(), tokens, 5, 5), "ours": ours(transformer(), tokens, 5, 5, root)}, rounds
     )

@@ -73,7 +73,9 @@ class ArraySource(Source):
             indices = tf.data.Dataset.from_tensor_slices(order).batch(batch_size, rows % batch_size == 0)
             return _prefetched(indices.map(lambda i: tf.nest.map_structure(lambda a: _gather(a, i), arrays)))
 
-        self._batches = tf.function(batches, [tf.TensorSpec([None], tf.int64)], autograph=False)
+        self._batches = tf.function(batches, autograph=False).get_concrete_function(
+            tf.TensorSpec([None], tf.int64)
+        )
         super().__init__(self.open(0, 0))
 
     def length(self) -> int:
