@@ -1,23 +1,50 @@
-"""Keras 3's updates in fewer passes over the weights, with the same arithmetic.
+"""The newer optimizers' updates in fewer passes over the weights, with the same arithmetic.
 
-Its optimizers spell an update out in single operations, and on a CPU each is a pass through memory. Where
+They spell an update out in single operations, and on a CPU each is a pass through memory. Where
 an increment ends in a form that one of TensorFlow's in-place kernels computes, that kernel takes its place.
 """
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from stationkeep._compat.layers import replaced
 from stationkeep._compat.tracing import is_plain_graph
 from stationkeep._compat.variables import is_undistributed, plain
 
 
+def _are_on_one_cpu(variables: list[Any]) -> bool:
+    devices = {variable.device if is_undistributed(variable) else "" for variable in map(plain, variables)}
+    return is_plain_graph() and len(devices) == 1 and ":CPU:" in devices.pop()
+
+
+@contextlib.contextmanager
+def quicker_variables(variables: list[Any]) -> Iterator[None]:
+    """For tf_keras, whose optimizers call the variables' own `assign_add` and `assign_sub`."""
+
+    def increment(variable: Any, sign: int, own: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:
+            return own(value, *args, **kwargs)
+        _subtracting(sign, lambda _, same: own(same))(variable, value)
+        return variable
+
+    with contextlib.ExitStack() as stack:
+        for variable in map(plain, variables) if _are_on_one_cpu(variables) else ():
+            signs = {"assign_add": -1, "assign_sub": 1}.items()
+            methods = {
+                name: functools.partial(increment, variable, sign, getattr(variable, name))
+                for name, sign in signs
+            }
+            stack.enter_context(replaced(variable, **methods))
+        yield
+
+
 def quicker_methods(optimizer: Any, base: type, variables: list[Any]) -> dict[str, Callable[..., None]]:
     """Stand-ins for `assign_add` and `assign_sub`, unless the optimizer has its own or is not on one CPU."""
-    held = [plain(variable) for variable in (*optimizer.variables, *variables)]
-    devices = {variable.device if is_undistributed(variable) else "" for variable in held}
-    if not (is_plain_graph() and len(devices) == 1 and ":CPU:" in devices.pop()):
+    if not _are_on_one_cpu([*optimizer.variables, *variables]):
         return {}
     return {
         name: _subtracting(sign, getattr(optimizer, name))

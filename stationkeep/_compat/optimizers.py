@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.in_place import quicker_methods
+from stationkeep._compat.in_place import quicker_methods, quicker_variables
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.variables import is_variable, plain
 
@@ -152,7 +152,8 @@ class _TfKeras(Family):
             optimizer.build(variables)
 
     def apply_summed(self, optimizer: Any, grads_and_vars: GradsAndVars) -> None:
-        optimizer.apply_gradients(grads_and_vars, skip_gradients_aggregation=True)
+        with quicker_variables([*optimizer.variables, *(variable for _, variable in grads_and_vars)]):
+            optimizer.apply_gradients(grads_and_vars, skip_gradients_aggregation=True)
 
     def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any, str]]:
         owners = {variable._unique_id: variable for variable in variables}

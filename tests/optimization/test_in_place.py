@@ -1,9 +1,10 @@
-"""Keras 3's updates through TensorFlow's in-place kernels, against the same optimizer left alone."""
+"""The newer optimizers' updates through TensorFlow's in-place kernels, against the same optimizer left alone."""
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 from stationkeep.optimization.adapters import adapt
 from tests.optimization.families import assert_same, values
@@ -28,8 +29,9 @@ class AddsItsOwnWay(keras.optimizers.SGD):
 def trained(make, apply, dtype):
     """Every variable after five updates, and the operations of one."""
     random = np.random.default_rng(0)
-    variables = [keras.Variable(random.normal(size=shape), dtype=dtype) for shape in SHAPES]
     optimizer = make()
+    variable = tf.Variable if isinstance(optimizer, tf_keras.optimizers.Optimizer) else keras.Variable
+    variables = [variable(tf.constant(random.normal(size=shape), dtype), dtype=dtype) for shape in SHAPES]
     optimizer.build(variables)
     step = tf.function(lambda grads: apply(optimizer, list(zip(grads, variables, strict=True))))
     for _ in range(5):
@@ -49,6 +51,12 @@ def trained(make, apply, dtype):
         (keras.optimizers.SGD, "float32", {DESCENT}),
         (keras.optimizers.Lion, "float32", {DESCENT}),
         (keras.optimizers.RMSprop, "float32", set()),
+        (tf_keras.optimizers.Adam, "float32", {DESCENT, OVER_ROOT}),
+        (tf_keras.optimizers.Adam, "float64", {DESCENT, OVER_ROOT}),
+        (lambda: tf_keras.optimizers.AdamW(amsgrad=True, clipnorm=1.0), "float32", {DESCENT, OVER_ROOT}),
+        (tf_keras.optimizers.Nadam, "float32", {DESCENT, OVER_ROOT}),
+        (tf_keras.optimizers.SGD, "float32", {DESCENT}),
+        (tf_keras.optimizers.Lion, "float32", {DESCENT}),
         (ChangesWhatItRead, "float32", set()),
         (AddsItsOwnWay, "float32", set()),
     ],
