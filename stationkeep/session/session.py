@@ -110,12 +110,13 @@ class Session:
     @contextlib.contextmanager
     def _saving_on_error(self) -> Iterator[None]:
         """Saves the last sound state, if the input or an action has raised and every worker can go back to it."""
+        self.team.meet()  # A worker that has failed before this point takes no part in the save.
         try:
             with self.team.together():
                 yield
-        except Exception as error:
+        except BaseException as error:
             with contextlib.suppress(Exception, _RollBack), self.team.together():
-                if not self.team.any(not self._rescue.go_back(error)):
+                if not self.team.any(not (isinstance(error, Exception) and self._rescue.go_back(error))):
                     if self._rescue.needs_guards:
                         self._run_guards_early()
                     if self.state.step not in self.checkpointer.checkpoint_steps():
