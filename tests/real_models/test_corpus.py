@@ -135,7 +135,7 @@ def test_the_same_through_fit(name, tmp_path):
             time.sleep(0.05)
         shutil.copytree(tmp_path / "run", tmp_path / "in mid-epoch")
 
-    unbroken, x = fit(0, toy.Once(5, copy))
+    unbroken, x = fit(0, toy.Once(5, copy), toy.Once(7, id))  # Both runs end a loop at step 7.
     expected = toy.saved_state(tmp_path / "run")
     shutil.rmtree(tmp_path / "run")
     (tmp_path / "in mid-epoch").rename(tmp_path / "run")
