@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from stationkeep._compat.mesh_values import to_host
 from stationkeep._compat.variables import copies, strategy_of
+from stationkeep.optimization.products import hold_at_zero
 from stationkeep.optimization.variables import distinct, scope_of
 
 _CHANNELS = "channels"
@@ -132,13 +133,13 @@ class Mask:
         if pruned := kept.size - int(np.count_nonzero(kept)):
             for variable in (self.weight, *followers):
                 for part in copies(variable):
-                    _hold_at_zero(part, factor)
+                    hold_at_zero(part, factor)
         return pruned
 
     def apply(self, followers: Iterable[tf.Variable] = ()) -> None:
         """Zeroes the pruned weights, in the graph. For cross-replica context."""
         for variable in (self.weight, *followers):
-            strategy_of(variable).extended.update(variable, _hold_at_zero, (self._factor,), group=False)
+            strategy_of(variable).extended.update(variable, hold_at_zero, (self._factor,), group=False)
 
 
 def prune(
@@ -157,8 +158,3 @@ def prune(
 
 def _on_host(variable: tf.Variable) -> np.ndarray:
     return np.asarray(to_host(copies(variable)[0].read_value()))  # `numpy()` would copy.
-
-
-def _hold_at_zero(weight: tf.Variable, mask: Any) -> None:
-    # Quicker than `tf.where` and than XLA. Unlike a plain product, it leaves no negative zeros.
-    weight.assign(tf.math.multiply_no_nan(weight, tf.cast(mask, weight.dtype)), read_value=False)

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from stationkeep.optimization.products import times
+
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 HOW_TO_SHOW_THE_LOSS = (
     "`train_step` hides it. To supply it, call `tape.gradient(loss, ...)` in the same function as the optimizer, not "
@@ -68,7 +70,7 @@ def scaled(gradient: Gradient, factor: tf.Tensor) -> Gradient:
     """`gradient * factor`, which a factor of 0 makes 0 even from a NaN."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(scaled(gradient.values, factor), gradient.indices, gradient.dense_shape)
-    return tf.math.multiply_no_nan(gradient, tf.cast(factor, gradient.dtype))
+    return times(gradient, factor)
 
 
 def all_finite(values: Sequence[Gradient]) -> tf.Tensor:
