@@ -10,6 +10,7 @@ import tf_keras
 
 pytest.register_assert_rewrite("tests.toy", "tests.faults.harness")
 
+from stationkeep._compat import data  # noqa: E402
 from stationkeep._compat.group_keys import give_own_keys  # noqa: E402
 from tests import toy  # noqa: E402
 
@@ -39,6 +40,7 @@ def tests_share_a_process():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tf.distribute.MirroredStrategy, "__init__", with_own_keys)
         patch.setattr(tf.data.Dataset, "__iter__", untuned)
+        patch.setattr(data, "is_tuned", lambda dataset: bool(dataset.options().autotune.enabled))
         yield
 
 

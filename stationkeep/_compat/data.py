@@ -1,8 +1,9 @@
 """The inside of `tf.data` pipelines and iterators."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,20 @@ _READER = re.compile(r"ReadFile|MatchingFiles|(TFRecord|TextLine|FixedLengthReco
 _SETTINGS = ("batch_size", "drop_remainder", "count", "start", "step", "num_shards", "index", "block_length")
 
 
-def save_position(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
-    """The iterator's state as a string. Raises an `OpError` if it cannot be saved, or not `exact`ly."""
+def read_position(iterator: tf.data.Iterator, *, exact: bool) -> Callable[[], tf.Tensor]:
+    """Returns what encodes the iterator's present state as a string.
+
+    Raises an `OpError` if that cannot be saved, or not `exact`ly.
+    """
     policy = _FAIL_ON_EXTERNAL_STATE if exact else _IGNORE_EXTERNAL_STATE
     state = tf.raw_ops.SerializeIterator(
         resource_handle=iterator._iterator_resource, external_state_policy=policy
     )
-    return tf.io.serialize_tensor(state)
+    return functools.partial(tf.io.serialize_tensor, state)
+
+
+def save_position(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
+    return read_position(iterator, exact=exact)()
 
 
 def load_position(iterator: tf.data.Iterator, position: tf.Tensor) -> None:
@@ -57,6 +65,10 @@ def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.autotune.enabled = False
     return dataset.with_options(options)
+
+
+def is_tuned(dataset: tf.data.Dataset) -> bool:
+    return dataset.options().autotune.enabled is not False
 
 
 def undistributed(data: Any) -> Any:

@@ -44,9 +44,13 @@ def is_tracing() -> bool:
     return any(frame.f_code.co_name == "func_graph_from_py_func" for stack in stacks for frame, _ in stack)
 
 
+def is_traced_for_xla() -> bool:
+    return not tf.executing_eagerly() and GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+
+
 def is_plain_graph() -> bool:
     """Whether operations go into a graph that runs them one by one, and not through XLA."""
-    return not (tf.executing_eagerly() or GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+    return not (tf.executing_eagerly() or is_traced_for_xla())
 
 
 def direct_call(function: Any) -> Callable[[tf.Tensor], tf.Tensor]:

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework.auto_control_deps_utils import get_read_only_resource_input_indices_graph
+from tensorflow.python.framework.auto_control_deps_utils import (
+    get_read_only_resource_input_indices_graph,
+    get_read_write_resource_inputs,
+)
 from tensorflow.python.ops import resource_variable_ops as resources
 
 
@@ -53,8 +56,19 @@ def written_handles(function: Any) -> list[tf.Tensor]:
     graph = function.graph
     read_only = {id(graph.inputs[index]) for index in get_read_only_resource_input_indices_graph(graph)}
     return [
-        outer for outer, inner in graph.captures if outer.dtype == tf.resource and id(inner) not in read_only
+        outer
+        for outer, inner in graph.captures
+        if outer.dtype == tf.resource and id(inner) not in read_only and any(writers_of(inner))
     ]
+
+
+def writers_of(handle: tf.Tensor) -> Iterator[tf.Operation]:
+    """The operations of its own graph that may change a resource."""
+    for op in handle.consumers():
+        if op.type == "TPUReplicatedInput":  # It only hands each core its copy.
+            yield from writers_of(op.outputs[0])
+        elif handle in get_read_write_resource_inputs(op)[1]:
+            yield op
 
 
 def variable_of(handle: tf.Tensor) -> tf.Variable | None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.distribute.tpu_util import enclosing_tpu_context
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from stationkeep._compat.layers import keras_of
@@ -30,7 +31,13 @@ def strategy_of(variable: tf.Variable) -> tf.distribute.Strategy:
 
 def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     """A variable's copy on each local device, which can be read and assigned with no communication."""
-    return tuple(variable.values) if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
+    is_distributed = isinstance(variable, tf.distribute.DistributedValues) and not is_on_tpu_core()
+    return tuple(variable.values) if is_distributed else (variable,)
+
+
+def is_on_tpu_core() -> bool:
+    """Whether the code being traced runs on every core of a TPU, where a variable stands for that core's copy."""
+    return not tf.executing_eagerly() and enclosing_tpu_context() is not None
 
 
 def differs_by_replica(variable: tf.Variable) -> bool:

@@ -199,6 +199,8 @@ class DirectoryCheckpointer(Checkpointer):
         if self.changes and self.optimizer_state:
             self.changes.save_to(extras)
             self.optimizer_state.save_to(extras, self.store.last_graph)
+        if not self._team.is_chief:
+            extras.encode_positions()
         extras.positions = self._team.share_tensors(extras.positions)
         self._log.flush()
         if self._team.is_chief:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -19,9 +20,16 @@ class Extras:
     tensors: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
     # Each worker's position in the data. It has files of its own, being large and the first to go stale.
     positions: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
+    # Further positions, which take long to encode. The thread that writes them does that.
+    unencoded: dict[str, Callable[[], tf.Tensor]] = dataclasses.field(default_factory=dict)
+
+    def encode_positions(self) -> None:
+        self.positions |= {key: encode() for key, encode in self.unencoded.items()}
+        self.unencoded = {}
 
     def files(self, name: str, fingerprint: str) -> dict[str, Any]:
         """The tensors of each file that goes with the checkpoint of that name and fingerprint."""
+        self.encode_positions()
         header = {"format": ledger.FORMAT, "of": fingerprint, "has_input": bool(self.positions)}
         text = tf.constant(json.dumps({**header, "values": self.values}))
         positions = {f"{_INPUT}.{name}": self.positions} if self.positions else {}

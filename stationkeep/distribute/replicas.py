@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.variables import copies, differs_by_replica
+from stationkeep._compat.variables import HOST, copies, differs_by_replica, is_on_tpu_core
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Replicas:
         if self.workers == 1 or _is_combined_on_read(variable):
             return value
         firsts = [value if replica == 0 else tf.zeros_like(value) for replica in self.ids]
-        return self.strategy.reduce("SUM", self._spread(firsts), axis=None)
+        return self.strategy.reduce("SUM", self.spread(firsts), axis=None)
 
     def split(self, batch: Any) -> Shards:
         """Splits a global batch's rows, as evenly as they go."""
@@ -51,11 +51,19 @@ class Replicas:
         if self.count == 1:
             return Shards([batch], [total], total)
         batches, rows = [], []
+        # A size that the graph knows gives shards of fixed shapes, which a TPU need not pad.
+        shape = _leading_part(batch).shape
+        known = shape[0] if shape.rank else None
         for replica in self.ids:
-            start, end = (-(-total * i // self.count) for i in (replica, replica + 1))
-            rows.append(end - start)
+            start, end = (-(-(known or total) * i // self.count) for i in (replica, replica + 1))
+            rows.append(tf.convert_to_tensor(end - start))
             # Layers give NaN on no rows, so an idle replica works on all of them, to no effect.
-            batches.append(_sliced(batch, tf.where(end > start, start, 0), tf.where(end > start, end, total)))
+            if known:
+                batches.append(_sliced(batch, start, end) if end > start else batch)
+            else:
+                batches.append(
+                    _sliced(batch, tf.where(end > start, start, 0), tf.where(end > start, end, total))
+                )
         return Shards(batches, rows, total)
 
     def run(self, step: Callable[[Any, Any], Any], shards: Shards, state: Sequence[tf.Variable]) -> Any:
@@ -68,7 +76,7 @@ class Replicas:
         shares = [tf.cast(rows / tf.maximum(shards.total_rows, 1), tf.float32) for rows in shards.rows]
         own = [copies(variable) for variable in state if _is_replicas_own(variable)]
         before = [[copy.read_value() for copy in parts] for parts in own]
-        result = self.strategy.run(step, (self._spread(shards.batches), self._spread(shares)))
+        result = self.strategy.run(step, (self.spread(shards.batches), self.spread(shares)))
         for index, rows in enumerate(shards.rows):
             pairs = [(parts[index], values[index]) for parts, values in zip(own, before, strict=True)]
             when(rows == 0, functools.partial(_assign, pairs))
@@ -91,14 +99,16 @@ class Replicas:
         return [value] if self.count == 1 else self.strategy.experimental_local_results(value)
 
     def summed_over_workers(self, *counts: tf.Tensor) -> list[tf.Tensor]:
-        counts = tuple(tf.cast(count, tf.int32) for count in counts)
         if self.workers == 1:
-            return list(counts)
-        own = tf.cast(tf.stack(counts), tf.float32)
-        spread = self._spread([own, *[tf.zeros_like(own)] * (len(self.ids) - 1)])
+            return on_host(*counts)
+        own = tf.cast(tf.stack(on_host(*counts)), tf.float32)
+        spread = self.spread([own, *[tf.zeros_like(own)] * (len(self.ids) - 1)])
         return tf.unstack(tf.cast(self.strategy.reduce("SUM", spread, axis=None), tf.int32), len(counts))
 
-    def _spread(self, values: Sequence[Any]) -> Any:
+    def spread(self, values: Sequence[Any]) -> Any:
+        """One distributed value from one for each of this worker's replicas."""
+        if is_on_tpu_core():  # There a core sees only its own.
+            return values[0]
         return self.strategy.experimental_distribute_values_from_function(
             lambda context: values[self.ids.index(context.replica_id_in_sync_group)]
         )
@@ -127,9 +137,19 @@ def when(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[], 
     tf.cond(condition, effect(then), effect(otherwise))
 
 
+def on_host(*values: Any) -> list[tf.Tensor]:
+    """As int32, which TensorFlow keeps in the host's memory. To branch on another type, it waits for a GPU."""
+    with tf.device(HOST):
+        return [tf.cast(value, tf.int32) for value in values]
+
+
 def rows_in(batch: Any) -> tf.Tensor:
-    leaf = next(leaf for leaf in tf.nest.flatten(batch) if _has_rows(leaf))
+    leaf = _leading_part(batch)
     return tf.cast(leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0], tf.int32)
+
+
+def _leading_part(batch: Any) -> Any:
+    return next(leaf for leaf in tf.nest.flatten(batch) if _has_rows(leaf))
 
 
 def _assign(pairs: list[tuple[tf.Variable, tf.Tensor]]) -> None:
@@ -151,7 +171,7 @@ def _has_rows(leaf: Any) -> bool:
     return leaf is not None and leaf.shape.rank != 0
 
 
-def _sliced(batch: Any, start: tf.Tensor, end: tf.Tensor) -> Any:
+def _sliced(batch: Any, start: Any, end: Any) -> Any:
     def rows_of(leaf: Any) -> Any:
         if not isinstance(leaf, tf.SparseTensor):
             return leaf[start:end] if _has_rows(leaf) else leaf

@@ -7,6 +7,10 @@ import tensorflow as tf
 from stationkeep import _checks
 
 
+def is_tpu(strategy: tf.distribute.Strategy) -> bool:
+    return isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy)
+
+
 def build_strategy(address: str | None, cores_per_replica: int, enable_spmd: bool) -> tf.distribute.Strategy:
     # Given None, a resolver would ask the cloud's metadata service for a TPU.
     if not isinstance(address, str):

@@ -7,11 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.variables import copies, plain, twin_of
-from stationkeep.distribute.replicas import Shards, rows_in, when
+from stationkeep.distribute.replicas import Shards, on_host, rows_in
 from stationkeep.engine.drivers import Driver
 from stationkeep.engine.guarded_step import Attempt, Call, GuardedStep, reported_scalars
 from stationkeep.engine.inner_loops import NextStep
 from stationkeep.engine.input.feed import Feed
+from stationkeep.engine.xla import Compiler
 from stationkeep.optimization.update import Gradient, scaled
 
 
@@ -38,32 +39,38 @@ class Accumulation:
         self._sums = [*map(sums_for, guarded.calls), [_sum([], tf.float32) for _ in range(reported)]]
 
     def step(
-        self, feed: Feed, iterator: tf.data.Iterator, driver: Driver, noting: Callable[..., Any]
+        self,
+        feed: Feed,
+        iterator: tf.data.Iterator,
+        driver: Driver,
+        noting: Callable[..., Any],
+        xla: Compiler | None,
     ) -> NextStep:
         """`noting` wraps the use of a batch, given its number within the step."""
-        add, apply = driver.on_batch(self._add, feed), driver.call(self._apply)
+        add = driver.on_batch(xla.on_batch(self._add) if xla else self._add, feed)
+        apply = driver.call(xla.call(self._apply) if xla else self._apply)
         add_next = lambda stop, count: feed.with_next_batch(iterator, stop, noting(add, count), 0)  # noqa: E731
-        return functools.partial(self._step, add_next, apply)
+        return functools.partial(self._step, driver, add_next, apply)
 
     def _step(
-        self, add_next: Callable[..., Any], apply: Callable[..., None], stop: tf.Tensor
+        self, driver: Driver, add_next: Callable[..., Any], apply: Callable[..., tf.Tensor], stop: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """As `NextStep`. A last step takes the batches that are left."""
-        before = self._guarded.undo.read()
-        self._hold(before)
+        self._hold(self._guarded.undo.read())
+        before = driver.read(self._guarded.undo)
 
         def add_one(count: tf.Tensor, rows: tf.Tensor, _: tf.Tensor, stop: tf.Tensor) -> list[tf.Tensor]:
-            added, has_data, stop = add_next(stop, count)
-            return [count + tf.cast(has_data, tf.int32), rows + added, has_data, stop]
+            added, *flags = add_next(stop > 0, count)
+            has_data, stop = on_host(*flags)
+            return [count + has_data, rows + added, has_data, stop]
 
         count, rows, has_data, stop = tf.while_loop(
-            lambda count, _, has_data, __: (count < self._batches) & has_data,
+            lambda count, _, has_data, __: count < self._batches * has_data,
             add_one,
-            [tf.constant(0), tf.constant(0), tf.constant(True), stop],
+            [tf.constant(0), tf.constant(0), tf.constant(1), *on_host(stop)],
             parallel_iterations=1,
         )
-        when(count > 0, lambda: apply(before, rows))
-        return rows, has_data, stop
+        return tf.cond(count > 0, lambda: apply(before, rows), lambda: tf.constant(0)), has_data > 0, stop > 0
 
     def _hold(self, values: list[tf.Tensor]) -> None:
         if tf.executing_eagerly():
@@ -99,7 +106,7 @@ class Accumulation:
         guarded.replicas.run(on_replica, shards, guarded.state)
         return shards.total_rows
 
-    def _apply(self, before: list[tf.Tensor], rows: tf.Tensor) -> None:
+    def _apply(self, before: list[tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
         guarded = self._guarded
 
         def take_mean(total: tf.Variable) -> tf.Tensor:
@@ -113,7 +120,7 @@ class Accumulation:
         attempt = Attempt(before, rows, guarded.totals(reported))
         for call, values in zip(guarded.calls, updates, strict=True):
             guarded.update(attempt, call, values, ends_step=call is guarded.calls[-1])
-        guarded.finish(attempt)
+        return guarded.finish(attempt)
 
 
 def _sum(shape: Any, dtype: tf.DType) -> tf.Variable:

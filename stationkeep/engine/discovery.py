@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stationkeep._compat import variable_use
+from stationkeep._compat import graphs, variable_use
 from stationkeep._compat.variables import copies
 from stationkeep.engine.guarded_step import Call, reported_scalars
 from stationkeep.engine.input.feed import Feed
@@ -27,6 +27,7 @@ class DryRuns:
         calls: The training step's `apply_gradients` calls.
         reported: The names of the scalars that it returns.
         written: The variables that it changes, in the order of their first use.
+        function, nodes: Its concrete function and that one's operations, unless it ran eagerly.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -35,6 +36,8 @@ class DryRuns:
         self.reported: list[str] = []
         self.written: list[tf.Variable] = []
         self.random_ops: set[str] = set()
+        self.function: Any = None
+        self.nodes: list[Any] = []
 
     def run(
         self,
@@ -64,18 +67,21 @@ class DryRuns:
                 self.calls, self.reported = calls, list(reported_scalars(returned))
 
         with setup.driver.dry_run():
-            written, random_ops = (
+            written, function = (
                 _executed(on_replica, feed) if setup.run_eagerly else _traced(on_replica, feed, on_trace)
             )
-        self.random_ops |= random_ops
+        nodes = graphs.nodes_of(function) if function else []
+        self.random_ops |= {node.op for node in nodes if _STATEFUL_RANDOM.fullmatch(node.op)}
+        if phase == "train":
+            self.function, self.nodes = function, nodes
         if phase != "eval" or keeps_changes:
             self.written += written
 
 
 def _traced(
     step: Callable[[Any, Any], Any], feed: Feed, on_trace: Callable[[], Any]
-) -> tuple[list[tf.Variable], set[str]]:
-    """Traces `step(batch, share)` on every replica."""
+) -> tuple[list[tf.Variable], Any]:
+    """Traces `step(batch, share)` on every replica. Returns what it writes, and the concrete function."""
     replicas = feed.replicas
 
     def on_replicas(batch: Any) -> None:
@@ -89,15 +95,10 @@ def _traced(
         used[id(handle)] if id(handle) in used else variable_use.variable_of(handle)
         for handle in variable_use.written_handles(function)
     )
-    graph = function.graph.as_graph_def()
-    nodes = [*graph.node, *(node for nested in graph.library.function for node in nested.node_def)]
-    return (
-        distinct(variable_use.whole(variable) for variable in written if variable is not None),
-        {node.op for node in nodes if _STATEFUL_RANDOM.fullmatch(node.op)},
-    )
+    return distinct(variable_use.whole(variable) for variable in written if variable is not None), function
 
 
-def _executed(step: Callable[[Any, Any], Any], feed: Feed) -> tuple[list[tf.Variable], set[str]]:
+def _executed(step: Callable[[Any, Any], Any], feed: Feed) -> tuple[list[tf.Variable], None]:
     """Runs a step that cannot be traced on the first batch, and puts back what it has changed."""
     before: list[tuple[tf.Variable, tf.Tensor]] = []
 
@@ -115,7 +116,7 @@ def _executed(step: Callable[[Any, Any], Any], feed: Feed) -> tuple[list[tf.Vari
             if not _same_bits(variable.read_value(), value):
                 variable.assign(value)
                 written.append(variable_use.whole(variable))
-    return distinct(written), set()
+    return distinct(written), None
 
 
 def _same_bits(first: tf.Tensor, second: tf.Tensor) -> bool:

@@ -7,12 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import mesh_values
+from stationkeep._compat.layers import replaced
 from stationkeep._compat.tracing import direct_call
 from stationkeep.distribute.mesh_input import put_batch
 from stationkeep.distribute.replicas import Replicas, Shards
 from stationkeep.engine.guarded_step import GuardedStep
 from stationkeep.engine.input.feed import Feed
-from stationkeep.optimization.variables import compiled
+from stationkeep.optimization.variables import Undo, compiled
 
 UseBatch = Callable[[Shards], Any]
 
@@ -22,6 +23,8 @@ class Driver:
 
     # Whether a step can be run again, eagerly, where it ran before.
     can_replay = True
+    # Whether the variables are this process's own, on devices with the memory for a snapshot of them all.
+    can_snapshot = True
 
     def __init__(self, replicas: Replicas) -> None:
         self.replicas = replicas
@@ -46,6 +49,10 @@ class Driver:
         """Makes a part of a step, which uses the model's variables, ready for a loop to call."""
         return function
 
+    def read(self, undo: Undo) -> list[Any]:
+        """Its values, as arguments for a `call` that may put them back."""
+        return undo.read()
+
     def on_batch(self, use: UseBatch, feed: Feed) -> UseBatch:
         """As `call`, for a part that takes one of the feed's batches."""
         return use
@@ -69,10 +76,62 @@ class GraphDriver(Driver):
         return direct_call(traced) if len(signature) == 1 else traced
 
 
+class TpuDriver(GraphDriver):
+    """A whole step is one replicated computation, since a TPU cannot start one inside another."""
+
+    can_replay = can_snapshot = False
+
+    def check(self, feed: Feed) -> None:
+        if not feed.is_drawn_ahead:
+            raise ValueError(f"A TPU cannot draw from `{feed.name}` in a loop or a branch of the step.")
+
+    def call(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        run = self._on_each_core(function)
+        return lambda *args: self.replicas.one_copy(run(*args))
+
+    def read(self, undo: Undo) -> list[Any]:
+        return self._on_each_core(undo.read)()
+
+    def on_batch(self, use: UseBatch, feed: Feed) -> UseBatch:
+        def on_cores(shards: Shards) -> Any:
+            self.check(feed)
+            own = [(each.batches, each.rows, each.total_rows) for each in feed.by_replica(shards)]
+            leaves = list(zip(*(tf.nest.flatten(each, expand_composites=True) for each in own), strict=True))
+
+            def on_core(given: dict[int, tf.Tensor]) -> Any:
+                flat = [given.get(index) for index in range(len(leaves))]
+                return use(Shards(*tf.nest.pack_sequence_as(own[0], flat, expand_composites=True)))
+
+            with tf.control_dependencies(shards.drawn):
+                given = {
+                    i: tf.nest.map_structure(tf.identity, x) for i, x in enumerate(leaves) if x[0] is not None
+                }
+            return self.call(on_core)({index: self.replicas.spread(each) for index, each in given.items()})
+
+        return on_cores
+
+    def _on_each_core(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """It runs in cross-replica context, where `strategy.run` only enters the core's own replica context."""
+        strategy = self.replicas.strategy
+
+        @tf.autograph.experimental.do_not_convert
+        def on_core(*args: Any) -> Any:
+            replica = tf.distribute.get_replica_context()
+
+            def run(fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
+                with replica:
+                    return fn(*args, **(kwargs or {}))
+
+            with replaced(strategy, run=run):
+                return replica.merge_call(lambda _: function(*args))
+
+        return lambda *args: strategy.run(on_core, args)
+
+
 class MeshDriver(Driver):
     """The host reads each batch, since a function on a mesh cannot, and makes one call a step."""
 
-    can_replay = False
+    can_replay = can_snapshot = False
 
     def call(self, function: Callable[..., Any]) -> Callable[..., Any]:
         strategy = self.replicas.strategy

@@ -23,6 +23,7 @@ from stationkeep.engine.accumulation import Accumulation
 from stationkeep.engine.diagnosis.incidents import Incidents
 from stationkeep.engine.discovery import DryRuns
 from stationkeep.engine.guarded_step import GuardedStep, scalar_names
+from stationkeep.engine.hook_effects import HookEffects
 from stationkeep.engine.inner_loops import EvalLoop, NextStep, TrainLoop
 from stationkeep.engine.input.passes import Passes
 from stationkeep.engine.input.position import Position
@@ -33,6 +34,7 @@ from stationkeep.engine.step import Step
 from stationkeep.engine.step_state import EvaluationSeeds
 from stationkeep.engine.sums import LoopSums
 from stationkeep.engine.variables import StepVariables, build_optimizers, checkpoint_of
+from stationkeep.engine.xla import Compiler
 from stationkeep.optimization.adapters import emas_in, rate_holders_in, showing
 from stationkeep.optimization.variables import Undo
 
@@ -133,7 +135,7 @@ class GuardedEngine(Engine):
         return self._setup.pulse.read()
 
     def sound_state(self, *, of_evaluation: bool) -> Callable[[], None] | None:
-        return self._everything.snapshot() if self._setup.driver.can_replay else None
+        return self._everything.snapshot() if self._setup.driver.can_snapshot else None
 
     def recover_from_input(self) -> TrainResult | None:
         began = self._piece_began if self._setup.pulse.has_failed_draw() else None
@@ -250,11 +252,23 @@ class GuardedEngine(Engine):
     def _next_step(self) -> NextStep:
         setup, feed, iterator = self._setup, self._setup.required_train_feed(), self._position.iterator
         noting = self._incidents.recent.noting if self._incidents else lambda use, _=0: use
+        xla = self._compiler()
         if self._accumulation is not None:
-            return self._accumulation.step(feed, iterator, setup.driver, noting)
-        take = self._guarded.compiled() if setup.compiles_whole_step else self._guarded
+            return self._accumulation.step(feed, iterator, setup.driver, noting, xla)
+        take = xla.on_batch(self._guarded) if xla else self._guarded
         use = setup.driver.train_step(take, feed, self._guarded, self._step.metric_variables().values())
         return functools.partial(feed.with_next_batch, iterator, use=noting(use), otherwise=0)
+
+    def _compiler(self) -> Compiler | None:
+        if not self._setup.compiles_whole_step:
+            return None
+        if ops := HookEffects(self._guarded.hooks, self._guarded.calls).beyond_xla():
+            self._warn(
+                f"`jit_compile` cannot take in the whole step, since an action's hook or the learning rate uses "
+                f"{', '.join(ops)}. Move that to an action's `__call__`."
+            )
+            return None
+        return Compiler(self.global_step.device)
 
     def _train_results(self) -> dict[str, tf.Tensor]:
         rates = {name: adapter.learning_rate() for name, adapter in self._setup.adapters.items()}
@@ -314,7 +328,11 @@ class GuardedEngine(Engine):
             piece = end - step if clear is None else min(end - step, -(-clear // batches))
             piece = piece and int(min(piece, self._steps_before_pause(step)))
             self._piece_began = step
-            result = self._train_loop(piece, is_new=is_new_loop)
+            try:
+                result = self._train_loop(piece, is_new=is_new_loop)
+            except BaseException:
+                position.lose_count()
+                raise
             self._piece_began = None
             position.drawn += (result.step - step) * batches
             if self._guarded.hooks.on_incident and self._incidents and result.step > step:

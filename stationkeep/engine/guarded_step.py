@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.optimizers import takes_gradient_as_value
+from stationkeep._compat.tracing import is_traced_for_xla
 from stationkeep._compat.variables import copies, plain
 from stationkeep.distribute.replicas import Replicas, Shards, when
 from stationkeep.engine.protocol import Hooks
@@ -82,7 +83,7 @@ class ReplicaScope:
                 "No variable has a gradient: the model is frozen, or the loss does not depend on it."
             )
         gradients, variables = map(list, zip(*pairs, strict=True))
-        if self._dense_gradients:
+        if self._dense_gradients or is_traced_for_xla():  # XLA needs the same shapes at every step.
             gradients = list(map(tf.convert_to_tensor, gradients))
         elif self._sums_rows and adapters[name].keras.__name__ == "keras":
             # It would square a repeated row's parts one by one, and so differ from the dense update.
@@ -127,6 +128,7 @@ class Attempt:
     reported: list[tf.Tensor] = dataclasses.field(default_factory=list)
     # For each call, its loss and whether that and its gradients were finite.
     results: list[tuple[Call, tf.Tensor, tf.Tensor]] = dataclasses.field(default_factory=list)
+    # 1 or 0. An int32 that a branch returns is in the host's memory, so to branch on it again costs no wait.
     applied: tf.Tensor | None = None
     has_ended: bool = False
 
@@ -168,7 +170,7 @@ class GuardedStep:
         self.undo = Undo([*state, *(v for call in calls[:-1] for v in _changed_by(call))])
 
     def __call__(self, shards: Shards) -> tf.Tensor:
-        """Returns the batch's rows."""
+        """Returns 1 if the step was skipped, and else 0."""
         with tf.control_dependencies(
             shards.drawn
         ):  # Writes follow these reads, so a failed draw changes nothing.
@@ -190,24 +192,12 @@ class GuardedStep:
                 return _weighted(list(reported_scalars(self.step(batch)).values()), share)
 
         attempt.reported = self.totals(self.replicas.run(on_replica, shards, self.state))
-        self.finish(attempt)
-        return shards.total_rows
+        return self.finish(attempt)
 
     @property
     def _averages_at_once(self) -> bool:
         """As the optimizer's own call would, while each weight is in the cache, unless a mask has to come first."""
         return self._is_foreign and len(self.calls) == 1 and not self.hooks.after_update
-
-    def compiled(self) -> Callable[[Shards], tf.Tensor]:
-        """The whole step, through XLA."""
-        take = tf.function(lambda *parts: self(Shards(*parts)), jit_compile=True, autograph=False)
-
-        def on_device(shards: Shards) -> tf.Tensor:
-            # XLA compiles for the device that it is called on, and has to find the variables there.
-            with tf.device(self.global_step.device):
-                return take(shards.batches, shards.rows, shards.total_rows)
-
-        return on_device
 
     def totals(self, values: list[Any]) -> list[tf.Tensor]:
         return [self.replicas.one_copy(value) for value in self.replicas.summed(values)] if values else []
@@ -233,7 +223,7 @@ class GuardedStep:
                 call.adapter.update_averages()
             if ends_step:
                 self._commit(attempt)
-            return tf.constant(True)
+            return tf.constant(1)
 
         def refuse() -> tf.Tensor:
             if self.note_refusal:
@@ -241,7 +231,7 @@ class GuardedStep:
                 self.note_refusal(finite, all_finite(own))
             if ends_step:
                 self._skip(attempt)
-            return tf.constant(False)
+            return tf.constant(0)
 
         def judge() -> tf.Tensor:
             if not self.hooks.before_update:
@@ -263,7 +253,7 @@ class GuardedStep:
 
         finite = all_finite(local)
         attempt.results.append((call, loss, finite))
-        is_sound = finite if attempt.applied is None else finite & attempt.applied
+        is_sound = finite if attempt.applied is None else finite & (attempt.applied > 0)
         attempt.applied, attempt.has_ended = tf.cond(is_sound, judge, refuse), ends_step
 
     def _summed(self, call: Call, values: list[Any]) -> list[Any]:
@@ -275,17 +265,19 @@ class GuardedStep:
             return replicas.summed([values[0], replicas.strategy.run(total_of, (values[1:],))])
         return replicas.summed(values)
 
-    def finish(self, attempt: Attempt) -> None:
+    def finish(self, attempt: Attempt) -> tf.Tensor:
+        """Returns as `__call__` does."""
         if [call.name for call, _, _ in attempt.results] != [call.name for call in self.calls]:
             raise RuntimeError("`train_step` must make the same `apply_gradients` calls at every step.")
         if attempt.applied is None:
             self._commit(attempt)
         elif not attempt.has_ended:
-            when(attempt.applied, lambda: self._commit(attempt), lambda: self._skip(attempt))
+            when(attempt.applied > 0, lambda: self._commit(attempt), lambda: self._skip(attempt))
         for adapter in self._adapters:
             if adapter.has_loss_scale:
                 own = [finite for call, _, finite in attempt.results if call.adapter is adapter]
                 adapter.update_loss_scale(tf.reduce_all(own))
+        return tf.constant(0) if attempt.applied is None else 1 - attempt.applied
 
     def _commit(self, attempt: Attempt) -> None:
         if self._advances_step == "never":

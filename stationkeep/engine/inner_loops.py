@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from stationkeep._compat.variables import copies
+from stationkeep._compat.variables import HOST, copies
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import SKIP_LIMIT
-from stationkeep.distribute.replicas import Shards, when
+from stationkeep.distribute.replicas import Shards, on_host, when
 from stationkeep.engine.protocol import TrainResult
 from stationkeep.engine.setup import Setup
 from stationkeep.engine.step import Step
@@ -19,7 +19,7 @@ from stationkeep.optimization.update import all_finite, scaled
 from stationkeep.optimization.variables import Undo
 
 Results = Callable[[], dict[str, tf.Tensor]]
-# Takes one step, given this worker's stop flag. Returns (rows, whether there was data, any worker's stop flag).
+# Takes one step, given this worker's stop flag. Returns (1 if skipped, whether there was data, any worker's stop flag).
 NextStep = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor, tf.Tensor]]
 # Keys of the packed results that no metric's name can clash with.
 _STEP, _HAS_DATA, _STOPPED, _FINITE, _SUMS = range(5)
@@ -55,7 +55,9 @@ class TrainLoop:
         self._run = setup.driver.loop(self._loop, tf.TensorSpec([2], tf.int64))
 
     def __call__(self, steps: int, *, is_new: bool) -> TrainResult:
-        results = self._packer.unpack(self._run(_loop_arguments(steps, is_new)).numpy().tolist())
+        results = self._packer.unpack(
+            self._run(_loop_arguments(min(steps, tf.int32.max), is_new)).numpy().tolist()
+        )
         step, flags = (
             int(results.pop(_STEP)),
             [bool(results.pop(key)) for key in (_HAS_DATA, _STOPPED, _FINITE)],
@@ -68,29 +70,24 @@ class TrainLoop:
         self._reset_metrics()
 
     def _loop(self, arguments: tf.Tensor) -> tf.Tensor:
-        steps, is_new = tf.unstack(arguments)
+        steps, is_new = tf.unstack(*on_host(arguments))
         when(is_new > 0, self._start_loop)
 
         def may_go_on(
             done: tf.Tensor, has_data: tf.Tensor, stopped: tf.Tensor, in_a_row: tf.Tensor
         ) -> tf.Tensor:
-            # A new loop always tries one step, or a second `fit` after that limit could never move.
-            goes_on = (done < steps) & has_data & ~stopped & ((in_a_row < SKIP_LIMIT) | (done < is_new))
-            return goes_on & ((in_a_row < 1) | (done < 1)) if self._pauses_at_a_skip else goes_on
+            with tf.device(HOST):
+                # A new loop always tries one step, or a second `fit` after that limit could never move.
+                goes_on = (done < steps) & (has_data > stopped) & ((in_a_row < SKIP_LIMIT) | (done < is_new))
+                return goes_on & ((in_a_row < 1) | (done < 1)) if self._pauses_at_a_skip else goes_on
 
-        def step(done: tf.Tensor, *_: tf.Tensor) -> list[tf.Tensor]:
-            return [
-                done + 1,
-                *self._step(self._setup.interrupted.read_value())[1:],
-                self._sums.skipped_in_a_row(),
-            ]
+        def step(done: tf.Tensor, _: tf.Tensor, __: tf.Tensor, in_a_row: tf.Tensor) -> list[tf.Tensor]:
+            skipped, has_data, stopped = self._step(self._setup.interrupted.read_value())
+            # A graph counts by itself, so as not to wait for the sums. Workers' steps show only in those.
+            in_a_row = self._sums.skipped_in_a_row() if tf.executing_eagerly() else (in_a_row + 1) * skipped
+            return on_host(done + 1, has_data, stopped, in_a_row)
 
-        state = [
-            tf.constant(0, tf.int64),
-            tf.constant(True),
-            tf.constant(False),
-            self._sums.skipped_in_a_row(),
-        ]
+        state = on_host(0, True, False, self._sums.skipped_in_a_row())
         with self._setup.driver.stepping():
             _, has_data, stopped, _ = tf.while_loop(may_go_on, step, state, parallel_iterations=1)
         own = {

@@ -23,7 +23,7 @@ class CoordinatedDriver(Driver):
     The chief also evaluates, which scores each row exactly once.
     """
 
-    can_replay = False
+    can_replay = can_snapshot = False
 
     def __init__(
         self, replicas: Replicas, run_eagerly: bool, jit_compile: bool, accumulation_steps: int
@@ -71,7 +71,7 @@ class CoordinatedDriver(Driver):
             {
                 "several `apply_gradients` calls in a step": len(guarded.calls) > 1
                 and "undoing the first would undo other workers' updates too",
-                "a dynamic loss scale": self._adapter.has_dynamic_scale
+                "a dynamic loss scale": self._adapter.dynamic_scale is not None
                 and "another worker could change it between a step's scaling and unscaling",
             }
         )
@@ -82,7 +82,7 @@ class CoordinatedDriver(Driver):
                 self._count_oldest()
             step = tf.constant(self._step + len(self._under_way), tf.int64)
             self._under_way.append(self._coordinator.schedule(on_worker, (shards.batches[0], step)))
-            return shards.total_rows
+            return tf.constant(0)  # The sums will tell.
 
         return hand_out
 

@@ -13,7 +13,8 @@ from stationkeep.distribute.placement import LogicalDeviceStrategy
 from stationkeep.distribute.replicas import Replicas, UnsplitReplicas
 from stationkeep.distribute.spmd import SPMDStrategy
 from stationkeep.distribute.team import team_of
-from stationkeep.engine.drivers import Driver, GraphDriver, MeshDriver
+from stationkeep.distribute.tpu import is_tpu
+from stationkeep.engine.drivers import Driver, GraphDriver, MeshDriver, TpuDriver
 from stationkeep.engine.guarded_step import PerThreadScope, ReplicaScope
 from stationkeep.engine.input.feed import Data, Feed
 from stationkeep.engine.input.pulse import Pulse
@@ -21,13 +22,14 @@ from stationkeep.engine.parameter_server import CoordinatedDriver
 from stationkeep.optimization.adapters import Adapter, adapt, is_optimizer
 
 _KERAS_NAMES = {"keras": "Keras 3", "tf_keras": "tf_keras"}
+_SPREAD_VARIABLES = (LogicalDeviceStrategy, tf.distribute.ParameterServerStrategy)
 
 
 class Setup:
     """It builds nothing, so that bad arguments are refused at once.
 
     Args:
-        owns_update: The step is the user's, up to its update, so `jit_compile` has to compile all of it.
+        owns_update: The step is the user's, up to its update, so `jit_compile` can compile only all of it.
         is_foreign: The step was written for another loop, whose results it has to give to the last bit.
         runs_replicas: The step is called in cross-replica context, and calls `strategy.run` itself.
     """
@@ -49,15 +51,19 @@ class Setup:
         self.model, self.optimizer, self.global_step = model, optimizer, global_step
         self.accumulation_steps = _checks.integer("accumulation_steps", accumulation_steps, minimum=1)
         self.jit_compile, self.run_eagerly, self.is_foreign = jit_compile, run_eagerly, is_foreign
-        self.compiles_whole_step = jit_compile and owns_update
         self.adapters = _adapters(optimizer)
         self.keras = next(iter(self.adapters.values())).keras
         group_keys.give_own_keys(strategy)
         self.replicas = (UnsplitReplicas if runs_replicas else Replicas)(strategy)
-        # A mesh has no sparse updates. XLA, and a collective in a loop, need the same shapes at every step.
-        needs_fixed_shapes = self.replicas.count > 1 or self.compiles_whole_step
+        self.is_on_tpu = is_tpu(strategy)
+        is_on_mesh = isinstance(strategy, SPMDStrategy)
+        self.is_on_one_device = self.replicas.count == 1 and not (
+            self.is_on_tpu or is_on_mesh or isinstance(strategy, _SPREAD_VARIABLES)
+        )
+        self._owns_update, self._is_on_mesh = owns_update, is_on_mesh
+        # A mesh has no sparse updates, and a collective in a loop needs the same shapes at every step.
         self.scope = (ReplicaScope if runs_replicas else PerThreadScope)(
-            dense_gradients=isinstance(strategy, SPMDStrategy) or needs_fixed_shapes, sums_rows=not is_foreign
+            dense_gradients=is_on_mesh or self.replicas.count > 1, sums_rows=not is_foreign
         )
         self.interrupted = host_variable(False)
         self.pulse = Pulse()
@@ -67,6 +73,11 @@ class Setup:
         self._check_versions()
         self._check_compilation(strategy)
         self.require_in_scope("model", self.trainable_variables())
+
+    @property
+    def compiles_whole_step(self) -> bool:
+        """With `jit_compile`. A TPU does so anyway."""
+        return self.jit_compile and (self.is_on_one_device or (self._is_on_mesh and self._owns_update))
 
     def _driver(self, strategy: tf.distribute.Strategy) -> Driver:
         if isinstance(strategy, tf.distribute.ParameterServerStrategy):
@@ -80,6 +91,10 @@ class Setup:
                     "tensors. Debug the step on one device: it sees the same whole tensors there."
                 )
             return MeshDriver(self.replicas)
+        if self.is_on_tpu:
+            if self.run_eagerly:
+                raise ValueError("A TPU cannot run a step eagerly. Debug the step on the CPU.")
+            return TpuDriver(self.replicas)
         return Driver(self.replicas) if self.run_eagerly else GraphDriver(self.replicas)
 
     def _check_versions(self) -> None:
@@ -104,9 +119,9 @@ class Setup:
     def _check_compilation(self, strategy: tf.distribute.Strategy) -> None:
         if self.jit_compile and self.run_eagerly:
             raise ValueError("`jit_compile` and `run_eagerly` cannot both be true.")
-        if self.compiles_whole_step and (self.replicas.count > 1 or self.accumulation_steps > 1):
+        if self.jit_compile and self._owns_update and self.replicas.count > 1 and not self.is_on_tpu:
             raise ValueError(
-                "`jit_compile` cannot compile your own `train_step` across replicas or accumulated batches. Put "
+                "`jit_compile` cannot compile your own `train_step` across replicas. Put "
                 "its forward and gradient pass in a `tf.function(jit_compile=True)` instead."
             )
         if self.jit_compile and isinstance(strategy, LogicalDeviceStrategy):

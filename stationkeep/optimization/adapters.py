@@ -259,10 +259,6 @@ class Adapter:
     def dynamic_scale(self) -> tf.Variable | None:
         return dynamic.scale if (dynamic := self._dynamic_scale) else None
 
-    @property
-    def has_dynamic_scale(self) -> bool:
-        return self._dynamic_scale is not None
-
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         return loss * tf.cast(self._loss_scale, loss.dtype) if self.has_loss_scale else loss
 

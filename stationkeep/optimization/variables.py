@@ -33,8 +33,11 @@ class Undo:
 
     def __init__(self, variables: Iterable[tf.Variable]) -> None:
         self.variables = distinct(variables)
-        self.copies = [copy for variable in self.variables for copy in copies(variable)]
         self._restore_at_once = compiled(self.restore)
+
+    @property
+    def copies(self) -> list[tf.Variable]:
+        return [copy for variable in self.variables for copy in copies(variable)]
 
     @functools.cached_property
     def _read_at_once(self) -> Callable[[], list[tf.Tensor]]:

@@ -21,6 +21,7 @@ from stationkeep.actions.saving import SaveWhenDue
 from stationkeep.actions.triggers import Every, When
 from stationkeep.checkpoints.changes import checked_on_change
 from stationkeep.distribute.team import team_of
+from stationkeep.distribute.tpu import is_tpu
 from stationkeep.engine.foreign_updates import optimizers_on
 from stationkeep.engine.keras_fit.callbacks import Callbacks
 from stationkeep.engine.keras_fit.data import source_of
@@ -225,7 +226,7 @@ def _seed(seed: int | None) -> int:
 
 def _setup(model: Any, keras: Any, log: RunLog) -> Setup:
     strategy, compiles = strategy_of_model(model), bool(model.jit_compile) and not model.run_eagerly
-    if compiles and strategy.num_replicas_in_sync > 1:
+    if compiles and strategy.num_replicas_in_sync > 1 and not is_tpu(strategy):
         log.warn("`jit_compile` is left out, since XLA cannot compile a guarded step across replicas.")
         compiles = False
     with strategy.scope():

@@ -64,7 +64,7 @@ class Trainer:
         init_checkpoint: Weights to start from if `model_dir` has no checkpoint: a run's directory, a
             checkpoint prefix, a `.weights.h5` or a `.keras` file.
         accumulation_steps: How many batches make one step, and so one update.
-        jit_compile: Compiles the forward and gradient pass with XLA.
+        jit_compile: Compiles the step with XLA: all of it on one device, and else the forward and gradient pass.
         run_eagerly: Runs steps as plain Python, for debugging.
         progress: False prints nothing but warnings.
         save_data_position: False keeps shuffle buffers out of checkpoints. A resumed run then starts its data

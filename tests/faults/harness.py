@@ -13,9 +13,8 @@ from tests.faults import children, ways
 
 
 def named(scripts):
-    return pytest.mark.parametrize(
-        "way", scripts, ids=[f"{s.way}-{s.version}-{s.workers}" for s in scripts], indirect=True
-    )
+    ids = [f"{s.way}-{s.version}-{'xla' if s.jit_compile else s.workers}" for s in scripts]
+    return pytest.mark.parametrize("way", scripts, ids=ids, indirect=True)
 
 
 @pytest.fixture(scope="module")

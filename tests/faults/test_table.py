@@ -1,4 +1,4 @@
-"""The fault table over `fit` and `GuardedController`, on one and two workers. The other files cover `Trainer`."""
+"""The fault table over `fit` and `GuardedController`, on one and two workers, and under XLA. Others cover `Trainer`."""
 
 import os
 import shutil
@@ -23,9 +23,14 @@ MAIN = [
 ]
 # The Keras version matters to the rows about the step, and not to those about files.
 OTHERS = [Script("fit", "tf_keras"), Script("runner", "keras3")]
+COMPILED = [
+    Script("trainer", "tf_keras", jit_compile=True),
+    Script("fit", "keras3", jit_compile=True),
+    Script("runner", "tf_keras", jit_compile=True),
+]
 
-
-about_files, about_steps = named(MAIN), named(MAIN + OTHERS)
+about_files, about_steps = named(MAIN), named(MAIN + OTHERS + COMPILED)
+about_resumes = named(MAIN + COMPILED)
 
 
 def flip_a_slot(directory):
@@ -88,7 +93,7 @@ def test_a_name_that_would_be_globbed_is_refused(way, tmp_path):
     assert way.fails(tmp_path / "run[1]", "run[1]").step == 0
 
 
-@about_files
+@about_resumes
 def test_kills_in_a_step_and_in_a_save(way, tmp_path):
     assert -signal.SIGKILL in way.exit_codes(tmp_path, faults=((("step", 17), "kill"),))
     assert -signal.SIGKILL in way.exit_codes(tmp_path, failing_saves=(("ckpt-30", "kill"),))
@@ -158,7 +163,7 @@ def test_nan_batches_are_as_if_they_had_never_come(way, tmp_path):
     )
 
 
-@about_files
+@about_resumes
 def test_if_every_step_is_bad_it_says_so(way, tmp_path):
     assert (
         way.fails(
@@ -174,13 +179,13 @@ def test_a_divergence_before_the_first_save_or_just_before_a_later_one_is_rolled
     assert [event["to_step"] for event in toy.events(tmp_path, "rollback")] == [0, 20]
 
 
-@about_files
+@about_resumes
 def test_without_recovery_it_raises_and_saves_no_nan(way, tmp_path):
     way.fails(tmp_path, "not finite", actions=(), faults=((("train", 20), "poison"),))
     assert tf.train.latest_checkpoint(tmp_path).endswith("ckpt-10")
 
 
-@named([*MAIN, Script("trainer", "keras3"), Script("trainer", "keras3", workers=2)])
+@named([*MAIN, Script("trainer", "keras3"), Script("trainer", "keras3", workers=2), *COMPILED])
 def test_a_diagnosis_changes_nothing(way, tmp_path):
     faults = {"bad": (12,), "faults": ((("train", 30), "poison"),)}
     plain = way.run(tmp_path / "plain", **faults)

@@ -7,6 +7,7 @@ import os
 import signal
 import time
 import warnings
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +15,7 @@ import tensorflow as tf
 import stationkeep as sk
 from stationkeep import actions
 from stationkeep.checkpoints import bundles
+from stationkeep.engine.xla import Compiler
 from tests import runners, toy
 from tests.clusters import scenarios
 from tests.trainers.fit.scripts import dense
@@ -46,6 +48,7 @@ class Script:
     seconds_per_step: float = 0.0
     # By its name in `OPTIMIZERS`.
     optimizer: str = "averaged"
+    jit_compile: bool = False
     # Further arguments of the way in, as pairs.
     options: tuple = ()
 
@@ -138,11 +141,30 @@ class Faults(sk.Action):
             self.losses.append(float(output.get("loss", output.get("training_loss", np.nan))))
         self.reach(self.run.phase, self.run.step)
 
+    def end(self, outcome):
+        self.outcome = outcome
+
+
+class FaultsInTheStep(Faults):
     def after_update(self, step):
         tf.numpy_function(lambda step: self.reach("step", int(step)), [step], [])
 
-    def end(self, outcome):
-        self.outcome = outcome
+
+@contextlib.contextmanager
+def _after_each_compiled_step(faults):
+    """XLA cannot call Python, so a fault strikes when it has returned."""
+    on_batch = Compiler.on_batch
+
+    def striking(compiler, use):
+        def run(shards):
+            with tf.control_dependencies([skipped := on_batch(compiler, use)(shards)]):
+                tf.numpy_function(lambda step: faults.reach("step", int(step)), [use.global_step], [])
+            return skipped
+
+        return run
+
+    with mock.patch.object(Compiler, "on_batch", striking):
+        yield
 
 
 def model_of(script):
@@ -189,7 +211,7 @@ class OwnStep(sk.Trainer):
 def _through_trainer(script, directory, model, optimizer, added, faults):
     trainer = toy.trainer(
         toy.KERAS[script.version], directory, model=model, optimizer=optimizer, train_data=data_of(script),
-        actions=added, steps_per_loop=script.interval,
+        actions=added, steps_per_loop=script.interval, jit_compile=script.jit_compile,
         **({} if script.evaluates else {"eval_data": None}),
         **{"checkpoint_interval": script.interval, **dict(script.options)},
     )  # fmt: skip
@@ -197,7 +219,8 @@ def _through_trainer(script, directory, model, optimizer, added, faults):
 
 
 def _through_fit(script, directory, model, optimizer, added, faults):
-    model.compile(optimizer, toy.KERAS[script.version].losses.SparseCategoricalCrossentropy(True))
+    loss = toy.KERAS[script.version].losses.SparseCategoricalCrossentropy(True)
+    model.compile(optimizer, loss, jit_compile=script.jit_compile)
     sk.fit(
         model, data_of(script), epochs=script.steps // script.interval, steps_per_epoch=script.interval, verbose=0,
         validation_data=toy.eval_data() if script.evaluates else None,
@@ -215,6 +238,8 @@ def _through_runner(script, directory, model, optimizer, added, faults):
 
     data = runners.spread(tf.distribute.get_strategy(), data_of(script))
     runner = Runner(toy.KERAS[script.version], model, optimizer, data)
+    if script.jit_compile:
+        runner.descend = tf.function(runner.descend, jit_compile=True)
     controller = runners.controller(
         runner, directory, interval=script.interval, actions=added, **dict(script.options)
     )
@@ -248,12 +273,15 @@ def _failing(saves):
 def run(script, directory):
     strategy = scenarios.strategy() if script.workers > 1 else tf.distribute.get_strategy()
     is_last = script.workers == 1 or scenarios.team().index == script.workers - 1
-    faults, passed_on, error = Faults(script.faults if is_last else (), script.seconds_per_step), [], None
+    kind = Faults if script.jit_compile else FaultsInTheStep
+    faults, passed_on, error = kind(script.faults if is_last else (), script.seconds_per_step), [], None
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGINT):
             earlier = signal.signal(number, lambda n, _: passed_on.append(signal.Signals(n).name))
             stack.callback(signal.signal, number, earlier)
         stack.enter_context(_failing(dict(script.failing_saves)))
+        if script.jit_compile:
+            stack.enter_context(_after_each_compiled_step(faults))
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always", UserWarning)
         if script.workers > 1:

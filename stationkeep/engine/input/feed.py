@@ -10,8 +10,10 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from stationkeep._compat import data as compat
+from stationkeep._compat.variables import HOST
 from stationkeep.distribute.replicas import Replicas, Shards, rows_in
 from stationkeep.engine.input.pulse import Pulse
+from stationkeep.engine.input.release import release
 from stationkeep.engine.input.sources import Source, python_source
 
 # A dataset, a function from an `InputContext` to one, a `PyDataset` or `Sequence`, a generator, or a `Source`.
@@ -20,6 +22,9 @@ Data: TypeAlias = Any
 
 class Feed:
     """A dataset's batches are split between the replicas. A function's dataset gives each a whole batch."""
+
+    # Whether every batch is drawn before its step begins, so that the steps taken tell how many were.
+    is_drawn_ahead = True
 
     def __init__(self, name: str, data: Data, replicas: Replicas, pulse: Pulse) -> None:
         self.name, self.replicas, self._pulse = name, replicas, pulse
@@ -85,7 +90,9 @@ class Feed:
     @contextlib.contextmanager
     def evaluation_pass(self, warn: Callable[[str], None], *, is_whole: bool) -> Iterator[tf.data.Iterator]:
         if self.source is None or not self.source.can_seek:
-            yield iter(self._first_pass(warn, is_whole=is_whole))
+            dataset = self._first_pass(warn, is_whole=is_whole)
+            yield (iterator := iter(dataset))
+            release(iterator, dataset)
             return
         self._evaluations += 1
         self.source.call_hooks(2 * self._evaluations - 1)
@@ -125,7 +132,9 @@ class Feed:
             has_data, shards = total > 0, lambda: Shards(list(batches), list(rows), total)
         else:
             optional, _ = self._pulse.around(iterator.get_next_as_optional)
-            present, stops = replicas.summed_over_workers(optional.has_value(), stop)
+            with tf.device(HOST):
+                has_value = optional.has_value()
+            present, stops = replicas.summed_over_workers(has_value, stop)
             has_data, shards = present == replicas.workers, lambda: replicas.split(optional.get_value())
         return (
             tf.cond(has_data, lambda: use(shards()), lambda: tf.convert_to_tensor(otherwise)),
@@ -145,6 +154,10 @@ class Feed:
         """Each batch in `shards`: a prefix that names its dataset, its draw, its replica, its rows, and itself."""
         own = zip(self.replicas.ids, shards.rows, shards.batches, strict=True)
         return [("", 0, replica, int(rows), batch) for replica, rows, batch in own]
+
+    def by_replica(self, shards: Shards) -> list[Shards]:
+        own = zip(shards.batches, shards.rows, strict=True)
+        return [Shards([batch], [rows], shards.total_rows) for batch, rows in own]
 
     def held(self) -> contextlib.AbstractContextManager[Any]:
         """Frames a step that is run again, and must draw nothing."""

@@ -8,6 +8,7 @@ from stationkeep._compat.layers import replaced
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.engine.input.feed import Feed
 from stationkeep.engine.input.position import Position
+from stationkeep.engine.input.release import release
 
 
 class Passes(Position):
@@ -65,6 +66,7 @@ class Passes(Position):
         return super().batches_before_gap()
 
     def _open(self) -> None:
+        release(self.iterator, self._feed.dataset)
         compat.restart(self.iterator, self.source.open(self._number, self.in_pass))
         self._drop_anchor()
         self._is_open = True

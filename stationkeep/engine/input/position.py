@@ -13,12 +13,13 @@ from stationkeep._compat.iterator_state import with_moved_paths
 from stationkeep.actions.run import Rollback
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.distribute.team import team_of
-from stationkeep.engine.input import pipeline
+from stationkeep.engine.input import pipeline, release
+from stationkeep.engine.input.anchor import SECONDS_PER_ELEMENT, Anchor
 from stationkeep.engine.input.feed import Feed
 from stationkeep.storage.storage import DEFAULT_STORAGE
 
-# A position costs enough to mention when it is over either, and larger than the rest of the checkpoint.
-_NOTABLE_BYTES, _NOTABLE_SECONDS = 32 << 20, 0.5
+# A position is worth a warning when it is over this, and larger than the rest of the checkpoint.
+_NOTABLE_BYTES = 32 << 20
 
 
 class Position:
@@ -37,13 +38,18 @@ class Position:
         self._modes = [True, False] if is_saved else []
         self._left_out: list[list[int]] = []  # From, and up to.
         self._drawn_before_rollback = 0
-        self._has_warned_of_cost = False
+        self._is_known_large = False
         # The last state that was saved or restored, with its count. After an error, the iterator's own is unusable.
-        self._anchor: tuple[int, list[tf.Tensor], tf.Tensor | None] | None = None
-        self._is_lost = False
+        self._anchor: Anchor | None = None
+        # Whether the batches since the anchor are known to come again, and `drawn` to count them.
+        self._is_lost, self._is_repeatable, self._is_counted = False, False, True
+        stages = list(compat.stages(feed.pipeline))
+        buffers = (compat.stage_size(stage) or 0 for stage in stages if compat.stage_name(stage) == "Shuffle")
+        # A guess, until a save has measured it.
+        self._seconds_to_read = SECONDS_PER_ELEMENT * sum(buffers)
         self._drop = tf.function(self._dropped, autograph=False)
         if is_saved:
-            self._warn_if_inexact(list(compat.stages(feed.pipeline)))
+            self._warn_if_inexact(stages)
         self._counters = compat.pass_counters(feed.pipeline) if self._modes else []
         outline = pipeline.outline(feed.pipeline, with_caches=self._modes == [True, False])
         outline["replicas"] = [feed.replicas.workers, feed.replicas.count] if feed.is_per_replica else None
@@ -63,11 +69,13 @@ class Position:
             self._warn(
                 f"{self._inexact} has `deterministic=False`. Leave that option out for an exact resume."
             )
+        else:
+            self._is_repeatable = True
 
-    def _saved(self) -> tf.Tensor | None:
+    def _saved(self) -> Callable[[], tf.Tensor] | None:
         while self._modes:
             try:
-                return compat.save_position(self.iterator, exact=self._modes[0])
+                return compat.read_position(self.iterator, exact=self._modes[0])
             except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError):
                 self._modes.pop(0)
                 self._warn(
@@ -84,45 +92,61 @@ class Position:
         while True:  # Prefetching may begin a pass in between.
             passes, saved = self._passes(), self._saved()
             if all(map(tf.equal, passes, self._passes())):
-                self._anchor = self.drawn, passes, saved
+                self._anchor, self._is_counted = Anchor(self.drawn, passes, saved), True
                 return
 
     def lose_place(self) -> None:
         """Follows an error in a draw, which has used up some of the batch that a resume has to get again."""
         self._is_lost = True
 
+    def lose_count(self) -> None:
+        """Follows any error in a loop, which has not said how many batches it drew."""
+        self._is_counted = False
+
+    def _keeps_anchor(self) -> bool:
+        """Where reading the state holds training up, a restore draws the batches since the last one again."""
+        if self._anchor is None or self._is_lost:
+            return self._anchor is not None
+        can_draw_again = self._is_repeatable and self._modes == [True, False] and self._feed.is_drawn_ahead
+        return can_draw_again and self._is_counted and self._anchor.is_worth_keeping(self._seconds_to_read)
+
     def save_to(self, extras: Extras) -> None:
-        began = time.perf_counter()
-        if not (self._is_lost and self._anchor):
+        if not self._keeps_anchor():
+            began = time.thread_time()  # Not the wall clock, which other load would stretch.
             self._drop_anchor()
-        assert self._anchor is not None
-        anchored_at, passes, saved = self._anchor
+            if self.drawn:  # Until then the buffers are empty.
+                self._seconds_to_read = time.thread_time() - began
+            self._warn_if_costly()
+        anchor, worker = self._anchor, self._worker
+        assert anchor is not None
+        behind = self.drawn - anchor.drawn if anchor.encode else 0
         extras.values["input"] = {
             "drawn": self.drawn,
             "pipeline": self._pipeline["outline"],
             "left_out": self._left_out[:],
-            **(
-                {"behind": self.drawn - anchored_at} if self.drawn > anchored_at and saved is not None else {}
-            ),
+            **({"behind": behind} if behind > 0 else {}),
         }
-        if saved is not None:
-            # Workers may read different files.
+        if anchor.encode:
+            # Workers may read different files, and each has its own anchor.
+            extras.unencoded[f"{worker}/iterator"] = anchor.encode
             extras.positions |= {
-                f"{self._worker}/iterator": saved,
-                f"{self._worker}/pipeline": self._described,
-                **{f"{self._worker}/passes/{index}": count for index, count in enumerate(passes)},
+                f"{worker}/pipeline": self._described,
+                **{f"{worker}/passes/{index}": count for index, count in enumerate(anchor.passes)},
+                **({f"{worker}/behind": tf.constant(max(0, behind))} if worker else {}),
             }
-            self._warn_if_costly(int(tf.strings.length(saved)), time.perf_counter() - began)
 
-    def _warn_if_costly(self, size: int, seconds: float) -> None:
-        is_notable = size > _NOTABLE_BYTES or (seconds > _NOTABLE_SECONDS and size > _NOTABLE_BYTES // 8)
-        if is_notable and size > self._state_bytes and not self._has_warned_of_cost:
-            self._has_warned_of_cost = True
+    def _warn_if_costly(self) -> None:
+        """It encodes the state to learn its size, until it has once found it large."""
+        if self._is_known_large or not (self._anchor and self._anchor.encode):
+            return
+        size = int(tf.strings.length(self._anchor.encode()))
+        self._is_known_large = size > _NOTABLE_BYTES
+        if size > max(_NOTABLE_BYTES, self._state_bytes):
             self._warn(
                 f"The position in `{self._feed.name}` takes {size / 1e6:.0f} MB of each checkpoint, beside "
-                f"{self._state_bytes / 1e6:.1f} MB for the model, and held training up for {seconds:.2f} s: it "
-                "includes every shuffle buffer and in-memory cache. Shuffle file names, or permute the indices of "
-                "each epoch in one `map`; or pass `save_data_position=False` and give up the exact resume."
+                f"{self._state_bytes / 1e6:.1f} MB for the model: it includes every shuffle buffer and in-memory "
+                "cache. Shuffle file names, or permute the indices of each epoch in one `map`; or pass "
+                "`save_data_position=False` and give up the exact resume."
             )
 
     def restore_from(self, extras: Extras) -> None:
@@ -139,8 +163,9 @@ class Position:
                 for index, counter in enumerate(self._counters):
                     if (count := extras.positions.get(f"{worker}/passes/{index}")) is not None:
                         compat.load_position(counter, count)
-                behind = record.get("behind", 0)
-                self._anchor = self.drawn - behind, self._passes(), saved
+                behind = int(extras.positions.get(f"{worker}/behind", record.get("behind", 0)))
+                self._anchor = Anchor(self.drawn - behind, self._passes(), lambda: saved)
+                self._is_counted = True
                 if behind:
                     self._drop(tf.constant(behind))
                 if changes.edits:
@@ -164,6 +189,7 @@ class Position:
         self._drop_anchor()
 
     def _moved_to(self, saved: tf.Tensor) -> bool:
+        release.rewind(self.iterator, self._feed.dataset)
         try:
             compat.load_position(self.iterator, saved)
         except tf.errors.OpError:
@@ -180,6 +206,7 @@ class Position:
     def returning(self) -> Iterator[None]:
         """Comes back here afterwards."""
         self.save_to(here := Extras())
+        here.encode_positions()
         before_rollback = self._drawn_before_rollback
         try:
             yield

@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from stationkeep._compat import runners as compat
 from stationkeep._compat.layers import replaced
+from stationkeep._compat.variables import HOST, is_on_tpu_core
 from stationkeep.actions.run import Rollback
 from stationkeep.checkpoints.extras import Extras, Saveable
-from stationkeep.distribute.replicas import Replicas, Shards, rows_in
+from stationkeep.distribute.replicas import Replicas, Shards, on_host, rows_in
 from stationkeep.engine.input.feed import Feed, paths_in
 from stationkeep.engine.input.position import Position
 from stationkeep.engine.input.pulse import Pulse
@@ -53,11 +54,15 @@ class Batches(Feed):
         self.draws, self.is_ahead = 0, True
         self._ready: collections.deque[list[Any]] = collections.deque()
         self._graph: tf.Graph | None = None
-        self._is_dry_run = self.is_held = False
+        self._is_dry_run = self.is_held = self._draws_on_demand = False
 
     @property
     def element_spec(self) -> Any:
         return getattr(self._data, "element_spec", self.dataset.element_spec)
+
+    @property
+    def is_drawn_ahead(self) -> bool:  # type: ignore[override]
+        return self.draws > 0 and self.is_ahead and not self._draws_on_demand
 
     def begin_step(self, drawn: list[list[Any]] | None) -> None:
         """`drawn` is None in a dry run."""
@@ -89,8 +94,10 @@ class Batches(Feed):
                 f"`train_step` draws from `{self.name}` in a loop or a branch, so its batches are gone."
             )
         else:
+            self._draws_on_demand |= not self._is_dry_run
             parts = [self.iterator.get_next() for _ in range(self._parts)]
-        return compat.per_replica(parts, self.replicas.strategy) if self._is_distributed else parts[0]
+        is_spread = self._is_distributed and not is_on_tpu_core()
+        return compat.per_replica(parts, self.replicas.strategy) if is_spread else parts[0]
 
     @_as_written
     def __next__(self) -> Any:
@@ -116,16 +123,16 @@ class Batches(Feed):
         if self._always_has_data:
             return [], lambda: drawn
         needed = 1 if self._pads else self._parts * self.replicas.workers
-        counts = [
-            (tf.add_n([tf.cast(part.has_value(), tf.int32) for part in draw]), needed) for draw in drawn
-        ]
+        with tf.device(HOST):  # As for `on_host`.
+            counts = [(tf.add_n(on_host(*(part.has_value() for part in draw))), needed) for draw in drawn]
         return counts, lambda: [list(map(self._value_of, draw)) for draw in drawn]
 
     def _value_of(self, optional: Any) -> Any:
         if not self._pads:
             return optional.get_value()
         empty = lambda: compat.empty_batch(optional.element_spec)  # noqa: E731
-        return tf.cond(optional.has_value(), optional.get_value, empty)
+        with tf.device(HOST):
+            return tf.cond(optional.has_value(), optional.get_value, empty)
 
     def drop_one(self, iterator: tf.data.Iterator) -> tf.Tensor:
         """A step's worth."""
@@ -153,8 +160,21 @@ class RunnerFeed(Feed):
     def first_batch(self) -> Any:
         return ()
 
+    @property
+    def is_drawn_ahead(self) -> bool:  # type: ignore[override]
+        return all(part.is_ahead for part in self.parts)
+
+    def by_replica(self, shards: Shards) -> list[Shards]:
+        """A dataset that is not distributed gives each the same batch."""
+        return [
+            self.replicas.split(
+                [[[draw[index % len(draw)]] for draw in draws] for draws in shards.batches[0]]
+            )
+            for index in range(len(self.replicas.ids))
+        ]
+
     def pieces(self, shards: Shards) -> list[tuple[str, int, int, int, Any]]:
-        if not all(part.is_ahead for part in self.parts):
+        if not self.is_drawn_ahead:
             raise ValueError("`train_step` draws its batches in a loop or a branch, so they are gone.")
         names = ["".join(f"{key}/" for key in path) for path in paths_in(self.datasets)]
         return [
@@ -188,7 +208,7 @@ class RunnerFeed(Feed):
 
         if not counts:
             return take(drawn), tf.constant(True), stops > 0
-        has_data = tf.reduce_all(tf.stack(totals) >= [needed for _, needed in counts])
+        has_data = tf.reduce_min(tf.stack(totals) - [needed for _, needed in counts]) >= 0
         return tf.cond(has_data, take, lambda: tf.convert_to_tensor(otherwise)), has_data, stops > 0
 
 
@@ -233,13 +253,15 @@ class Positions(Saveable):
         for part in self._parts:
             part.lose_place()
 
+    def lose_count(self) -> None:
+        for part in self._parts:
+            part.lose_count()
+
     def goes_on(self) -> bool:
         return False
 
     def leave_out(self, request: Rollback) -> None:
-        if not all(part.is_ahead for part in self._feed.parts) and (
-            request.skip_batches or not request.replay
-        ):
+        if not self._feed.is_drawn_ahead and (request.skip_batches or not request.replay):
             self._warn(
                 "`train_step` draws batches in a loop or a branch, so a rollback cannot count them. It leaves out one "
                 "for each step and each `next` in the code."
@@ -253,6 +275,7 @@ class Positions(Saveable):
             part.save_to(own := Extras())
             extras.values[f"input/{index}"] = own.values
             extras.positions |= {f"input/{index}/{key}": value for key, value in own.positions.items()}
+            extras.unencoded |= {f"input/{index}/{key}": value for key, value in own.unencoded.items()}
 
     def restore_from(self, extras: Extras) -> None:
         self._parts[0].restore_from(extras)

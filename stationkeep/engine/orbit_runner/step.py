@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from stationkeep._compat import graphs
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.tracing import functions_inlined, with_autograph
 from stationkeep.engine.discovery import DryRuns
@@ -47,16 +48,19 @@ class RunnerStep(Step):
             self.updates.dry_run(dry_runs, self.train)
         if self._hides_an_update(dry_runs):  # Perhaps only in a `tf.function`.
             self._inlines, dry_runs.written = True, []
+            wants_xla = any(map(graphs.asks_for_xla, dry_runs.nodes)) and not self._setup.is_on_tpu
             self.updates.dry_run(dry_runs, self.train)
             if self._hides_an_update(dry_runs):
                 raise Unguardable(
                     "`train_step` updates its weights inside a `tf.cond` or a loop, or not with a Keras optimizer "
                     "that is an attribute of the runner or part of the manager's checkpoint"
                 )
-            warn(
-                "`train_step` calls its optimizer inside a `tf.function`. That is traced into the step, so that the "
-                "update can be guarded, and a `jit_compile` of its own is left out."
-            )
+            if wants_xla and (obstacle := self._obstacle_to_xla(dry_runs)):
+                warn(
+                    "`train_step` calls its optimizer inside a `tf.function`. That is traced into the step, so that "
+                    f"the update can be guarded, and its `jit_compile` is left out, because {obstacle}."
+                )
+            self._setup.jit_compile = wants_xla and not obstacle
         self.updates.keep_used_optimizers(dry_runs, warn)
         step = self._setup.global_step
         is_iterations = any(call.adapter.iterations is step for call in dry_runs.calls)
@@ -66,6 +70,27 @@ class RunnerStep(Step):
         if not self.updates.has_seen_losses:
             warn(f"The guard checks the gradients, but not the loss. {HOW_TO_SHOW_THE_LOSS}")
         return dry_runs.calls
+
+    def _obstacle_to_xla(self, dry_runs: DryRuns) -> str | None:
+        """What keeps XLA from compiling the whole step in place of a part."""
+        if not self._setup.is_on_one_device:
+            return "the step spans several devices"
+        if not self._setup.required_train_feed().is_drawn_ahead:
+            return "the step draws batches in a loop or a branch"
+        draws = [
+            node for node in dry_runs.nodes if node.op == "IteratorGetNext"
+        ]  # They will precede the step.
+        if any(
+            dtype in (tf.string, tf.variant)
+            for node in draws
+            for dtype in node.attr["output_types"].list.type
+        ):
+            return "its batches hold strings"
+        # Of a name or a summary's tag, XLA compiles only the use.
+        ops = graphs.beyond_xla(
+            node for node in dry_runs.nodes if node.op not in ("IteratorGetNext", "Const")
+        )
+        return f"the step also uses {', '.join(ops)}" if ops else None
 
     def _hides_an_update(self, dry_runs: DryRuns) -> bool:
         has_counter = any(_OPTIMIZERS_COUNTER.search(variable.name) for variable in dry_runs.written)

@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+import warnings
 
 import numpy as np
 import pytest
@@ -230,8 +231,20 @@ def test_an_update_in_a_function_of_its_own_is_guarded(keras, count, tmp_path):
         Compiles.train_step = lambda self, iterator: tf.function(
             lambda: Classifier.train_step(self, iterator)
         )()
-    with pytest.warns(UserWarning, match="calls its optimizer inside a `tf.function`"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*`tf.function`")
         assert_skips_and_resumes(tmp_path, Compiles, keras=keras, count=count)
+
+
+def test_jit_compile_is_left_out_of_a_step_that_xla_cannot_take_whole(tmp_path):
+    class Prints(Classifier):
+        def train_step(self, iterator):
+            tf.function(self.descend, jit_compile=True)(next(iterator))
+            tf.print(end="")
+            self.global_step.assign_add(1)
+
+    with pytest.warns(UserWarning, match="`jit_compile` is left out, because the step also uses PrintV2"):
+        assert_skips_and_resumes(tmp_path, Prints)
 
 
 def test_the_optimizers_iterations_as_the_step(keras):
