@@ -7,10 +7,17 @@ import tempfile
 
 import tensorflow as tf
 
-from benchmarks.speed import diagnosis, fit, scaling, steps, weights
+from benchmarks.speed import diagnosis, fit, large, scaling, steps, weights
 from benchmarks.speed.rounds import table
 
-PARTS = {"steps": steps, "fit": fit, "diagnosis": diagnosis, "weights": weights, "scaling": scaling}
+PARTS = {
+    "steps": steps,
+    "fit": fit,
+    "diagnosis": diagnosis,
+    "weights": weights,
+    "large": large,
+    "scaling": scaling,
+}
 
 
 def main():

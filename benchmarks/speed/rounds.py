@@ -90,12 +90,12 @@ class Stopwatch(sk.Action):
         self.times.append(time.perf_counter())
 
 
-def fitting(trainer, steps):
-    """A contender that takes `steps` more steps."""
+def fitting(trainer, steps, after_loops=0):
+    """A contender that times `steps` more steps, after some loops of 100 that take up what a restore has left."""
     trainer.add_action(watch := Stopwatch())
 
     def contender():
-        trainer.fit(int(trainer.global_step.numpy()) + steps)
-        return watch.times[-1] - watch.times[0]
+        trainer.fit(int(trainer.global_step.numpy()) + 100 * after_loops + steps)
+        return watch.times[-1] - watch.times[after_loops]
 
     return contender

@@ -54,8 +54,8 @@ def descend(model, optimizer, batch):
     return loss
 
 
-def bare(model, data, steps, per_loop):
-    optimizer, iterator, count = tf_keras.optimizers.legacy.Adam(), iter(data), tf.constant(per_loop)
+def bare(model, data, steps, per_loop, make_optimizer=tf_keras.optimizers.legacy.Adam):
+    optimizer, iterator, count = make_optimizer(), iter(data), tf.constant(per_loop)
 
     @tf.function
     def loop(count):
@@ -181,10 +181,16 @@ def other_rows(root, rounds):
         ratio(seconds, "ours", "limit"),
     )
 
+    set_up_row(root, rounds)
+
+
+def set_up_row(root, rounds):
+    data = images()
+
     def first_step(make):
         return timed(lambda: make(mlp(), data, 1, 1, root)())
 
-    seconds = race({"garden": first_step(gardens), "ours": first_step(ours)}, min(rounds, 5))
+    seconds = race({"garden": first_step(gardens), "ours": first_step(ours)}, min(rounds, 11))
     row(
         "Set-up and first step, against Model Garden's",
         milliseconds(seconds, "ours"),

@@ -1,14 +1,17 @@
 """The inside of variables: TensorFlow's own, and the wrappers that both Keras versions put around them."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute.tpu_util import enclosing_tpu_context
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from stationkeep._compat.layers import keras_of
+from stationkeep._compat.layers import keras_of, replaced
 
 HOST = "/device:CPU:0"
+_WORTH_NOT_COPYING = 2**15
 
 
 def is_variable(value: Any) -> bool:
@@ -45,8 +48,36 @@ def differs_by_replica(variable: tf.Variable) -> bool:
     return isinstance(variable, tf.distribute.DistributedValues) and not variable.trainable
 
 
+class NoticedVariable(ResourceVariable):
+    """What an undistributed variable is while somebody has to hear of its eager use."""
+
+    @classmethod
+    @contextlib.contextmanager
+    def made_of(cls, variable: tf.Variable, on_use: Callable[[], None]) -> Iterator[None]:
+        with replaced(variable, _on_use=on_use):
+            outer, variable.__class__ = type(variable), cls
+            try:
+                yield
+            finally:
+                variable.__class__ = outer
+
+    @property
+    def _handle(
+        self,
+    ) -> tf.Tensor:  # TensorFlow's fast path for eager operations reads this, and not `handle`.
+        if tf.executing_eagerly():
+            self._on_use()
+        return vars(self)["_handle"]
+
+
 def is_undistributed(variable: tf.Variable) -> bool:
-    return type(variable) is ResourceVariable
+    return type(variable) in (ResourceVariable, NoticedVariable)
+
+
+def read_without_copy(variable: tf.Variable) -> tf.Tensor:
+    """After a sparse operation, an ordinary read copies. With this, the next one does, if the value is still held."""
+    is_large = is_undistributed(variable) and (variable.shape.num_elements() or 0) >= _WORTH_NOT_COPYING
+    return variable.read_value_no_copy() if is_large else variable.read_value()
 
 
 def host_variable(value: Any, name: str | None = None, **options: Any) -> tf.Variable:

@@ -17,6 +17,7 @@ from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 T = TypeVar("T")
 # A tensor's key, or its key and slice specification where it is part of a sharded variable.
 Key = str | tuple[str, str]
+Tensors = dict[Key, tf.Tensor]
 _BYTES_PER_READ = 32 << 20
 _FILE = re.compile(r"(?P<name>.+)\.(index|data-\d{5}-of-\d{5})")
 _SIGNS_OF_DAMAGE = (
@@ -37,6 +38,14 @@ def write(prefix: str, tensors: Mapping[Key, tf.Tensor]) -> None:
     with tf.device(HOST):
         tf.raw_ops.SaveV2(
             prefix=prefix, tensor_names=names, shape_and_slices=slices, tensors=list(tensors.values())
+        )
+
+
+def merge(parts: list[str], prefix: str) -> None:
+    """Makes one bundle of several, whose data files are renamed to be its shards."""
+    with tf.device(HOST):
+        tf.raw_ops.MergeV2Checkpoints(
+            checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
         )
 
 

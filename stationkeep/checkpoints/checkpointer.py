@@ -130,7 +130,7 @@ class DirectoryCheckpointer(Checkpointer):
         if known:
             self._restore(*self._load(known[0], with_input=True))
         else:
-            self._restore(None, self.store.verify(prefix), Extras())
+            self._restore(None, self.store.verify(Bundle(prefix, self.directory.storage)), Extras())
 
     def roll_back(self, reason: str, min_steps_back: int, adjust: Callable[[], None]) -> None:
         step, self.needs_restore = self._step, True
@@ -261,11 +261,10 @@ class DirectoryCheckpointer(Checkpointer):
         return loaded
 
     def _load(self, entry: Entry, with_input: bool, graph: LiveGraph | None = None) -> _Loaded:
-        prefix = self.directory.prefix(entry)
-        fingerprint = Bundle(prefix, self.directory.storage).fingerprint
-        extras = Extras.read(self.directory, entry, fingerprint, with_input=with_input) or Extras()
+        bundle = Bundle(self.directory.prefix(entry), self.directory.storage)
+        extras = Extras.read(self.directory, entry, bundle.fingerprint, with_input=with_input) or Extras()
         try:
-            return entry, self.store.verify(prefix, graph, weights_only=self._adapts(extras)), extras
+            return entry, self.store.verify(bundle, graph, weights_only=self._adapts(extras)), extras
         except ValueError as error:
             if self.changes and (refusal := self.changes.refusal(error, extras)) is not error:
                 raise refusal from None

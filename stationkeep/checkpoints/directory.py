@@ -5,12 +5,11 @@ import dataclasses
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
-
-import tensorflow as tf
+from collections.abc import Callable, Collection, Iterator
 
 from stationkeep.checkpoints import bundles, foreign, state_file
 from stationkeep.checkpoints.ledger import START, Entry, Ledger, UnreadableLedger, ledger_path, step_in
+from stationkeep.checkpoints.sharing import SharedTensors
 from stationkeep.storage import lock, paths
 from stationkeep.storage.errors import Unreachable
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
@@ -48,6 +47,7 @@ class CheckpointDirectory:
         self._staging, self._hidden, self._extras = (
             os.path.join(self.path, folder) for folder in (paths.STAGING, paths.HIDDEN, paths.EXTRAS)
         )
+        self._shared = SharedTensors(self.path, storage, self._stage)
         self.ledger = Ledger()
         # Whether the last `lock()` found that somebody else had saved since this object last looked.
         self.was_overtaken = False
@@ -133,17 +133,34 @@ class CheckpointDirectory:
             finally:
                 self._check_lock = None
 
-    def stage(self, contents: dict[str, dict[bundles.Key, tf.Tensor]]) -> dict[str, str]:
+    def stage(self, contents: dict[str, bundles.Tensors]) -> dict[str, str]:
         """Writes, verifies and syncs bundles out of every reader's sight. Returns their fingerprints.
 
         It empties each dict of tensors.
         """
+        self._open_staging()
+        return {name: self._stage(os.path.join(self._staging, name), contents[name]) for name in contents}
+
+    def stage_sharing(self, name: str, tensors: bundles.Tensors, frozen: Collection[str]) -> str:
+        """As `stage`, for a checkpoint that has its unchanged tensors in common with earlier ones."""
+        self._open_staging()
+        prefix = os.path.join(self._staging, name)
+        if self._shared.write(prefix, tensors, frozen, self._newest_files()):
+            return bundles.Bundle(prefix, self.storage).fingerprint
+        return self._stage(prefix, tensors)
+
+    def _open_staging(self) -> None:
         self.finish_commit()
         self._require_lock()
         self.storage.make_directory(self._staging)
-        return {name: self._stage(os.path.join(self._staging, name), contents[name]) for name in contents}
 
-    def _stage(self, prefix: str, tensors: dict[bundles.Key, tf.Tensor]) -> str:
+    def _newest_files(self) -> list[str]:
+        if not (intact := [entry for entry in self.entries if not entry.damaged]):
+            return []
+        folder, name = os.path.split(self.prefix(intact[-1]))
+        return [os.path.join(folder, file) for file in self._listings[folder != self.path].get(name, ())]
+
+    def _stage(self, prefix: str, tensors: bundles.Tensors) -> str:
         def write() -> None:
             bundles.write(prefix, tensors)
             # A sync that has failed may report success the next time, so it is repeated only with the write.
@@ -237,6 +254,9 @@ class _Folders(dict[str, _Listing]):
             self._storage.make_directory(target)
         for name in moving:
             files = self[source].pop(name)
+            for file in _other_shards(self[target].get(name, []), files):
+                self._storage.remove(os.path.join(target, file))
+                self[target][name].remove(file)
             for file in files:  # The index appears last.
                 self._storage.move(os.path.join(source, file), os.path.join(target, file))
             self[target][name] = sorted({*self[target].get(name, ()), *files})
@@ -247,6 +267,13 @@ class _Folders(dict[str, _Listing]):
         for name in sorted(names & self[folder].keys()):
             for file in reversed(self[folder].pop(name)):
                 self._storage.remove(os.path.join(folder, file))
+
+
+def _other_shards(old: list[str], new: list[str]) -> list[str]:
+    """The data files of a bundle that is replaced by one with another number of them."""
+    count_in = lambda file: file.rpartition("-of-")[2]  # noqa: E731
+    counts = {count_in(file) for file in new if not file.endswith(".index")}
+    return [file for file in old if counts and not file.endswith(".index") and count_in(file) not in counts]
 
 
 def _has_index(listing: _Listing, name: str) -> bool:

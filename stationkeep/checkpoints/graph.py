@@ -1,13 +1,14 @@
 """The live objects of a checkpoint: what they are, and a snapshot of their values."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from stationkeep._compat import checkpoints as compat
-from stationkeep._compat.layers import keras_of
+from stationkeep._compat.layers import keras_of, layers_in, learned_weights
 from stationkeep._compat.mesh_values import to_host
 from stationkeep._compat.variables import HOST, is_undistributed, is_variable, plain
 from stationkeep.checkpoints import bundles
@@ -153,6 +154,22 @@ class LiveGraph:
             and value.variable.dtype.is_floating
             and node not in self.metric_nodes
         ]
+
+    @functools.cached_property
+    def frozen_keys(self) -> set[str]:
+        """Those of the weights that the model says are not trained, and of their averages."""
+        layers = layers_in(self.objects)
+        frozen = {
+            id(plain(weight)) for layer in layers if not layer.trainable for weight in learned_weights(layer)
+        }
+        frozen |= {
+            id(plain(item))
+            for node, item in enumerate(self.objects)
+            if is_variable(item) and not item.trainable and node not in self.optimizer_nodes
+        }
+        pairs = (pair for optimizer in self.optimizers.values() for pair in adapt(optimizer).averaged_pairs())
+        frozen |= {id(average) for weight, average in pairs if id(weight) in frozen}
+        return {value.keys[0] for value in self.values.values() if id(value.variable) in frozen}
 
     def non_finite(self, snapshot: Snapshot) -> list[Value]:
         return [value for value in self.weights() if not bundles.is_finite(snapshot[value.keys[0]])]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from stationkeep._compat.deferred import cancel_deferred_restore
+from stationkeep.checkpoints.bundles import Bundle
 from stationkeep.checkpoints.graph import LiveGraph, read
 from stationkeep.checkpoints.store import CheckpointStore
 
@@ -43,7 +44,9 @@ class LateVariables:
         before = [(variable, read(variable)) for variable in (*self._restored, self._global_step)]
         loop(1)
         with self._strategy.scope():
-            self.store.restore(self.store.verify(self._prefix), self._warn)
+            self.store.restore(
+                self.store.verify(Bundle(self._prefix, self.store.directory.storage)), self._warn
+            )
             for variable, value in before:
                 variable.assign(value)
         self.note_restore(self._prefix, self.store.graph())

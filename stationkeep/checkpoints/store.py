@@ -126,15 +126,16 @@ class CheckpointStore:
         entry = Entry(name, step, time.time(), has_extras=True, hidden=name == START)
         # The interpreter waits for this thread at exit, so a script's last checkpoint is not cut off.
         writer = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="stationkeep-checkpoint")
-        self._in_flight, self.step_in_flight = writer.submit(self._publish, entry, snapshot, extras), step
+        self._in_flight = writer.submit(self._publish, entry, snapshot, extras, self.last_graph.frozen_keys)
+        self.step_in_flight = step
         writer.shutdown(wait=False)
 
-    def _publish(self, entry: Entry, snapshot: Snapshot, extras: Extras) -> Written:
+    def _publish(self, entry: Entry, snapshot: Snapshot, extras: Extras, frozen: set[str]) -> Written:
         directory = self.directory
         try:
             directory.finish_commit()
             entry.name = directory.free_name(entry.name)
-            fingerprint = directory.stage({entry.name: snapshot})[entry.name]
+            fingerprint = directory.stage_sharing(entry.name, snapshot, frozen)
             directory.stage(extras.files(entry.name, fingerprint))
             entries, last_preserved = self._retained_with(entry)
             directory.commit(entries, publishing=entry.name, last_preserved=last_preserved)
@@ -174,9 +175,10 @@ class CheckpointStore:
         finished, self._finished = self._finished, []
         return finished
 
-    def verify(self, prefix: str, graph: LiveGraph | None = None, *, weights_only: bool = False) -> Match:
+    def verify(
+        self, bundle: bundles.Bundle, graph: LiveGraph | None = None, *, weights_only: bool = False
+    ) -> Match:
         """Raises `Damaged` for files that cannot be trusted, and ValueError for another model's."""
-        bundle = bundles.Bundle(prefix, self.directory.storage)
         suspects = {key: tensor for key, tensor in bundle.items() if not bundles.is_finite(tensor)}
         match = Match(graph or self.graph(), bundle)
         if self.trains and not weights_only:

@@ -10,7 +10,7 @@ import numbers
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ import tensorflow as tf
 from stationkeep._compat.layers import keras_of, layers_in
 from stationkeep._compat.variables import is_variable
 from stationkeep.checkpoints.settings import Settings
+from stationkeep.engine.setup import Setup
+from stationkeep.engine.step import Step
 from stationkeep.optimization.adapters import Adapter
 
 # Names, bookkeeping, what a restore overwrites anyway, paths, and what must not reach a log.
@@ -160,3 +162,23 @@ def of_optimizer(name: str, adapter: Adapter) -> Settings:
 def rate_names(name: str, adapter: Adapter) -> dict[str, Adapter]:
     parts = adapter.parts()
     return {f"{name}{f'/{index}' * (len(parts) > 1)}/learning_rate": part for index, part in enumerate(parts)}
+
+
+def of_run(setup: Setup, step: Step) -> Settings:
+    found = of_model(setup.model)
+    for name, adapter in setup.adapters.items():
+        found |= of_optimizer(f"optimizer {name}".strip(), adapter)
+    own = {**step.settings(), "batch": setup.train_feed and setup.train_feed.batch_shapes()}
+    for name, value in (own | {"accumulation_steps": setup.accumulation_steps}).items():
+        found |= described(name, value)
+    return found
+
+
+def of_rates(setup: Setup, setting_of: Callable[[tf.Variable], Any]) -> Settings:
+    """The learning rates that are variables, which a checkpoint may have overridden."""
+    found: Settings = {}
+    for name, adapter in setup.adapters.items():
+        for label, part in rate_names(f"optimizer {name}".strip(), adapter).items():
+            if (variable := part.learning_rate_variable) is not None:
+                found |= described(label, setting_of(variable))
+    return found

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import checkpoints, layers, preprocessing
+from stationkeep._compat.variables import read_without_copy
 from stationkeep.actions.base import Output
 from stationkeep.actions.incident import Incident
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
@@ -18,7 +19,7 @@ from stationkeep.checkpoints.layer_constants import LayerConstants
 from stationkeep.checkpoints.optimizer_state import OptimizerState
 from stationkeep.checkpoints.settings import Settings
 from stationkeep.distribute.team import team_of
-from stationkeep.engine import describing
+from stationkeep.engine import cautions, describing
 from stationkeep.engine.accumulation import Accumulation
 from stationkeep.engine.diagnosis.incidents import Incidents
 from stationkeep.engine.discovery import DryRuns
@@ -33,9 +34,11 @@ from stationkeep.engine.setup import Setup
 from stationkeep.engine.step import Step
 from stationkeep.engine.step_state import EvaluationSeeds
 from stationkeep.engine.sums import LoopSums
+from stationkeep.engine.untouched.shortcuts import Untouched
 from stationkeep.engine.variables import StepVariables, build_optimizers, checkpoint_of
 from stationkeep.engine.xla import Compiler
 from stationkeep.optimization.adapters import emas_in, rate_holders_in, showing
+from stationkeep.optimization.update import all_finite
 from stationkeep.optimization.variables import Undo
 
 _NEW_RATE = (
@@ -71,7 +74,7 @@ class GuardedEngine(Engine):
         self._dry_runs = dry_runs = DryRuns(setup)
         calls = step.build(dry_runs, warn)
         self.optimizer = setup.optimizer
-        self._warn_of_float16()
+        cautions.warn_of_float16(setup, warn)
         self._trainable = setup.trainable_ids()
         self._own_averages = build_optimizers(setup, step, calls)
         self.checkpoint = checkpoint or checkpoint_of(setup, step, calls)
@@ -81,6 +84,8 @@ class GuardedEngine(Engine):
         self._reset_metrics = functools.partial(metrics.restore, metrics.read())
         sums = LoopSums(scalar_names(calls, dry_runs.reported))
         self._variables = StepVariables(setup, step, self.checkpoint, calls, dry_runs.written, sums, warn)
+        self._untouched = Untouched(setup, calls, dry_runs, self._variables.train)
+        self._variables.all += self._untouched.variables
         self._eval_seeds = EvaluationSeeds(self._variables.train)
         self._rates = LearningRates(
             [adapter.optimizer for adapter in setup.adapters.values()],
@@ -101,9 +106,10 @@ class GuardedEngine(Engine):
             on_change,
         )
         self.optimizer_state = OptimizerState(setup.adapters, self.checkpoint, adapts=on_change == "apply")
-        self._settings = self._described()
+        self._settings = describing.of_run(setup, step)
         self._everything = Undo([*self._variables.all, sums.variable])
         self._watched: list[tf.Variable] = []
+        self._effects = HookEffects(Hooks(), calls)
         self._traced_rates: list[Any] = []
         self._train_loop: TrainLoop | None = None
         self._eval_loop: EvalLoop | None = None
@@ -113,23 +119,8 @@ class GuardedEngine(Engine):
         self._rehearsal_loop: TrainLoop | None = None
         self._pause: tuple[int, Callable[[], None]] | None = None
 
-    def _described(self) -> Settings:
-        setup, found = self._setup, describing.of_model(self._setup.model)
-        for name, adapter in setup.adapters.items():
-            found |= describing.of_optimizer(f"optimizer {name}".strip(), adapter)
-        own = {**self._step.settings(), "batch": setup.train_feed and setup.train_feed.batch_shapes()}
-        for name, value in (own | {"accumulation_steps": setup.accumulation_steps}).items():
-            found |= describing.described(name, value)
-        return found
-
     def settings(self) -> Settings:
-        """As the code has them, but for a learning rate that a checkpoint has overridden."""
-        found = dict(self._settings)
-        for name, adapter in self._setup.adapters.items():
-            for label, part in describing.rate_names(f"optimizer {name}".strip(), adapter).items():
-                if (variable := part.learning_rate_variable) is not None:
-                    found |= describing.described(label, self._rates.setting_of(variable))
-        return found
+        return self._settings | describing.of_rates(self._setup, self._rates.setting_of)
 
     def pulse(self) -> int:
         return self._setup.pulse.read()
@@ -148,28 +139,6 @@ class GuardedEngine(Engine):
         self._position.lose_place()
         return result
 
-    def _warn_of_float16(self) -> None:
-        dtypes = {layer.compute_dtype for layer in layers.layers_in(tf.nest.flatten(self.model))}
-        if "float16" in dtypes and not any(
-            adapter.has_loss_scale for adapter in self._setup.adapters.values()
-        ):
-            self._warn(
-                "The model computes in float16, where small gradients vanish. Use a `LossScaleOptimizer`."
-            )
-
-    def _warn_of_random_ops(self) -> None:
-        if ops := self._dry_runs.random_ops:
-            cure = "Draw from a `tf.random.Generator` that is an attribute of the model or the trainer"
-            if self._setup.keras.__name__.startswith("tf_keras"):
-                cure += (
-                    ". For dropout and other built-in layers, call "
-                    "`tf_keras.backend.experimental.enable_tf_random_generator()` before building the model"
-                )
-            self._warn_of_resume(
-                "A resumed run will not repeat an unbroken one bit for bit, because the step uses random ops "
-                f"whose state cannot be saved ({', '.join(sorted(ops))}). {cure}."
-            )
-
     @functools.cached_property
     def _position(self) -> Position:
         feed, size = self._setup.required_train_feed(), self._variables.checkpoint_bytes
@@ -187,7 +156,7 @@ class GuardedEngine(Engine):
                 "Layers were frozen or unfrozen after this trainer built its optimizer. Make a new one, with "
                 "a new optimizer and a new `model_dir`."
             )
-        return parts | {"input": self._position}
+        return parts | {"input": self._position, "tables": self._untouched}
 
     def check_before_save(self) -> None:
         if self._setup.trainable_ids() != self._trainable:
@@ -203,7 +172,7 @@ class GuardedEngine(Engine):
 
     def prepare_training(self, hooks: Hooks, watched: Callable[[], list[tf.Variable]]) -> None:
         """It traces again only for another hook in the step, another schedule, or other constants in a layer."""
-        self._warn_of_random_ops()
+        cautions.warn_of_random_ops(self._setup, self._dry_runs.random_ops, self._warn_of_resume)
         self._forget_stale_traces()
         self._setup.pulse.has_failed_draw()  # An evaluation's may have failed.
         if hooks.on_incident and not self._setup.driver.can_replay:
@@ -218,7 +187,13 @@ class GuardedEngine(Engine):
             # Under a strategy, reading a weight may take communication that only a guard should pay for.
             is_plain = self.strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy()
             self._guarded.hooks, self._watched = hooks, watched() if is_plain else []
+            self._effects = HookEffects(hooks, self._guarded.calls, self._untouched.tables)
+            with self.strategy.scope():
+                self._untouched.choose(self._effects)
             self._prepare_loop()
+
+    def training(self) -> contextlib.AbstractContextManager[Any]:
+        return self._untouched.training()
 
     def _prepare_loop(self) -> None:
         self._trace()
@@ -238,6 +213,7 @@ class GuardedEngine(Engine):
         self._train_loop, self._traced_rates, self._rehearsal_loop = None, self._rate_sources(), None
         incidents = self._incidents if self._guarded.hooks.on_incident else None
         self._guarded.note_refusal = incidents.note_refusal if incidents else None
+        self._guarded.shortcuts = self._untouched.shortcuts()
         with self.strategy.scope():
             self._train_loop = TrainLoop(
                 self._setup,
@@ -245,7 +221,7 @@ class GuardedEngine(Engine):
                 self._reset_metrics,
                 self._train_results,
                 self._guarded.sums,
-                self._watched,
+                self._weights_are_finite,
                 pauses_at_a_skip=bool(incidents),
             )
 
@@ -262,13 +238,20 @@ class GuardedEngine(Engine):
     def _compiler(self) -> Compiler | None:
         if not self._setup.compiles_whole_step:
             return None
-        if ops := HookEffects(self._guarded.hooks, self._guarded.calls).beyond_xla():
+        if ops := self._effects.beyond_xla():
             self._warn(
                 f"`jit_compile` cannot take in the whole step, since an action's hook or the learning rate uses "
                 f"{', '.join(ops)}. Move that to an action's `__call__`."
             )
             return None
         return Compiler(self.global_step.device)
+
+    def _weights_are_finite(self) -> tf.Tensor:
+        """False if they are not checked."""
+        flags = self._untouched.finite_flags()
+        known = [flags[id(weight)].value() for weight in self._watched if id(weight) in flags]
+        others = [read_without_copy(weight) for weight in self._watched if id(weight) not in flags]
+        return tf.reduce_all([bool(self._watched), *known, *([all_finite(others)] if others else [])])
 
     def _train_results(self) -> dict[str, tf.Tensor]:
         rates = {name: adapter.learning_rate() for name, adapter in self._setup.adapters.items()}
@@ -309,7 +292,7 @@ class GuardedEngine(Engine):
         own = dataclasses.replace(hooks, before_update=[*hooks.before_update, rule], on_incident=())
         with (
             self._position.returning(),
-            layers.replaced(self._guarded, hooks=own, note_refusal=None),
+            layers.replaced(self._guarded, hooks=own, note_refusal=None, shortcuts=self._guarded.shortcuts),
             layers.replaced(self, _train_loop=self._rehearsal_loop, _pause=None),
         ):
             yield lambda steps: self._take_steps(int(self.global_step.numpy()), steps, is_new_loop=True)
@@ -318,22 +301,28 @@ class GuardedEngine(Engine):
     def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
         return self._take_steps(step, steps, is_new_loop=is_new_loop)
 
-    def _take_steps(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
-        if self._train_loop is None or self._has_new_rates():
+    def _call_loop(self, step: int, steps: int, *, is_new: bool) -> TrainResult:
+        is_stale = self._has_new_rates() or not self._untouched.still_hold(self._guarded.shortcuts)
+        if self._train_loop is None or is_stale:
             self._trace()
         assert self._train_loop is not None
+        self._piece_began = step
+        try:
+            with self._untouched.stepping():
+                result = self._train_loop(steps, is_new=is_new)
+        except BaseException:
+            self._position.lose_count()
+            raise
+        self._piece_began = None
+        return result
+
+    def _take_steps(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
         position, batches, end = self._position, self._setup.accumulation_steps, step + steps
         while True:  # In pieces, where batches are left out on the way, or an action wants a pause.
             clear = position.batches_before_gap()
             piece = end - step if clear is None else min(end - step, -(-clear // batches))
             piece = piece and int(min(piece, self._steps_before_pause(step)))
-            self._piece_began = step
-            try:
-                result = self._train_loop(piece, is_new=is_new_loop)
-            except BaseException:
-                position.lose_count()
-                raise
-            self._piece_began = None
+            result = self._call_loop(step, piece, is_new=is_new_loop)
             position.drawn += (result.step - step) * batches
             if self._guarded.hooks.on_incident and self._incidents and result.step > step:
                 self._tell(self._incidents.after_steps(result))

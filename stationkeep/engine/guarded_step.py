@@ -15,6 +15,7 @@ from stationkeep.distribute.replicas import Replicas, Shards, when
 from stationkeep.engine.protocol import Hooks
 from stationkeep.engine.sums import LoopSums
 from stationkeep.optimization.adapters import Adapter
+from stationkeep.optimization.averages import Blends
 from stationkeep.optimization.update import Gradient, Update, all_finite, each_row_once, scaled, total_of
 from stationkeep.optimization.variables import Undo
 
@@ -32,6 +33,17 @@ class Call:
     apply_own: Callable[[list[Any]], None] | None = None
     # Whether each replica's gradients are the sum already.
     is_summed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Shortcuts:
+    """Cheaper ways for what an update leaves mostly untouched."""
+
+    blends: Blends = dataclasses.field(default_factory=dict)
+    # By the id of a weight: given its gradient, a context for its update.
+    around_update: Mapping[int, Callable[[Gradient], contextlib.AbstractContextManager[None]]] = (
+        dataclasses.field(default_factory=dict)
+    )
 
 
 class ReplicaScope:
@@ -161,7 +173,7 @@ class GuardedStep:
     ) -> None:
         self._advances_step, self._is_foreign = advances_step, is_foreign
         self.step, self.calls, self.state, self.scope, self.replicas = step, calls, state, scope, replicas
-        self.hooks = Hooks()
+        self.hooks, self.shortcuts = Hooks(), Shortcuts()
         # In the branch of a skip, it gets whether the sums were finite, and whether this worker's terms were.
         self.note_refusal: Callable[[tf.Tensor, tf.Tensor], None] | None = None
         self.global_step, self.sums, self._ends_with_update = global_step, sums, ends_with_update
@@ -216,11 +228,15 @@ class GuardedStep:
             apply_pairs, given = call.adapter.apply, changed or summed[1:]
             if call.apply_own and not changed:
                 apply_pairs, given = call.apply_own, values[1:]  # type: ignore[assignment]
-            self.replicas.strategy.run(
-                lambda own: apply_pairs(list(zip(own, call.variables, strict=True))), (given,)
-            )
+            with contextlib.ExitStack() as stack:
+                for index, variable in enumerate(call.variables):
+                    if around := self.shortcuts.around_update.get(id(plain(variable))):
+                        stack.enter_context(around(given[index]))
+                self.replicas.strategy.run(
+                    lambda own: apply_pairs(list(zip(own, call.variables, strict=True))), (given,)
+                )
             if self._averages_at_once:
-                call.adapter.update_averages()
+                call.adapter.update_averages(self.shortcuts.blends)
             if ends_step:
                 self._commit(attempt)
             return tf.constant(1)
@@ -285,7 +301,7 @@ class GuardedStep:
         for hook in self.hooks.after_update:
             hook(self.global_step.read_value())
         for adapter in () if self._averages_at_once else self._adapters:
-            adapter.update_averages()
+            adapter.update_averages(self.shortcuts.blends)
         by_name: dict[str, list[tf.Tensor]] = {}
         for call, loss, _ in attempt.results:
             by_name.setdefault(call.name, []).append(loss)

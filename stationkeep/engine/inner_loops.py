@@ -1,7 +1,7 @@
 """The two inner loops. In a graph, each is traced once, and is one call and one read from the host."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -15,7 +15,7 @@ from stationkeep.engine.setup import Setup
 from stationkeep.engine.step import Step
 from stationkeep.engine.sums import LoopSums, PackedResults
 from stationkeep.engine.variables import StepVariables
-from stationkeep.optimization.update import all_finite, scaled
+from stationkeep.optimization.update import scaled
 from stationkeep.optimization.variables import Undo
 
 Results = Callable[[], dict[str, tf.Tensor]]
@@ -34,7 +34,7 @@ class TrainLoop:
     """Takes steps until the count, the data, a signal or a run of skipped steps ends it.
 
     Args:
-        watched: Weights whose finiteness it reports at the end, so that `Recovery` need not read them again.
+        are_finite: Checks the weights at the end, so that `Recovery` need not read them again.
         pauses_at_a_skip: Also returns after each skipped step.
     """
 
@@ -45,13 +45,13 @@ class TrainLoop:
         reset_metrics: Callable[[], None],
         results: Results,
         sums: LoopSums,
-        watched: Sequence[tf.Variable],
+        are_finite: Callable[[], tf.Tensor],
         *,
         pauses_at_a_skip: bool,
     ) -> None:
         self._pauses_at_a_skip = pauses_at_a_skip
         self._step, self._reset_metrics, self._results = step, reset_metrics, results
-        self._setup, self._sums, self._watched, self._packer = setup, sums, watched, PackedResults()
+        self._setup, self._sums, self._are_finite, self._packer = setup, sums, are_finite, PackedResults()
         self._run = setup.driver.loop(self._loop, tf.TensorSpec([2], tf.int64))
 
     def __call__(self, steps: int, *, is_new: bool) -> TrainResult:
@@ -93,7 +93,7 @@ class TrainLoop:
         own = {
             _STEP: tf.convert_to_tensor(self._setup.global_step),
             _SUMS: tf.convert_to_tensor(self._sums.variable),
-            _FINITE: all_finite([v.value() for v in self._watched]) if self._watched else tf.constant(False),
+            _FINITE: self._are_finite(),
         }
         return self._packer.pack({**own, _HAS_DATA: has_data, _STOPPED: stopped, **self._results()})
 

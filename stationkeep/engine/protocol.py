@@ -57,6 +57,10 @@ class Engine(Protocol):
     def prepare_training(self, hooks: Hooks, watched: Callable[[], list[tf.Variable]]) -> None:
         """Follows the restore. `watched` gives the weights that a loop may check at its end."""
 
+    def training(self) -> contextlib.AbstractContextManager[Any]:
+        """Frames the loops and boundaries of a training call."""
+        return contextlib.nullcontext()
+
     def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
         """Takes up to `steps` steps from `step`."""
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from stationkeep._compat import optimizers as compat
 from stationkeep._compat.garden import averages_and_weights
 from stationkeep._compat.variables import is_variable, plain
-from stationkeep.optimization.averages import Averages
+from stationkeep.optimization.averages import Averages, Blends
 from stationkeep.optimization.built_in_average import BuiltInAverage
 from stationkeep.optimization.ema import averages_in, update_averages
 from stationkeep.optimization.nesting import unwrap
@@ -150,7 +150,7 @@ class Adapter:
             candidates: Where else to look for the owners, if a tf_keras optimizer was not built by `build`.
         """
         known = distinct([*_BUILT_FOR.get(self._core, ()), *candidates])
-        pairs = [pair for each in self._averages for pair in zip(each.values, each.weights, strict=True)]
+        pairs = [(average, weight) for weight, average in self.averaged_pairs()]
         pairs += [(slot, owner) for slot, owner, _ in self._family.slots(self._core, known)]
         return [(plain(slot), plain(owner)) for slot, owner in pairs]
 
@@ -167,7 +167,7 @@ class Adapter:
         """Each of its variables, with what it is for and the weight that it belongs to. Only averages say "average"."""
         found: list[tuple[str, Any, Any]] = []
         for name, each in zip(self.ema.average_names if self._averages else (), self._averages, strict=True):
-            found += [(f"average {name}", *pair) for pair in zip(each.weights, each.values, strict=True)]
+            found += [(f"average {name}", *pair) for pair in each.pairs]
         found += [
             ("average", weight, own)
             for own, weight in (averages_and_weights(self.garden) if self.garden else ())
@@ -201,10 +201,10 @@ class Adapter:
     def _averages(self) -> list[Averages]:
         return [] if self.ema is None else averages_in(self.ema)
 
-    def update_averages(self) -> None:
+    def update_averages(self, instead: Blends | None = None) -> None:
         """Blends in the weights, in cross-replica context. Call it once after each `apply`."""
         if self.ema is not None:
-            update_averages(self.ema)
+            update_averages(self.ema, instead)
         if self.garden is not None:
             self.garden.update_average(tf.distribute.get_strategy())
 
@@ -214,6 +214,10 @@ class Adapter:
             averages.reset()
         if self.built_in_average is not None and not self.iterations.numpy():
             self.built_in_average.reset()
+
+    def averaged_pairs(self) -> list[tuple[tf.Variable, tf.Variable]]:
+        """Each weight with each average that the `ExponentialMovingAverage` keeps of it."""
+        return [pair for averages in self._averages for pair in averages.pairs]
 
     def averages_of(self, variable: Any) -> list[tf.Variable]:
         kept: list[Any] = [*self._averages, *filter(None, [self.garden_average])]

@@ -1,8 +1,9 @@
 """A running average of some variables. It knows no optimizer and no model."""
 
+import functools
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -24,6 +25,8 @@ from stationkeep.optimization.variables import compiled, distinct, scope_of
 _FUSED_SIZE, _FUSED_TOTAL = 2**15, 2**22
 # An average, its weight's value, and the rate.
 _Move = tuple[tf.Variable, tf.Tensor, tf.Tensor]
+# By the id of an average: what is given the rate, in place of its update.
+Blends = Mapping[int, Callable[[tf.Tensor], None]]
 
 
 def can_average(variable: tf.Variable) -> bool:
@@ -84,8 +87,8 @@ class Averages:
                 self._create(weight, name) if average is None else average
                 for weight, average in zip(self.weights, kept, strict=True)
             ]
-        self._pairs = list(zip(self.weights, self.values, strict=True))
-        self._by_weight = {id(weight): average for weight, average in self._pairs}
+        self.pairs = list(zip(self.weights, self.values, strict=True))
+        self._by_weight = {id(weight): average for weight, average in self.pairs}
         is_large = sum(average.shape.num_elements() or 0 for average in self.values) >= _FUSED_TOTAL
         self._may_fuse = is_large and sys.platform == "linux"  # XLA is not in every platform's build.
         self._unrounded: dict[int, tf.Tensor] = {}
@@ -109,15 +112,16 @@ class Averages:
         """The average of a variable, if it has one."""
         return self._by_weight.get(id(plain(variable)))
 
-    def update(self, step: Any) -> None:
+    def update(self, step: Any, instead: Blends | None = None) -> None:
         """Blends in the weights of update `step`, which is 1 at the first. For cross-replica context."""
+        blend = functools.partial(self._blend, instead or {})
         if self.update_every == 1:
-            self._blend(step)
+            blend(step)
         else:
             step = tf.convert_to_tensor(step)
-            tf.cond(tf.equal(step % self.update_every, 0), lambda: self._blend(step), lambda: None)
+            tf.cond(tf.equal(step % self.update_every, 0), lambda: blend(step), lambda: None)
 
-    def _blend(self, step: Any) -> None:
+    def _blend(self, instead: Blends, step: Any) -> None:
         rates = {
             dtype: tf.cast(
                 blend_rate(self.decay, step, self.start_step, self.update_every, dtype.real_dtype), dtype
@@ -135,8 +139,10 @@ class Averages:
             else:
                 _descend([(average, value, rate)])
 
-        for weight, average in self._pairs:
-            if self._lives_on_host(weight):
+        for weight, average in self.pairs:
+            if id(average) in instead:
+                instead[id(average)](rates[average.dtype])
+            elif self._lives_on_host(weight):
                 value = weight.read_value()
                 with tf.device(average.device):
                     move(average, value, rates[average.dtype])
@@ -152,7 +158,7 @@ class Averages:
 
     def reset(self) -> None:
         """Sets the averages to the weights."""
-        for weight, average in self._pairs:
+        for weight, average in self.pairs:
             with scope_of(weight):
                 value = tf.cast(weight.read_value(), average.dtype)
             for part in copies(average):
@@ -178,7 +184,7 @@ class Averages:
     def _swap(self, unrounded: dict[int, tf.Tensor]) -> dict[int, tf.Tensor]:
         """A narrow weight rounds its average, so the way in returns the full value for the way back."""
         rounded = {}
-        for index, (weight, average) in enumerate(self._pairs):
+        for index, (weight, average) in enumerate(self.pairs):
             shown = [part.read_value() for part in copies(weight)]
             hidden = [part.read_value() for part in copies(average)]
             for replica, part in enumerate(copies(weight)):

@@ -15,7 +15,7 @@ from stationkeep._compat import optimizers as compat
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.optimizer_wrapper import OptimizerWrapper, class_in_family
 from stationkeep.optimization import ema_config
-from stationkeep.optimization.averages import Averages, can_average
+from stationkeep.optimization.averages import Averages, Blends, can_average
 from stationkeep.optimization.nesting import unwrap
 from stationkeep.optimization.variables import Undo, distinct
 
@@ -320,7 +320,7 @@ def shown_average(ema: Any) -> str | None:
     return ema._showing or ema._swapped
 
 
-def update_averages(ema: ExponentialMovingAverage) -> None:
+def update_averages(ema: ExponentialMovingAverage, instead: Blends | None = None) -> None:
     """Blends in the update that the inner optimizer has just made. For cross-replica context."""
     ema._require_averages()
     core = ema._nesting.core
@@ -328,7 +328,7 @@ def update_averages(ema: ExponentialMovingAverage) -> None:
 
     def update(step: tf.Tensor) -> None:
         for averages in averages_in(ema):
-            averages.update(step)
+            averages.update(step, instead)
 
     if period := getattr(core, "gradient_accumulation_steps", None):  # Keras 3 counts each partial step.
         tf.cond(tf.equal(calls % period, 0), lambda: update(calls // period), lambda: None)

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.tracing import direct_read
-from stationkeep._compat.variables import copies, plain, strategy_of
+from stationkeep._compat.variables import copies, plain, read_without_copy, strategy_of
 
 
 def distinct(variables: Iterable[Any]) -> list[tf.Variable]:
@@ -41,7 +41,8 @@ class Undo:
 
     @functools.cached_property
     def _read_at_once(self) -> Callable[[], list[tf.Tensor]]:
-        return direct_read(tf.function(self.read, autograph=False).get_concrete_function())
+        read = tf.function(lambda: list(map(read_without_copy, self.copies)), autograph=False)
+        return direct_read(read.get_concrete_function())
 
     def read(self) -> list[tf.Tensor]:
         return [copy.read_value() for copy in self.copies]

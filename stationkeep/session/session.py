@@ -77,7 +77,7 @@ class Session:
                 "host": socket.gethostname(),
                 "directory": self.checkpointer.model_dir,
             }
-            with log.opened(sinks, target=plan.last_step, **about):
+            with log.opened(sinks, target=plan.last_step, **about), self.engine.training():
                 try:
                     self.team.meet()
                     # No worker reports success if the chief's last save failed.

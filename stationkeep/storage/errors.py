@@ -18,6 +18,10 @@ class Unreachable(OSError):
     """The storage failed at every try. That says nothing about the files in it."""
 
 
+class NoLinks(OSError):
+    """The file system has no hard links."""
+
+
 def is_transient(error: BaseException) -> bool:
     """Whether another try may succeed. It takes Python's errors and TensorFlow's."""
     if isinstance(error, OSError):

@@ -5,13 +5,14 @@ import errno
 import io
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, BinaryIO, Protocol
 
 from stationkeep.storage import errors, paths
 
 # A file system that cannot sync says so in one of these ways. Windows refuses to open a directory.
 _CANNOT_SYNC = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP}
+_CANNOT_LINK = {*_CANNOT_SYNC, errno.EMLINK, errno.EPERM, errno.EXDEV}
 
 
 class FileSystem(Protocol):
@@ -36,6 +37,12 @@ class FileSystem(Protocol):
 
     def move(self, source: str, target: str) -> None: ...
     def copy(self, source: str, target: str) -> None: ...
+    def link(self, source: str, target: str) -> None:
+        """Gives a file a second name, or raises `NoLinks`."""
+
+    def stamp(self, path: str) -> Hashable:
+        """It is the same under each of a file's names, until the file is written."""
+
     def remove(self, path: str) -> None: ...
     def remove_tree(self, path: str) -> None:
         """Takes a file too."""
@@ -96,6 +103,18 @@ class _Local:
 
     def copy(self, source: str, target: str) -> None:
         shutil.copyfile(source, target)
+
+    def link(self, source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError as error:
+            if error.errno in _CANNOT_LINK:
+                raise errors.NoLinks(f"{target} cannot be a hard link") from error
+            raise
+
+    def stamp(self, path: str) -> Hashable:
+        status = os.stat(path)
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
     def remove(self, path: str) -> None:
         os.remove(path)
@@ -166,6 +185,13 @@ class _GFile:
     def copy(self, source: str, target: str) -> None:
         with _gfile() as gfile:
             gfile.copy(source, target, overwrite=True)
+
+    def link(self, source: str, target: str) -> None:
+        raise errors.NoLinks(f"{target} cannot be a hard link")
+
+    def stamp(self, path: str) -> Hashable:
+        with _gfile() as gfile:
+            return path, gfile.stat(path).mtime_nsec
 
     def remove(self, path: str) -> None:
         with _gfile() as gfile:

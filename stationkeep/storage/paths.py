@@ -5,8 +5,8 @@ import os
 PathLike = str | os.PathLike[str]
 # Everything in this subdirectory is ours. Outside it, only what a ledger lists is.
 PRIVATE = "_stationkeep"
-EXTRAS, LEASES, LOCK, HIDDEN, STAGING = (
-    os.path.join(PRIVATE, name) for name in ("extras", "leases", "lock", "shelf", "staging")
+EXTRAS, LEASES, LOCK, SHARED, HIDDEN, STAGING = (
+    os.path.join(PRIVATE, name) for name in ("extras", "leases", "lock", "shared", "shelf", "staging")
 )
 SWEEP_FILE, SWEEP_FORMAT = "posthoc_sweep.json", 1
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import BinaryIO, TypeVar
 
 import tenacity
@@ -116,6 +116,19 @@ class Storage:
         """Durably. Either may be a URL."""
         self._on(target if paths.is_local(source) else source, lambda files: files.copy(source, target))
         self.sync(target)
+
+    def link(self, source: str, target: str) -> None:
+        """Replaces `target`. Raises `NoLinks` where the file system has no hard links."""
+
+        def link(files: FileSystem) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                files.remove(target)
+            files.link(source, target)
+
+        self._on(source, link)
+
+    def stamp(self, path: str) -> Hashable:
+        return self._on(path, lambda files: files.stamp(path))
 
     def remove(self, path: str) -> None:
         """Removes a file, if it exists."""

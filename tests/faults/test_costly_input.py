@@ -18,7 +18,9 @@ KERAS3 = toy.KERAS["keras3"]
 
 def buffered(rows=8_000, batch=600):
     """A run of 40 steps reads it three times."""
-    return tf.data.Dataset.from_tensor_slices(toy.arrays(rows)).shuffle(rows, seed=1).batch(batch)
+    return (
+        toy.untuned(tf.data.Dataset.from_tensor_slices(toy.arrays(rows))).shuffle(rows, seed=1).batch(batch)
+    )
 
 
 def tuned(dataset):

@@ -125,7 +125,7 @@ FAULTS = {
 }
 
 
-class Faults(sk.Action):
+class FaultsBetweenLoops(sk.Action):
     on = ("train", "eval")
 
     def __init__(self, faults, seconds_per_step):
@@ -145,7 +145,7 @@ class Faults(sk.Action):
         self.outcome = outcome
 
 
-class FaultsInTheStep(Faults):
+class Faults(FaultsBetweenLoops):
     def after_update(self, step):
         tf.numpy_function(lambda step: self.reach("step", int(step)), [step], [])
 
@@ -273,7 +273,7 @@ def _failing(saves):
 def run(script, directory):
     strategy = scenarios.strategy() if script.workers > 1 else tf.distribute.get_strategy()
     is_last = script.workers == 1 or scenarios.team().index == script.workers - 1
-    kind = Faults if script.jit_compile else FaultsInTheStep
+    kind = FaultsBetweenLoops if script.jit_compile else Faults
     faults, passed_on, error = kind(script.faults if is_last else (), script.seconds_per_step), [], None
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGINT):
