@@ -81,19 +81,30 @@ def save_rows(root, rounds):
     new_bytes = {}
 
     def saving(name, model):
-        """From the request until the checkpoint is on the disk. It is a call's last."""
-        directory, times = tempfile.mkdtemp(dir=root), []
-        trainer = updating(model, legacy.SGD(), model_dir=directory, steps_per_loop=1, max_to_keep=2)
-        trainer.add_action(lambda output: times.append(time.perf_counter()))
+        """From the request until the checkpoint is on the disk. It is a call's last, after two that it waits for."""
+        directory, seen = tempfile.mkdtemp(dir=root), {}
+        trainer = updating(
+            model, legacy.SGD(), model_dir=directory, steps_per_loop=1, checkpoint_interval=1, max_to_keep=2
+        )
+
+        def note(output):
+            step = int(trainer.global_step)
+            while step == seen["end"] and not tf.train.latest_checkpoint(directory).endswith(f"-{step - 1}"):
+                time.sleep(0.2)
+            time.sleep(0.2)  # The oldest checkpoint is deleted last.
+            seen.update(files=files_in(directory) if step == seen["end"] else {}, time=time.perf_counter())
+
+        trainer.add_action(note)
 
         def contender():
-            before = files_in(directory)
-            trainer.fit(int(trainer.global_step) + 1)
-            seconds = time.perf_counter() - times[-1]
-            new_bytes[name] = sum(size for key, size in files_in(directory).items() if key not in before)
+            seen["end"] = int(trainer.global_step) + 3
+            trainer.fit(seen["end"])
+            seconds = time.perf_counter() - seen["time"]
+            new_bytes[name] = sum(
+                size for key, size in files_in(directory).items() if key not in seen["files"]
+            )
             return seconds
 
-        contender()  # It writes the two copies.
         return contender
 
     models = {"frozen": fine_tuned(), "all": fine_tuned(is_frozen=False)}
@@ -107,8 +118,8 @@ def save_rows(root, rounds):
     )
 
 
-def averaging(model, root):
-    optimizer = ExponentialMovingAverage(legacy.SGD(), trainable_weights_only=False)
+def averaging(model, root, trainable_weights_only=False):
+    optimizer = ExponentialMovingAverage(legacy.SGD(), trainable_weights_only)
     return updating(
         model, optimizer, model_dir=tempfile.mkdtemp(dir=root), checkpoint_interval=FAR, max_to_keep=1
     )
@@ -124,17 +135,12 @@ def memory_of_averaging(root):
 
 
 def average_rows(root, rounds):
-    models = {"frozen": fine_tuned(), "head": fine_tuned(0)}
     contenders = {
-        name: fitting(averaging(model, root), 1000, after_loops=1) for name, model in models.items()
+        only: fitting(averaging(fine_tuned(), root, only), 1000, after_loops=1) for only in (False, True)
     }
     seconds = race(contenders, min(rounds, 7))
-    title = "An update that averages all weights, 256 MB of them frozen"
-    row(
-        f"{title}, against the trained 1 MB alone",
-        milliseconds(seconds, "frozen", 1000),
-        ratio(seconds, "frozen", "head"),
-    )
+    title = "An update that also averages those 256 MB, against one that averages the trained part"
+    row(title, milliseconds(seconds, False, 1000), ratio(seconds, False, True))
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         extra = process.submit(memory_of_averaging, root).result()
     row(

@@ -1,8 +1,10 @@
 """What ten times the size costs, and what the position in the data costs."""
 
+import contextlib
 import pathlib
 import tempfile
 import warnings
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +14,9 @@ import stationkeep as sk
 from benchmarks.speed.rounds import fitting, milliseconds, race, ratio, row, timed, untuned
 from benchmarks.speed.weights import NOTHING, UpdatesOnly, stall
 from examples import fashion_mnist
+from stationkeep.engine.input import anchor
+
+SELDOM = "at a save that has to read that buffer"
 
 
 class Weights(tf.Module):
@@ -57,6 +62,10 @@ def other_rows(root, rounds):
             ratio(seconds, "ten", "one"),
         )
 
+    position_rows(root, rounds)
+
+
+def position_rows(root, rounds):
     # As many images as Fashion-MNIST's. TensorFlow compresses what it saves, and noise defeats that.
     pixels = np.random.default_rng(0).integers(256, size=(55_000, 784), dtype="uint8")
     split = fashion_mnist.Split(pixels, np.zeros(len(pixels), "int32"))
@@ -66,10 +75,12 @@ def other_rows(root, rounds):
     shuffles = {
         "as the Fashion-MNIST example shuffles": fashion_mnist.train_batches(split, seed=0),
         "with its images in a shuffle buffer": buffered.repeat().batch(128),
+        SELDOM: buffered.repeat().batch(128),
     }
     for what, data in shuffles.items():
         directory = pathlib.Path(tempfile.mkdtemp(dir=root))
-        with warnings.catch_warnings(action="ignore"):
+        lifetime = mock.patch.object(anchor, "_LIFETIME", 0) if what == SELDOM else contextlib.nullcontext()
+        with warnings.catch_warnings(action="ignore"), lifetime:
             seconds = race(
                 {what: stall(trainer_of(data=untuned(data.map(lambda x, _: x[:, 0])), model_dir=directory))},
                 3,

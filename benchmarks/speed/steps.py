@@ -83,12 +83,14 @@ class GardenRunner(orbit.StandardTrainer):
         return output
 
 
-def gardens(model, data, steps, per_loop, root, prune_until=None, cls=orbit.Controller):
+def gardens(model, data, steps, per_loop, root, prune_until=None, cls=orbit.Controller, saves=False):
     if pruned := prune_until is not None:
         schedule = tfmot.sparsity.keras.PolynomialDecay(0, 0.8, 0, prune_until, frequency=100)
         model = tfmot.sparsity.keras.prune_low_magnitude(model, schedule)
     runner, directory = GardenRunner(model, data), tempfile.mkdtemp(dir=root)
+    checkpoint = tf.train.Checkpoint(model=model, optimizer=runner.optimizer, step=runner.step)
     controller = cls(
+        checkpoint_manager=tf.train.CheckpointManager(checkpoint, directory, 5) if saves else None,
         trainer=runner,
         global_step=runner.step,
         steps_per_loop=per_loop,
@@ -127,6 +129,47 @@ def main_rows(root, rounds):
             "ours": ours(mlp(), images(), 200, per_loop, root, prune_until),
         }
         against_both(title, race(contenders, rounds), per=200)
+
+
+def by_hand(*, averages=False, masks=False):
+    """The bare loop with only the passes that the protections need, in the same kernels."""
+    model, optimizer, iterator = mlp(), tf_keras.optimizers.legacy.Adam(), iter(images())
+    weights = model.trainable_variables
+    pairs = [(weight, tf.Variable(weight)) for weight in weights if averages]
+    kept = [
+        (w, tf.Variable(tf.round(tf.random.uniform(w.shape)))) for w in weights if masks and w.shape.rank > 1
+    ]
+
+    def update(gradients):
+        optimizer.apply_gradients(zip(gradients, weights, strict=True))
+        for weight, mask in kept:
+            weight.assign(tf.math.multiply_no_nan(weight, mask))
+        for weight, average in pairs:
+            tf.raw_ops.ResourceApplyGradientDescent(var=average.handle, alpha=0.01, delta=average - weight)
+
+    @tf.function
+    def loop():
+        for _ in tf.range(100):
+            x, y = next(iterator)
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(cross_entropy(y, model(x)))
+            gradients = tape.gradient(loss, weights)
+            if tf.math.is_finite(tf.add_n([tf.reduce_sum(gradient) for gradient in gradients])):
+                update(gradients)
+
+    return timed(loop)
+
+
+def floor_rows(root, rounds):
+    contenders = {
+        "limit": bare(mlp(), images(), 100, 100),
+        "A finite check written by hand, against the bare loop": by_hand(),
+        "The same with an average": by_hand(averages=True),
+        "The same with masks too": by_hand(averages=True, masks=True),
+    }
+    seconds = race(contenders, rounds)
+    for title in list(contenders)[1:]:
+        row(title, milliseconds(seconds, title, 100), ratio(seconds, title, "limit"))
 
 
 def sentences():
@@ -181,18 +224,25 @@ def other_rows(root, rounds):
         ratio(seconds, "ours", "limit"),
     )
 
-    set_up_row(root, rounds)
+    floor_rows(root, rounds)
+    set_up_rows(root, rounds)
 
 
-def set_up_row(root, rounds):
+def set_up_rows(root, rounds):
     data = images()
 
-    def first_step(make):
-        return timed(lambda: make(mlp(), data, 1, 1, root)())
+    def first_step(make, **options):
+        return timed(lambda: make(mlp(), data, 1, 1, root, **options)())
 
-    seconds = race({"garden": first_step(gardens), "ours": first_step(ours)}, min(rounds, 11))
-    row(
-        "Set-up and first step, against Model Garden's",
-        milliseconds(seconds, "ours"),
-        ratio(seconds, "ours", "garden"),
-    )
+    contenders = {
+        "garden": first_step(gardens),
+        "saving": first_step(gardens, saves=True),
+        "ours": first_step(ours),
+    }
+    seconds = race(contenders, min(rounds, 11))
+    titles = {
+        "garden": "Set-up and first step, against Model Garden's",
+        "saving": "The same, if that also saves",
+    }
+    for name, title in titles.items():
+        row(title, milliseconds(seconds, "ours"), ratio(seconds, "ours", name))

@@ -11,6 +11,7 @@ import tensorflow as tf
 from stationkeep._compat import optimizers as compat
 from stationkeep._compat.layers import replaced
 from stationkeep._compat.variables import plain
+from stationkeep._compat.watching import wrapped
 
 # From an optimizer, its gradients with their variables, the loss if it was seen, and whether the gradients are
 # summed over the replicas already; to whether it has taken the call.
@@ -36,7 +37,7 @@ class Diversion:
     def active(self) -> Iterator[None]:
         """Frames one replica's step. Their threads take turns, so the first patches and the last restores."""
         if not self._replicas:
-            self._patches.enter_context(self._noting_losses())
+            self._patches.enter_context(wrapped(tf.GradientTape, "gradient", self._noting_loss))
             for optimizer in self._optimizers:
                 self._patches.enter_context(replaced(optimizer, **self._methods_for(optimizer)))
         self._replicas += 1
@@ -48,21 +49,12 @@ class Diversion:
             if not self._replicas:
                 self._patches.close()
 
-    @contextlib.contextmanager
-    def _noting_losses(self) -> Iterator[None]:
-        original = tf.GradientTape.gradient
-
-        @_as_written
-        def gradient(tape: tf.GradientTape, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-            noted = target, tf.compat.v1.get_default_graph()
-            self._thread.losses |= {id(plain(source)): noted for source in tf.nest.flatten(sources)}
-            return original(tape, target, sources, *args, **kwargs)
-
-        tf.GradientTape.gradient = gradient
-        try:
-            yield
-        finally:
-            tf.GradientTape.gradient = original
+    def _noting_loss(
+        self, gradient: Any, tape: tf.GradientTape, target: Any, sources: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        noted = target, tf.compat.v1.get_default_graph()
+        self._thread.losses |= {id(plain(source)): noted for source in tf.nest.flatten(sources)}
+        return gradient(tape, target, sources, *args, **kwargs)
 
     def _methods_for(self, optimizer: Any) -> dict[str, Any]:
         def apply_gradients(own: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:

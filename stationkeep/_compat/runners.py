@@ -1,11 +1,13 @@
 """The inside of a `StandardTrainer`, Orbit's or ours, and of the distributed datasets that it reads."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import input_lib
+
+from stationkeep._compat.watching import wrapped
 
 # Where a runner keeps its loop and its iterators. None has them made again.
 LOOP, ITERATORS = "_train_loop_fn", "_train_iter"
@@ -25,16 +27,10 @@ def evaluates_in_python(evaluator: Any) -> bool:
     return hasattr(evaluator, "_eval_options") and not evaluator._eval_options.use_tf_while_loop
 
 
-@contextlib.contextmanager
-def base_loop_replaced(runner: Any, create: Callable[[], Any]) -> Iterator[None]:
+def base_loop_replaced(runner: Any, create: Callable[[], Any]) -> contextlib.AbstractContextManager[None]:
     """The runner gets its loop from `create`, also through an override that calls `super()`."""
-    base = standard_base(runner)
-    original = base.create_train_loop_fn
-    base.create_train_loop_fn = lambda self: create() if self is runner else original(self)
-    try:
-        yield
-    finally:
-        base.create_train_loop_fn = original
+    choose = lambda original, self: create() if self is runner else original(self)  # noqa: E731
+    return wrapped(standard_base(runner), "create_train_loop_fn", choose)
 
 
 def worker_datasets(data: Any) -> tuple[list[tf.data.Dataset], tf.data.Dataset]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -36,6 +37,17 @@ def functions_inlined() -> Iterator[None]:
         yield
     finally:
         tf.config.run_functions_eagerly(before)
+
+
+def traced(function: Callable[..., Any], *signature: Any) -> Any:
+    """Its concrete function. Tracing makes many objects and frees few, so the collector waits until it is done."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return tf.function(function, autograph=False).get_concrete_function(*signature)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def is_tracing() -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute.tpu_util import enclosing_tpu_context
+from tensorflow.python.ops import gen_resource_variable_ops
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from stationkeep._compat.layers import keras_of, replaced
@@ -76,8 +77,22 @@ def is_undistributed(variable: tf.Variable) -> bool:
 
 def read_without_copy(variable: tf.Variable) -> tf.Tensor:
     """After a sparse operation, an ordinary read copies. With this, the next one does, if the value is still held."""
-    is_large = is_undistributed(variable) and (variable.shape.num_elements() or 0) >= _WORTH_NOT_COPYING
-    return variable.read_value_no_copy() if is_large else variable.read_value()
+    return reader_of(variable)()
+
+
+def reader_of(variable: tf.Variable) -> Callable[[], tf.Tensor]:
+    """What reads it as `read_without_copy` does, and goes unnoticed."""
+    if not is_undistributed(variable):
+        return variable.read_value
+    handle, dtype, shape = vars(variable)["_handle"], variable.dtype, variable.shape
+    is_large = (shape.num_elements() or 0) >= _WORTH_NOT_COPYING
+
+    def read() -> tf.Tensor:
+        if is_large:
+            gen_resource_variable_ops.disable_copy_on_read(handle)
+        return gen_resource_variable_ops.read_variable_op(handle, dtype)
+
+    return read
 
 
 def host_variable(value: Any, name: str | None = None, **options: Any) -> tf.Variable:

@@ -12,8 +12,8 @@ from collections.abc import Callable, Collection, Hashable
 
 import tensorflow as tf
 
-from stationkeep._compat.variables import HOST
 from stationkeep.checkpoints import bundles
+from stationkeep.checkpoints.digests import Digests, digest
 from stationkeep.storage import errors, paths
 from stationkeep.storage.storage import Storage
 
@@ -54,6 +54,7 @@ class SharedTensors:
         # The last save's digests, and the keys that have been seen to change.
         self._last: _Digests | None = None
         self._changing: set[str] = set()
+        self._digests = Digests()
 
     def write(
         self, prefix: str, tensors: bundles.Tensors, frozen: Collection[str], newest: list[str]
@@ -111,7 +112,7 @@ class SharedTensors:
         }
         if sum(map(_size, large.values())) < _FEWEST_BYTES:
             return {}
-        digests, last = {key: _digest(tensor) for key, tensor in large.items()}, self._last
+        digests, last = self._digests.of(large), self._last
         self._last = digests
         if last is None:
             keys = digests.keys() & set(frozen)
@@ -122,6 +123,7 @@ class SharedTensors:
             if last is not None:
                 self._storage.remove_tree(self._folder)
             return {}
+        self._digests.hold((key, large[key], digests[key]) for key in keys)
         return {key: digests[key] for key in keys}
 
     def _stamp(self, path: str) -> Hashable:
@@ -136,7 +138,7 @@ class SharedTensors:
         try:
             bundle = bundles.Bundle(copy.prefix, self._storage)
             if copy.digests is None or stamp != copy.stamp:
-                copy.digests, copy.stamp = {key: _digest(tensor) for key, tensor in bundle.items()}, stamp
+                copy.digests, copy.stamp = {key: digest(tensor) for key, tensor in bundle.items()}, stamp
             bundle.read(copy.next_to_check())
         except bundles.Damaged:
             return False
@@ -163,12 +165,3 @@ def _size(tensor: tf.Tensor) -> int:
         if tensor.dtype.is_numeric or tensor.dtype.is_bool
         else 0
     )
-
-
-def _digest(tensor: tf.Tensor) -> Hashable:
-    with tf.device(HOST):
-        return (
-            tensor.dtype,
-            tuple(tensor.shape),
-            tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy().tobytes(),
-        )

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep._compat import graphs, variable_use
+from stationkeep._compat.tracing import traced
 from stationkeep._compat.variables import copies
 from stationkeep.engine.guarded_step import Call, reported_scalars
 from stationkeep.engine.input.feed import Feed
@@ -89,7 +90,7 @@ def _traced(
         replicas.run(step, replicas.split(batch), ())
 
     with variable_use.noting_use() as used:
-        function = tf.function(on_replicas, [feed.element_spec], autograph=False).get_concrete_function()
+        function = traced(on_replicas, feed.element_spec)
     used = {id(copy.handle): v for v in function.graph.variables for copy in copies(v)} | used
     written = (
         used[id(handle)] if id(handle) in used else variable_use.variable_of(handle)

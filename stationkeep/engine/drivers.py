@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from stationkeep._compat import mesh_values
 from stationkeep._compat.layers import replaced
-from stationkeep._compat.tracing import direct_call
+from stationkeep._compat.tracing import direct_call, traced
 from stationkeep.distribute.mesh_input import put_batch
 from stationkeep.distribute.replicas import Replicas, Shards
 from stationkeep.engine.guarded_step import GuardedStep
@@ -72,8 +72,8 @@ class GraphDriver(Driver):
     """A whole loop is one graph, and one call from the host."""
 
     def loop(self, loop: Callable[..., tf.Tensor], *signature: Any) -> Callable[..., tf.Tensor]:
-        traced = tf.function(loop, autograph=False).get_concrete_function(*signature)
-        return direct_call(traced) if len(signature) == 1 else traced
+        function = traced(loop, *signature)
+        return direct_call(function) if len(signature) == 1 else function
 
 
 class TpuDriver(GraphDriver):

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import parameter_servers as compat
+from stationkeep._compat.tracing import traced
 from stationkeep.distribute.replicas import Replicas, Shards, when
 from stationkeep.engine.drivers import Driver, UseBatch
 from stationkeep.engine.guarded_step import GuardedStep
@@ -61,7 +62,7 @@ class CoordinatedDriver(Driver):
 
     def _traced(self, function: Any, *signature: Any) -> Any:
         with self.dry_run():
-            return tf.function(function, autograph=False).get_concrete_function(*signature)
+            return traced(function, *signature)
 
     def train_step(
         self, take: UseBatch, feed: Feed, guarded: GuardedStep, metrics: Iterable[tf.Variable]

@@ -8,7 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.tracing import direct_read
-from stationkeep._compat.variables import copies, plain, read_without_copy, strategy_of
+from stationkeep._compat.variables import copies, plain, reader_of, strategy_of
+
+# Reading them in one call is quicker, but tracing it takes as long as this many reads one by one.
+_SNAPSHOTS_PER_TRACE = 100
 
 
 def distinct(variables: Iterable[Any]) -> list[tf.Variable]:
@@ -33,15 +36,19 @@ class Undo:
 
     def __init__(self, variables: Iterable[tf.Variable]) -> None:
         self.variables = distinct(variables)
-        self._restore_at_once = compiled(self.restore)
+        self._restore_at_once, self._snapshots = compiled(self.restore), 0
 
     @property
     def copies(self) -> list[tf.Variable]:
         return [copy for variable in self.variables for copy in copies(variable)]
 
     @functools.cached_property
+    def _reads(self) -> list[Callable[[], tf.Tensor]]:
+        return list(map(reader_of, self.copies))
+
+    @functools.cached_property
     def _read_at_once(self) -> Callable[[], list[tf.Tensor]]:
-        read = tf.function(lambda: list(map(read_without_copy, self.copies)), autograph=False)
+        read = tf.function(lambda: [read() for read in self._reads], autograph=False)
         return direct_read(read.get_concrete_function())
 
     def read(self) -> list[tf.Tensor]:
@@ -53,7 +60,10 @@ class Undo:
 
     def snapshot(self) -> Callable[[], None]:
         """For the host. Returns what puts them back. While that is held, their next update costs a copy."""
-        return functools.partial(self._restore_at_once, self._read_at_once())
+        self._snapshots += 1
+        is_traced = self._snapshots > _SNAPSHOTS_PER_TRACE
+        values = self._read_at_once() if is_traced else [read() for read in self._reads]
+        return functools.partial(self._restore_at_once, values)
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[Callable[[], None]]:

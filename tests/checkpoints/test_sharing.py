@@ -87,10 +87,14 @@ def test_weights_that_a_runner_merely_leaves_out_are_found_by_their_content(tmp_
     assert inodes(tmp_path, 10, 20) == inodes(tmp_path, 30, 40)
 
 
-def test_a_frozen_weight_that_changes_is_saved_anew_and_older_checkpoints_keep_theirs(tmp_path):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_frozen_weight_that_changes_is_saved_anew_and_older_checkpoints_keep_theirs(in_place, tmp_path):
     def nudge(run):
         kernel = run.model.get_layer("backbone").kernel
-        kernel.assign(tf.tensor_scatter_nd_add(kernel, [[700, 9]], [1.0]))
+        if in_place:
+            kernel.value.scatter_nd_add([[700, 9]], [1.0])
+        else:
+            kernel.assign(tf.tensor_scatter_nd_add(kernel, [[700, 9]], [1.0]))
 
     train(tmp_path, 40, actions=[toy.Once(25, nudge)])
     values = []
