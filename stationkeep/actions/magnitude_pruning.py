@@ -9,8 +9,10 @@ from stationkeep._compat.variables import plain
 from stationkeep.actions import prunable
 from stationkeep.actions.base import Action, Output
 from stationkeep.actions.run import Run
+from stationkeep.actions.structured import channel_groups
 from stationkeep.actions.triggers import At
 from stationkeep.optimization.adapters import adapters_in
+from stationkeep.optimization.channels.groups import ChannelGroups
 from stationkeep.optimization.masks import Mask, Pattern, prune, ramp
 
 # Up to this many weights, a float copy of the masks takes little memory. Beyond, memory matters more than a cast.
@@ -22,10 +24,11 @@ class MagnitudePruning(Action):
 
     The sparsity rises as s (1 - (1 - p)^3), where p goes from 0 at `begin_step` to 1 at `end_step`. From then on
     a kernel of n weights keeps exactly max(1, round(n (1 - s))). Each output gains `sparsity`: the share of the
-    chosen variables' weights that are pruned.
+    chosen variables' weights that are pruned, or of their channels under the pattern "structured".
 
     ```python
     actions.MagnitudePruning(0.8, begin_step=500, end_step=2500)
+    actions.MagnitudePruning(0.5, pattern="structured", begin_step=500, end_step=2500)
     actions.MagnitudePruning(pattern="2:4", begin_step=500, end_step=2500, variables="block_*")
     ```
 
@@ -34,8 +37,11 @@ class MagnitudePruning(Action):
         begin_step: Where the sparsity starts to rise.
         end_step: Where it reaches `sparsity`. It may equal `begin_step`, to prune all at once.
         frequency: The steps between updates of the masks. The last update is at `end_step`.
-        pattern: None prunes single weights. "channels" prunes whole output channels. "N:M", such as "2:4", keeps
-            N of every M consecutive weights along axis -2.
+        pattern: None prunes single weights. "structured" silences whole channels, with their biases, their
+            BatchNorm and the channels that are added to them, so that `optimization.shrink` can remove them.
+            "channels" prunes each kernel's output channels alone. "1x4", or any "1xN", prunes blocks of N
+            consecutive weights along axis -2, as LiteRT's sparse kernels need. "N:M", such as "2:4", keeps N of
+            every M consecutive weights along that axis.
         global_threshold: Ranks the weights or channels of all variables together, so that `sparsity` holds for
             their total and not for each.
         variables: The name of a layer or variable, which may have wildcards; a list of names; or a function of
@@ -91,11 +97,17 @@ class MagnitudePruning(Action):
         return implied
 
     def build(self, run: Run) -> None:
-        items = self._fitting(prunable.chosen(run.model, self._choice), run)
+        items = prunable.chosen(run.model, self._choice)
+        self._groups: ChannelGroups | None = None
+        if self._pattern.structured:
+            self._groups, items = channel_groups(run, items)
+        else:
+            items = self._fitting(items, run)
         weights = [plain(item.variable) for item in items]
-        self._size = sum(weight.shape.num_elements() for weight in weights)
+        size = sum(weight.shape.num_elements() for weight in weights)
+        self._size = self._groups.size if self._groups else size
         self._masks = {
-            item.path: Mask(weight, item.channel_axes, widened=self._size <= _WIDENED_UP_TO)
+            item.path: Mask(weight, item.channel_axes, widened=size <= _WIDENED_UP_TO)
             for item, weight in zip(items, weights, strict=True)
         }
         self._adapters = adapters_in(run.optimizer)
@@ -141,8 +153,13 @@ class MagnitudePruning(Action):
             if self._is_asynchronous or self._last_update(self.run.step) != self.state["updated_at"]:
                 self._update(self.run.step)
         elif not self.run.is_training:  # A reader may have restored other masks since its last call.
-            self._pruned = sum(mask.count_pruned() for mask in self._masks.values())
+            self._pruned = self._count_pruned()
         output["sparsity"] = self._pruned / self._size
+
+    def _count_pruned(self) -> int:
+        if self._groups:
+            return self._groups.count_pruned(self._masks.values())
+        return sum(mask.count_pruned() for mask in self._masks.values())
 
     def _last_update(self, step: int) -> int:
         """The latest step, up to `step`, at which the masks are due to change; 0 before the first."""
@@ -154,8 +171,13 @@ class MagnitudePruning(Action):
         self.state["updated_at"] = due = self._last_update(step)
         sparsity = ramp(self.sparsity, due, self.begin_step, self.end_step)
         masks = list(self._masks.values())
-        groups = [masks] if self.global_threshold else [[mask] for mask in masks]
-        self._pruned = sum(prune(group, self._pattern, sparsity, self._averages_of) for group in groups)
+        if self._groups:
+            self._pruned = self._groups.prune(
+                masks, sparsity, self._averages_of, global_threshold=self.global_threshold
+            )
+        else:
+            ranked = [masks] if self.global_threshold else [[mask] for mask in masks]
+            self._pruned = sum(prune(each, self._pattern, sparsity, self._averages_of) for each in ranked)
 
     def _averages_of(self, weight: tf.Variable) -> list[tf.Variable]:
         wrapped = [average for adapter in self._adapters for average in adapter.averages_of(weight)]

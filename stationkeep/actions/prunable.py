@@ -65,7 +65,7 @@ def _takes_two(function: Callable[..., Any]) -> bool:
 
 def chosen(model: Any, choice: Choice) -> list[Prunable]:
     """The variables that a `checked` choice picks, in the model's order. To pick none is an error."""
-    known = _weights_of(model)
+    known = weights_of(model)
     trainable = [item for item in known if item.is_trainable]
     if choice is None:
         return _some(
@@ -93,7 +93,7 @@ def _some(found: list[Prunable], problem: str, known: list[Prunable]) -> list[Pr
     raise ValueError(f"{problem}. `variables` can choose from: {', '.join(names[:_NAMES_SHOWN])}{more}.")
 
 
-def _weights_of(model: Any) -> list[Prunable]:
+def weights_of(model: Any) -> list[Prunable]:
     """Every floating-point variable that is meant for an optimizer, frozen or not."""
     parts = tf.nest.flatten(model)
     trainable = {id(plain(variable)) for part in parts for variable in part.trainable_variables}

@@ -14,45 +14,56 @@ from stationkeep._compat.variables import copies, strategy_of
 from stationkeep.optimization.products import hold_at_zero
 from stationkeep.optimization.variables import distinct, scope_of
 
-_CHANNELS = "channels"
 # Scores outside every magnitude: of what is pruned already, and of what has to stay.
 _PRUNED, _PROTECTED = -1.0, np.inf
 
 
 @dataclasses.dataclass(frozen=True)
 class Pattern:
-    """What is pruned together: single weights, whole channels, or all but `keep` weights of each `group`."""
+    """What is pruned together: single weights, a `block` of them, whole channels, or all but `keep` of a `group`."""
 
     channels: bool = False
+    # Whether a channel takes with it all that the model's graph joins to it.
+    structured: bool = False
     keep: int = 0
     group: int = 0
+    block: int = 0
 
     @classmethod
     def parse(cls, text: Any) -> "Pattern":
-        if text is None or text == _CHANNELS:
-            return cls(channels=text is not None)
+        if text is None or text in ("channels", "structured"):
+            return cls(channels=text is not None, structured=text == "structured")
+        if isinstance(text, str) and re.fullmatch(r"1x[1-9]\d*", text):
+            return cls(block=int(text[2:]))
         found = re.fullmatch(r"(\d+):(\d+)", text) if isinstance(text, str) else None
         if not (found and 0 < int(found[1]) < int(found[2])):
             raise ValueError(
-                f'`pattern` must be None, "channels", or "N:M" with 0 < N < M, such as "2:4". Received: {text!r}'
+                '`pattern` must be None, "structured", "channels", "1xN" such as "1x4", or "N:M" with 0 < N < M, '
+                f'such as "2:4". Received: {text!r}'
             )
         return cls(keep=int(found[1]), group=int(found[2]))
 
     def obstacle(self, shape: Sequence[int], channel_axes: Sequence[int]) -> str | None:
         """Why a variable cannot take the pattern, if it cannot."""
-        if (self.channels or self.group) and len(shape) < 2:
+        run = self.group or self.block
+        if (self.channels or run) and len(shape) < 2:
             return "has fewer than two axes"
         if self.channels and math.prod(shape[axis] for axis in channel_axes) < 2:
             return "has only one channel"
-        if self.group and shape[-2] % self.group:
-            return f"has {shape[-2]} weights along axis -2, which is not a multiple of {self.group}"
+        if run and shape[-2] % run:
+            return f"has {shape[-2]} weights along axis -2, which is not a multiple of {run}"
         return None
 
     def scores(self, weight: np.ndarray, mask: np.ndarray, channel_axes: Sequence[int]) -> np.ndarray:
-        """One score for each weight or channel, in a shape that broadcasts to the weight's."""
+        """One score for each weight, block or channel, in a shape that `spread` takes."""
         magnitude = np.abs(weight.astype(np.float64 if weight.itemsize > 4 else np.float32, copy=False))
+        within: tuple[int, ...] | None = None
         if self.channels:
             within = tuple(set(range(weight.ndim)) - {axis % weight.ndim for axis in channel_axes})
+        elif self.block:
+            magnitude, mask = (each.reshape(-1, self.block, weight.shape[-1]) for each in (magnitude, mask))
+            within = (1,)
+        if within is not None:
             # A mean, not a sum, so that layers of different widths compare under one threshold.
             magnitude = np.sqrt(np.mean(np.square(magnitude, dtype=np.float64), within, keepdims=True))
             mask = np.asarray(mask.any(within, keepdims=True))
@@ -68,6 +79,10 @@ class Pattern:
         else:
             scores.flat[scores.argmax()] = _PROTECTED
         return scores
+
+    def spread(self, kept: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        """From one value for each score to a shape that broadcasts to the weight's."""
+        return kept.repeat(self.block, axis=1).reshape(shape) if self.block else kept
 
 
 def ramp(sparsity: float, step: int, begin_step: int, end_step: int) -> float:
@@ -117,10 +132,10 @@ class Mask:
                 self._factor = tf.Variable(tf.ones(weight.shape, weight.dtype), trainable=False, name=name)
 
     def scores(self, pattern: Pattern) -> np.ndarray:
-        return pattern.scores(_on_host(self.weight), _on_host(self.variable), self.channel_axes)
+        return pattern.scores(on_host(self.weight), on_host(self.variable), self.channel_axes)
 
     def count_pruned(self) -> int:
-        return int(np.count_nonzero(~_on_host(self.variable)))
+        return int(np.count_nonzero(~on_host(self.variable)))
 
     def set(self, kept: np.ndarray, followers: Iterable[tf.Variable]) -> int:
         """Zeroes the rest in the weight and its `followers`, and returns how many that is. For the host."""
@@ -153,8 +168,11 @@ def prune(
     What is pruned ranks lowest, so it stays pruned unless the sparsity falls, and a repeat changes nothing.
     """
     kept = highest([mask.scores(pattern) for mask in masks], sparsity)
-    return sum(mask.set(part, followers(mask.weight)) for mask, part in zip(masks, kept, strict=True))
+    return sum(
+        mask.set(pattern.spread(part, mask.weight.shape), followers(mask.weight))
+        for mask, part in zip(masks, kept, strict=True)
+    )
 
 
-def _on_host(variable: tf.Variable) -> np.ndarray:
+def on_host(variable: tf.Variable) -> np.ndarray:
     return np.asarray(to_host(copies(variable)[0].read_value()))  # `numpy()` would copy.

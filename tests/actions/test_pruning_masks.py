@@ -97,8 +97,19 @@ def test_n_of_m_keeps_the_largest_of_each_group_and_gets_there_gradually(keep, g
     np.testing.assert_array_equal(after([array], steps=range(11), **schedule)[0], expected)
 
 
+@pytest.mark.parametrize("is_global", [False, True])
+def test_blocks_go_whole_by_their_norm(is_global):
+    arrays = [RANDOM.normal(size=(3, 8, 5)), RANDOM.normal(size=(3, 8, 5)) * 1.5]
+    norms = np.linalg.norm(np.reshape(arrays, (2, 3, 2, 4, 5)), axis=3)
+    kept = largest(norms, 18) if is_global else np.array([largest(each, 9) for each in norms])
+    results = after(arrays, 0.7, pattern="1x4", global_threshold=is_global)
+    np.testing.assert_array_equal(results, arrays * kept.repeat(4, axis=2))
+    with pytest.raises(ValueError, match="8 weights along axis -2, which is not a multiple of 16"):
+        after(arrays, 0.7, pattern="1x16")
+
+
 @pytest.mark.parametrize(
-    "arguments", [{}, {"pattern": "channels"}, {"pattern": "2:4"}, {"global_threshold": True}]
+    "arguments", [{}, *({"pattern": each} for each in ("channels", "2:4", "1x4")), {"global_threshold": True}]
 )
 def test_what_is_pruned_stays_pruned_even_among_other_zeros(arguments):
     holder = module(np.arange(1.0, 65).reshape(8, 8))
@@ -210,7 +221,7 @@ def test_a_variable_without_a_name_goes_by_its_attribute():
         ({"begin_step": 11}, "begin_step=11, end_step=10"),
         ({"begin_step": -1}, "`begin_step` .* -1"),
         ({"frequency": 0}, "`frequency` .* 0"),
-        *(({"pattern": bad}, f"`pattern` .*{bad}") for bad in ("4:2", "0:4", "4:4", "rows", 2)),
+        *(({"pattern": bad}, f"`pattern` .*{bad}") for bad in ("4:2", "0:4", "4:4", "1x0", "4x4", "rows", 2)),
         ({"pattern": "1:4"}, "sparsity of 0.75.* 0.5"),
         ({"pattern": "2:4", "global_threshold": True}, "Leave out `global_threshold`"),
         ({"global_threshold": 0.3}, "`global_threshold` .* 0.3"),
