@@ -55,14 +55,20 @@ class Benchmark:
                 print(f"{name}, seed {seed}: {time.process_time() - began:.0f} CPU seconds", flush=True)
         return [json.loads(path.read_text()) for path in paths]
 
-    def trainer(self, model_dir: pathlib.Path, seed: int, **arguments: Any) -> sk.Trainer:
+    def trainer(
+        self,
+        model_dir: pathlib.Path,
+        seed: int,
+        build_model: Callable[[int], keras.Model] = fashion_mnist.build_model,
+        **arguments: Any,
+    ) -> sk.Trainer:
         defaults = {
             "loss": keras.losses.SparseCategoricalCrossentropy(from_logits=True),
             "metrics": [keras.metrics.SparseCategoricalAccuracy("accuracy")],
             "train_data": fashion_mnist.train_batches(self.data.train, seed),
             "eval_data": fashion_mnist.eval_batches(self.data.validation),
         }
-        model = fashion_mnist.build_model(seed)
+        model = build_model(seed)
         return sk.Trainer(model, model_dir=model_dir, max_to_keep=3, progress=False, **defaults | arguments)
 
     def scores(self, model: keras.Model) -> Scores:

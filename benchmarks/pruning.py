@@ -2,8 +2,8 @@
 
     python -m benchmarks.pruning --data /usr/share/datasets/fashion-mnist
 
-For each seed, one dense model is trained, and then pruned and fine-tuned in each way. A longer recipe, from
-scratch, aims at 90% accuracy at 90% sparsity.
+For each seed, one dense model is trained, and then pruned and fine-tuned in each way. Longer recipes train
+from scratch, and the best for each sparsity is chosen on the validation data.
 """
 
 import functools
@@ -18,11 +18,12 @@ from benchmarks.fashion_runs import Benchmark, Scores, mean, percent, print_tabl
 from examples import fashion_mnist
 from stationkeep import actions
 
-DENSE_STEPS, TUNING_STEPS, LONG_STEPS = 2000, 800, 6000
+DENSE_STEPS, TUNING_STEPS = 2000, 800
 SPARSITIES = (0.5, 0.8, 0.9, 0.95)
 THRESHOLDS = {"per-layer": False, "global": True}
-# The peak learning rate, the weight decay and the label smoothing.
-RECIPES = {"long": (3e-3, 0.1, 0.1)}
+WEIGHT_DECAY = LABEL_SMOOTHING = 0.1
+# For each sparsity, the steps and the peak learning rate of each recipe.
+RECIPES = {0.9: [(6000, 3e-3)], 0.95: [(6000, 1e-2), (18000, 5e-3)]}
 
 
 def cosine(rate: float, steps: int) -> Any:
@@ -52,18 +53,19 @@ def fine_tune(benchmark: Benchmark, pruning: dict[str, Any], model_dir: pathlib.
     return scores(benchmark, trainer.model)
 
 
-def train_long(benchmark: Benchmark, recipe: str, model_dir: pathlib.Path, seed: int) -> Scores:
-    rate, weight_decay, smoothing = RECIPES[recipe]
-    smoothed = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=smoothing)
-    schedule = {"begin_step": LONG_STEPS // 10, "end_step": LONG_STEPS * 6 // 10}
+def train_long(
+    benchmark: Benchmark, sparsity: float, steps: int, rate: float, model_dir: pathlib.Path, seed: int
+) -> Scores:
+    smoothed = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=LABEL_SMOOTHING)
+    schedule = {"begin_step": steps // 10, "end_step": steps * 6 // 10}
     trainer = benchmark.trainer(
         model_dir,
         seed,
-        optimizer=keras.optimizers.AdamW(cosine(rate, LONG_STEPS), weight_decay=weight_decay),
+        optimizer=keras.optimizers.AdamW(cosine(rate, steps), weight_decay=WEIGHT_DECAY),
         loss=lambda labels, logits: smoothed.call(tf.one_hot(labels, fashion_mnist.CLASSES), logits),
-        actions=[actions.MagnitudePruning(0.9, global_threshold=True, **schedule)],
+        actions=[actions.MagnitudePruning(sparsity, global_threshold=True, **schedule)],
     )
-    trainer.fit(LONG_STEPS)
+    trainer.fit(steps)
     return scores(benchmark, trainer.model)
 
 
@@ -74,9 +76,14 @@ def main() -> None:
         for kind, is_global in THRESHOLDS.items():
             prunings[f"{kind}-{sparsity}"] = {"sparsity": sparsity, "global_threshold": is_global}
 
-    recipes = {
-        name: benchmark.results(name, functools.partial(train_long, benchmark, name)) for name in RECIPES
-    }
+    recipes, chosen = {}, []
+    for sparsity, candidates in RECIPES.items():
+        runs = {
+            f"long-{sparsity}-{steps}-{rate}": functools.partial(train_long, benchmark, sparsity, steps, rate)
+            for steps, rate in candidates
+        }
+        recipes |= {name: benchmark.results(name, run) for name, run in runs.items()}
+        chosen.append(max(runs, key=lambda name: mean(recipes[name], "validation")))
     benchmark.results("start", functools.partial(train_dense, benchmark))
     results = {
         name: benchmark.results(name, functools.partial(fine_tune, benchmark, pruning))
@@ -89,10 +96,10 @@ def main() -> None:
             for name, each in (results | recipes).items()
         ),
     )
-    chosen = max(recipes, key=lambda name: mean(recipes[name], "validation"))
-    print(
-        f"\nBest recipe on validation: {chosen}. Its test accuracies: {[each['test'] for each in recipes[chosen]]}"
-    )
+    for name in chosen:
+        print(
+            f"\nBest on validation: {name}. Its test accuracies: {[each['test'] for each in recipes[name]]}"
+        )
 
     def draw(axes: Axes) -> None:
         def series(runs: list[list[Scores]], style: str, label: str) -> None:
@@ -107,7 +114,7 @@ def main() -> None:
         for kind in THRESHOLDS:
             series([results[f"{kind}-{sparsity}"] for sparsity in SPARSITIES], "o-", kind.capitalize())
         series([results["2-of-4"]], "s", "2:4")
-        series([recipes[chosen]], "D", "Longer recipe")
+        series([recipes[name] for name in chosen], "D", "Longer recipes")
         axes.axhline(100 * mean(results["dense"], "test"), c="gray", ls=":", label="Dense")
 
     benchmark.plot(draw, "Sparsity, %", "Test accuracy, % (mean and range)")

@@ -191,8 +191,8 @@ def strangers(keras):
             return super().call(x[:, ::-1])
 
     class Block(keras.Model):
-        def __init__(self, **arguments):
-            super().__init__(**arguments)
+        def __init__(self, name):
+            super().__init__(name=name)
             self.dense = L.Dense(8)
 
         def call(self, x):

@@ -106,7 +106,7 @@ def channels_first(L, ops, x):
 
 @case((6, 3), a=4, b=3, c=2)
 def sequences(L, ops, x):
-    x = chain(x, L.Conv1D(8, 2, padding="causal", name="a"), L.LeakyReLU(), L.Dense(6, name="b"))
+    x = chain(x, L.Conv1D(8, 2, padding="causal", name="a"), L.LeakyReLU(), L.Dense(6, L.ELU(), name="b"))
     return chain(x, L.Conv1DTranspose(4, 2, name="c"), L.Permute((2, 1)), L.Reshape((-1,)))
 
 

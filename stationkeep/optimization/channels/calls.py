@@ -9,6 +9,14 @@ import tensorflow as tf
 from stationkeep._compat.model_graphs import Node
 from stationkeep.optimization.channels.graph import FIXED, ChannelGraph, Channels, Role, Slices
 
+ACTIVATIONS = frozenset(
+    {
+        *("linear", "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "swish", "mish"),
+        *("sigmoid", "hard_sigmoid", "log_sigmoid", "hard_silu", "hard_swish", "tanh", "hard_tanh"),
+        *("softplus", "softsign", "squareplus", "exponential"),
+    }
+)
+
 
 class NotUnderstood(Exception):
     """A rule does not cover this use of its layer."""
@@ -85,16 +93,12 @@ def where_known(row: Any, *operands: np.ndarray) -> np.ndarray:
 
 
 def is_elementwise(activation: Any) -> bool:
+    """Whether the `activation` of a layer, which is a function or a layer itself, is known to take each value alone."""
     package = getattr(activation, "__module__", "").partition(".")[0]
-    return (
-        package in ("keras", "tf_keras", "tensorflow") and getattr(activation, "__name__", "") in ACTIVATIONS
-    )
-
-
-ACTIVATIONS = frozenset(
-    {
-        *("linear", "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "swish", "mish"),
-        *("sigmoid", "hard_sigmoid", "log_sigmoid", "hard_silu", "hard_swish", "tanh", "hard_tanh"),
-        *("softplus", "softsign", "squareplus", "exponential"),
+    name = getattr(activation, "__name__", type(activation).__name__)
+    return package in ("keras", "tf_keras", "tensorflow") and name in {
+        *ACTIVATIONS,
+        "ReLU",
+        "LeakyReLU",
+        "ELU",
     }
-)

@@ -1,6 +1,7 @@
 """Builds a copy of a model, layer by layer, with the sizes and weights of a `Removal`."""
 
 import importlib
+import inspect
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class _Builder:
         }
         try:
             with self._keras.utils.custom_object_scope(own_classes):
-                return type(layer).from_config(layer.get_config())
+                return type(layer).from_config(_accepted_config(layer))
         except (NotImplementedError, TypeError, ValueError) as error:
             raise _cannot_copy(layer) from error
 
@@ -91,6 +92,15 @@ class _Builder:
                 elif not is_built_in(value):  # A function, or an object that Keras may not know by name.
                     config[key] = value
         return config
+
+
+def _accepted_config(layer: Any) -> dict[str, Any]:
+    """Keras 3 puts the arguments of `Layer` in a config, even for a constructor that has no `**kwargs`."""
+    parameters = inspect.signature(type(layer).__init__).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return layer.get_config()
+    refused = {"name", "trainable", "dtype"}.difference(parameters)
+    return {key: value for key, value in layer.get_config().items() if key not in refused}
 
 
 def _set_weights(layer: Any, new: Any, weights: list[np.ndarray]) -> None:
