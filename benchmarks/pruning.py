@@ -40,21 +40,33 @@ def train_dense(benchmark: Benchmark, model_dir: pathlib.Path, seed: int) -> Sco
     return scores(benchmark, trainer.model)
 
 
-def fine_tune(benchmark: Benchmark, pruning: dict[str, Any], model_dir: pathlib.Path, seed: int) -> Scores:
+def fine_tune(
+    benchmark: Benchmark,
+    pruning: dict[str, Any],
+    model_dir: pathlib.Path,
+    seed: int,
+    action: Any = actions.MagnitudePruning,
+) -> Scores:
     schedule = {"begin_step": 0, "end_step": TUNING_STEPS // 2, "frequency": 50}
     trainer = benchmark.trainer(
         model_dir,
         seed,
         optimizer=keras.optimizers.Adam(cosine(2e-3, TUNING_STEPS)),
         init_checkpoint=benchmark.directory("start", seed),
-        actions=[actions.MagnitudePruning(**pruning, **schedule)] if pruning else [],
+        actions=[action(**pruning, **schedule)] if pruning else [],
     )
     trainer.fit(TUNING_STEPS)
     return scores(benchmark, trainer.model)
 
 
 def train_long(
-    benchmark: Benchmark, sparsity: float, steps: int, rate: float, model_dir: pathlib.Path, seed: int
+    benchmark: Benchmark,
+    sparsity: float,
+    steps: int,
+    rate: float,
+    model_dir: pathlib.Path,
+    seed: int,
+    action: Any = actions.MagnitudePruning,
 ) -> Scores:
     smoothed = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=LABEL_SMOOTHING)
     schedule = {"begin_step": steps // 10, "end_step": steps * 6 // 10}
@@ -63,7 +75,7 @@ def train_long(
         seed,
         optimizer=keras.optimizers.AdamW(cosine(rate, steps), weight_decay=WEIGHT_DECAY),
         loss=lambda labels, logits: smoothed.call(tf.one_hot(labels, fashion_mnist.CLASSES), logits),
-        actions=[actions.MagnitudePruning(sparsity, global_threshold=True, **schedule)],
+        actions=[action(sparsity=sparsity, global_threshold=True, **schedule)],
     )
     trainer.fit(steps)
     return scores(benchmark, trainer.model)

@@ -2,13 +2,14 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
 
 from stationkeep._compat.layers import keras_of
+from stationkeep._compat.watching import wrapped
 
 # Keras 3's `ModelCheckpoint` has batch hooks even where it saves by epoch. A NaN never reaches the last.
 _IDLE_IN_BATCHES = ("ProgbarLogger", "ModelCheckpoint", "TerminateOnNaN")
@@ -50,20 +51,15 @@ def global_seed() -> int | None:
     return context.global_seed()
 
 
-@contextlib.contextmanager
-def base_fit_replaced(model: Any, keras: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+def base_fit_replaced(
+    model: Any, keras: Any, replacement: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
     """A model's own `fit` reaches `replacement` when it calls `super().fit`. Other models are not affected."""
-    base = next(cls for cls in keras.Model.__mro__ if "fit" in vars(cls))
-    original = base.fit
 
-    def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def fit(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         return replacement(*args, **kwargs) if self is model else original(self, *args, **kwargs)
 
-    base.fit = fit
-    try:
-        yield
-    finally:
-        base.fit = original
+    return wrapped(next(cls for cls in keras.Model.__mro__ if "fit" in vars(cls)), "fit", fit)
 
 
 def as_compiled(model: Any) -> contextlib.AbstractContextManager[Any]:

@@ -191,8 +191,8 @@ def strangers(keras):
             return super().call(x[:, ::-1])
 
     class Block(keras.Model):
-        def __init__(self, name):
-            super().__init__(name=name)
+        def __init__(self, **arguments):
+            super().__init__(**arguments)
             self.dense = L.Dense(8)
 
         def call(self, x):
@@ -285,6 +285,19 @@ def test_a_layer_whose_config_is_incomplete_is_an_error_and_never_a_different_mo
         shrink(around(keras, Forgetful(2.0)))
     with pytest.raises(ValueError, match="'odd' cannot be copied.*`Demanding` a `get_config`"):
         shrink(around(keras, Demanding(2.0, name="odd")))
+
+
+def test_a_nested_model_that_keras_3_cannot_save_is_an_error():
+    class Block(toy.keras3.Model):
+        def __init__(self, units):
+            super().__init__(name="odd")
+            self.dense = toy.keras3.layers.Dense(units)
+
+        def call(self, x):
+            return self.dense(x)
+
+    with pytest.raises(ValueError, match="'odd' cannot be copied.*`Block` a `get_config`"):
+        shrink(around(toy.keras3, Block(8)))
 
 
 def test_it_says_so_if_it_could_not_compare_the_outputs(keras):
