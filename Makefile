@@ -4,7 +4,7 @@ FAULTS ?= 150
 CASES ?= 150
 FORTUNES ?= /usr/share/games/fortunes
 
-.PHONY: demo test test-interop lint sweep chaos bench fine-tune docs
+.PHONY: demo test test-interop test-wheel lint sweep chaos bench fine-tune docs
 
 demo: .venv/.examples
 	.venv/bin/python examples/quickstart.py
@@ -16,6 +16,9 @@ test: .venv/.test
 # Model Garden pins an older TensorFlow, so it gets an environment of its own.
 test-interop: .venv-interop/.orbit
 	.venv-interop/bin/python -m pytest tests/interop
+
+test-wheel: .venv/.test
+	.ci/try-wheel .venv/bin/python
 
 sweep: .venv/.test
 	CASES=$(CASES) .venv/bin/python -m pytest -n 2 tests -k same_as_fit

@@ -12,6 +12,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 import stationkeep as sk
 from stationkeep import actions
+from stationkeep.engine.input.anchor import Anchor
 from tests import toy
 from tests.faults import ways
 from tests.trainers.controller.jobs import Job
@@ -96,7 +97,28 @@ def train(directory):
     )
 
 
-def test_they_are_the_pinned_ones(tmp_path):
+def train_large(directory):
+    """A table, a frozen layer and a shuffle buffer that are each worth a shortcut."""
+    keras = toy.KERAS["tf_keras"]
+    layers = [keras.layers.Embedding(2**15, 2), keras.layers.Dense(2**20, trainable=False)]
+    model = keras.Sequential([keras.Input((), dtype="int32"), *layers, keras.layers.Dense(toy.CLASSES)])
+    data = (
+        tf.data.Dataset.range(50_000, output_type=tf.int32)
+        .shuffle(50_000, seed=0)
+        .map(lambda i: (i % 9, i % 3))
+    )
+    optimizer = sk.optimization.ExponentialMovingAverage(keras.optimizers.legacy.Adagrad())
+    toy.trainer(
+        keras,
+        directory,
+        model=model,
+        optimizer=optimizer,
+        train_data=toy.untuned(data.batch(1)),
+        eval_data=None,
+    ).fit(2)
+
+
+def test_they_are_the_pinned_ones(tmp_path, monkeypatch):
     train(tmp_path / "trainer")
     Job(tmp_path / "controller", actions=lambda job: [actions.Recovery()]).controller.train_and_evaluate(10)
     for way in ("fit", "runner"):
@@ -104,4 +126,6 @@ def test_they_are_the_pinned_ones(tmp_path):
             ways.run(ways.Script(way, "tf_keras", steps=10, actions=()), tmp_path / way).outcome
             == "completed"
         )
+    monkeypatch.setattr(Anchor, "is_worth_keeping", lambda *_: True)
+    train_large(tmp_path / "large")
     assert sorted(names_in(tmp_path)) == PINNED.read_text().splitlines()
