@@ -2,14 +2,13 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
 
 from stationkeep._compat.layers import keras_of
-from stationkeep._compat.watching import wrapped
 
 # Keras 3's `ModelCheckpoint` has batch hooks even where it saves by epoch. A NaN never reaches the last.
 _IDLE_IN_BATCHES = ("ProgbarLogger", "ModelCheckpoint", "TerminateOnNaN")
@@ -51,15 +50,20 @@ def global_seed() -> int | None:
     return context.global_seed()
 
 
-def base_fit_replaced(
-    model: Any, keras: Any, replacement: Callable[..., Any]
-) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def base_fit_replaced(model: Any, keras: Any, replacement: Callable[..., Any]) -> Iterator[None]:
     """A model's own `fit` reaches `replacement` when it calls `super().fit`. Other models are not affected."""
+    base = next(cls for cls in keras.Model.__mro__ if "fit" in vars(cls))
+    original = base.fit
 
-    def fit(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
         return replacement(*args, **kwargs) if self is model else original(self, *args, **kwargs)
 
-    return wrapped(next(cls for cls in keras.Model.__mro__ if "fit" in vars(cls)), "fit", fit)
+    base.fit = fit
+    try:
+        yield
+    finally:
+        base.fit = original
 
 
 def as_compiled(model: Any) -> contextlib.AbstractContextManager[Any]:

@@ -1,6 +1,7 @@
 """Where an inner loop runs. The loops and the step are the same under every strategy; this part is not."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -119,7 +120,7 @@ class TpuDriver(GraphDriver):
             replica = tf.distribute.get_replica_context()
 
             def run(fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
-                with replica:
+                with copy.copy(replica):  # It holds what its exit puts back, so it cannot be entered twice.
                     return fn(*args, **(kwargs or {}))
 
             with replaced(strategy, run=run):

@@ -59,11 +59,13 @@ def test_keras_gets_as_far_as_the_missing_kernels(keras, tpu):
 
 
 @pytest.mark.parametrize("way", steps.WAYS)
-def test_every_way_in_gets_as_far_with_its_update_on_the_cores(keras, way, tpu):
+def test_every_way_in_gets_as_far_with_its_update_on_the_cores(keras, way, tpu, tmp_path):
     with tpu(2).scope(), steps.noting_loops() as loops:
         model = steps.network(keras, "mixed_bfloat16")
         with pytest.raises(tf.errors.OpError, match="No OpKernel"):
             steps.WAYS[way](keras, model, steps.averaged(keras), steps.data(), steps.protections(), 2)
+    with tf.summary.create_file_writer(str(tmp_path)).as_default():
+        assert tf.summary.scalar("after_the_trace", 1.0, step=0)
     [loop] = loops
     on_host = list(steps.operations(loop.graph, enters=lambda op: not is_replicated(op)))
     on_cores = [op for op in on_host if is_replicated(op)]
