@@ -46,12 +46,13 @@ def fine_tune(
     model_dir: pathlib.Path,
     seed: int,
     action: Any = actions.MagnitudePruning,
+    rate: float = 2e-3,
 ) -> Scores:
     schedule = {"begin_step": 0, "end_step": TUNING_STEPS // 2, "frequency": 50}
     trainer = benchmark.trainer(
         model_dir,
         seed,
-        optimizer=keras.optimizers.Adam(cosine(2e-3, TUNING_STEPS)),
+        optimizer=keras.optimizers.Adam(cosine(rate, TUNING_STEPS)),
         init_checkpoint=benchmark.directory("start", seed),
         actions=[action(**pruning, **schedule)] if pruning else [],
     )

@@ -16,7 +16,7 @@ from benchmarks import pruning
 from benchmarks.fashion_runs import Benchmark, percent, print_table
 from stationkeep import actions
 from stationkeep._compat.variables import plain
-from stationkeep.optimization.masks import Mask, on_host
+from stationkeep.optimization.masks import Mask, Pattern, on_host, prune
 
 SPARSITY, STEPS, RATE = 0.95, 6000, 1e-2
 
@@ -66,19 +66,39 @@ class Regrowing(actions.MagnitudePruning):
                 slot.assign(values)
 
 
-def variants(steps: int) -> dict[str, Any]:
-    """Each makes the action from the arguments of the recipe's own."""
-    until = steps * 3 // 4
+class AsInThePaper(Regrowing):
+    """Sparse from the first step. Each kernel keeps weights in proportion to the sum of its sides."""
+
+    def begin(self, run: actions.Run) -> None:
+        shapes = {mask: tuple(mask.weight.shape) for mask in self._masks.values()}
+        per_side = (1 - self.sparsity) * self._size / sum(map(sum, shapes.values()))
+        self._pruned = sum(
+            prune([mask], Pattern(), 1 - per_side * sum(shape) / math.prod(shape), self._averages_of)
+            for mask, shape in shapes.items()
+        )
+        self.state["updated_at"] = 0
+
+
+def variants(steps: int, *, is_trained: bool) -> dict[str, Any]:
+    """Each makes the action from the arguments of the recipe's own. Each schedule also runs with no regrowth."""
+    until, at_once = steps * 3 // 4, {"begin_step": 0, "end_step": 0}
 
     def during_ramp(share: float, **arguments: Any) -> Regrowing:
         return Regrowing(share, arguments["end_step"], **arguments)
 
+    # A global threshold on untrained weights leaves almost nothing of the widest layer.
+    without_a_ramp = {
+        "none-without-a-ramp": lambda **own: actions.MagnitudePruning(**own | at_once),
+        "0.3-without-a-ramp": lambda **own: Regrowing(0.3, until, **own | at_once),
+    }
     return {
         "none": actions.MagnitudePruning,
         "0.1-during-the-ramp": functools.partial(during_ramp, 0.1),
         "0.3-during-the-ramp": functools.partial(during_ramp, 0.3),
         "0.1-past-the-ramp": functools.partial(Regrowing, 0.1, until),
-        "0.3-without-a-ramp": lambda **own: Regrowing(0.3, until, **own | {"begin_step": 0, "end_step": 0}),
+        **(without_a_ramp if is_trained else {}),
+        "none-as-in-the-paper": lambda **own: AsInThePaper(0, until, **own | at_once),
+        "0.3-as-in-the-paper": lambda **own: AsInThePaper(0.3, until, **own | at_once),
     }
 
 
@@ -88,11 +108,15 @@ def main() -> None:
     short = {"sparsity": SPARSITY, "global_threshold": True}
     recipes = {
         "short": (pruning.TUNING_STEPS, functools.partial(pruning.fine_tune, benchmark, short)),
+        "short-at-0.01": (
+            pruning.TUNING_STEPS,
+            functools.partial(pruning.fine_tune, benchmark, short, rate=0.01),
+        ),
         "long": (STEPS, functools.partial(pruning.train_long, benchmark, SPARSITY, STEPS, RATE)),
     }
     rows = []
     for recipe, (steps, train) in recipes.items():
-        for name, action in variants(steps).items():
+        for name, action in variants(steps, is_trained=recipe != "long").items():
             results = benchmark.results(f"{recipe}-{name}", functools.partial(train, action=action))
             rows.append([recipe, name, percent(results, "validation"), percent(results, "test")])
     print_table(["Recipe", "Regrowth", "Validation accuracy, %", "Test accuracy, %"], rows)
