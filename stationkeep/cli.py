@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="stationkeep", description="See how a training run went.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    run_help = "a Trainer's model_dir, or a Controller's checkpoint directory"
+    run_help = "a run's model_dir, or a controller's checkpoint directory"
 
     about = "print a run's state, best result, checkpoints and incidents; of several, how they differ"
     inspect = commands.add_parser("inspect", help=about, description=about)

@@ -77,10 +77,16 @@ def test_the_references_examples_run(tmp_path):
     assert exit_code(start(run_reference, tmp_path)) == 0
 
 
+def anchors_in(path):
+    headings = re.findall(r"(?m)^#+ (.*)$", path.read_text(encoding="utf-8"))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^):#]+)(?:#[^)]*)?\)", PAGES[page].read_text(encoding="utf-8"))
-    assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", PAGES[page].read_text(encoding="utf-8")):
+        path = PAGES[page].parent / (target or page)
+        assert path.exists() and (not anchor or anchor in anchors_in(path)), f"{target}#{anchor}"
 
 
 def run_quickstart(directory):

@@ -40,5 +40,6 @@ class Digests:
 
 
 def _is_same(first: tf.Tensor, second: tf.Tensor) -> bool:
-    is_alike = (first.dtype, first.shape) == (second.dtype, second.shape)
-    return is_alike and np.asarray(first).ctypes.data == np.asarray(second).ctypes.data
+    # Both are alive at once. A copy that was freed first could leave its address to the other.
+    one, other = np.asarray(first), np.asarray(second)
+    return (one.dtype, one.shape, one.ctypes.data) == (other.dtype, other.shape, other.ctypes.data)

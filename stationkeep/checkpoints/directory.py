@@ -141,11 +141,13 @@ class CheckpointDirectory:
         self._open_staging()
         return {name: self._stage(os.path.join(self._staging, name), contents[name]) for name in contents}
 
-    def stage_sharing(self, name: str, tensors: bundles.Tensors, frozen: Collection[str]) -> str:
+    def stage_sharing(
+        self, name: str, tensors: bundles.Tensors, frozen: Collection[str], *, is_alone: bool
+    ) -> str:
         """As `stage`, for a checkpoint that has its unchanged tensors in common with earlier ones."""
         self._open_staging()
         prefix = os.path.join(self._staging, name)
-        if self._shared.write(prefix, tensors, frozen, self._newest_files()):
+        if self._shared.write(prefix, tensors, frozen, self._newest_files(), is_alone=is_alone):
             return bundles.Bundle(prefix, self.storage).fingerprint
         return self._stage(prefix, tensors)
 

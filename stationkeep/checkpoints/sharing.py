@@ -57,13 +57,20 @@ class SharedTensors:
         self._digests = Digests()
 
     def write(
-        self, prefix: str, tensors: bundles.Tensors, frozen: Collection[str], newest: list[str]
+        self,
+        prefix: str,
+        tensors: bundles.Tensors,
+        frozen: Collection[str],
+        newest: list[str],
+        *,
+        is_alone: bool,
     ) -> bool:
         """Writes a bundle in two shards, and empties `tensors`. Returns False, and writes none, if nothing is shared.
 
         Args:
             frozen: The keys that are not expected to change, which spares a first save that shows it.
             newest: The files of the newest checkpoint, whose copy is not taken.
+            is_alone: No checkpoint on the other copy will be kept, so all of this one is verified.
         """
         if self._can_link is False or not (unchanged := self._unchanged(tensors, frozen)):
             return False
@@ -73,7 +80,7 @@ class SharedTensors:
             return False
         taken = {self._stamp(path) for path in newest} - {None}
         copy = min(self._copies, key=lambda each: self._stamp(each.prefix + _DATA) in taken)
-        if not self._serves(copy, unchanged, tensors):
+        if not self._serves(copy, unchanged, tensors, checks_all=is_alone):
             self._replace(
                 copy, {key: tensors[key] for key in unchanged}, unchanged, os.path.join(drafts, "new")
             )
@@ -131,7 +138,9 @@ class SharedTensors:
             return self._storage.stamp(path)
         return None
 
-    def _serves(self, copy: _Copy, unchanged: _Digests, tensors: bundles.Tensors) -> bool:
+    def _serves(
+        self, copy: _Copy, unchanged: _Digests, tensors: bundles.Tensors, *, checks_all: bool
+    ) -> bool:
         """Whether it is intact, holds only present values, and holds most of those that could be shared."""
         if (stamp := self._stamp(copy.prefix + _DATA)) is None:
             return False
@@ -139,7 +148,8 @@ class SharedTensors:
             bundle = bundles.Bundle(copy.prefix, self._storage)
             if copy.digests is None or stamp != copy.stamp:
                 copy.digests, copy.stamp = {key: digest(tensor) for key, tensor in bundle.items()}, stamp
-            bundle.read(copy.next_to_check())
+            for key in copy.digests if checks_all else copy.next_to_check():
+                bundle.read([key])
         except bundles.Damaged:
             return False
         assert self._last is not None

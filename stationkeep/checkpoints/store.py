@@ -135,7 +135,9 @@ class CheckpointStore:
         try:
             directory.finish_commit()
             entry.name = directory.free_name(entry.name)
-            fingerprint = directory.stage_sharing(entry.name, snapshot, frozen)
+            fingerprint = directory.stage_sharing(
+                entry.name, snapshot, frozen, is_alone=self._max_to_keep == 1
+            )
             directory.stage(extras.files(entry.name, fingerprint))
             entries, last_preserved = self._retained_with(entry)
             directory.commit(entries, publishing=entry.name, last_preserved=last_preserved)

@@ -14,7 +14,7 @@ def shrink(model: Any) -> Any:
 
     It reads only the graph and the weights, so it works on an export that was loaded into a fresh model. Prune with
     `MagnitudePruning(..., pattern="structured")`. A layer that it does not understand keeps its channels, and one
-    warning names all such layers. The result is not compiled, and `model` stays as it is.
+    warning lists such layers. The result is not compiled, and `model` stays as it is.
 
     ```python
     small = optimization.shrink(model)
@@ -25,7 +25,8 @@ def shrink(model: Any) -> Any:
         model: A Sequential or functional model of either Keras. It may hold others.
 
     Raises:
-        ValueError: If the model is subclassed, or has a layer that cannot be copied from its config.
+        ValueError: If the model is subclassed, has a layer that cannot be copied from its config, or
+            would give other outputs.
     """
     graph = trace([model], "`shrink`")
     removal = Removal(graph)

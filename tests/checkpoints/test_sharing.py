@@ -123,6 +123,13 @@ def test_damage_during_a_run_is_noticed(silently, unbroken, tmp_path, monkeypatc
         toy.assert_same_state(toy.saved_state(tmp_path, step), toy.saved_state(unbroken, step))
 
 
+def test_the_only_checkpoint_is_never_replaced_by_a_damaged_one(unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr(sharing._Copy, "next_to_check", lambda copy: [])
+    spare = tmp_path / "_stationkeep/shared/a.data-00000-of-00001"
+    train(tmp_path, 30, max_to_keep=1, actions=[toy.Once(25, lambda run: flip_a_byte(spare, silently=True))])
+    toy.assert_same_state(toy.saved_state(tmp_path, 30), toy.saved_state(unbroken, 30))
+
+
 def test_without_hard_links_each_checkpoint_is_whole(unbroken, tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EPERM, "Operation not permitted")

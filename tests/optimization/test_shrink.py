@@ -223,6 +223,16 @@ def test_a_layer_that_is_not_understood_keeps_its_channels_and_is_named_once(ker
     assert sum("not understood" in str(each.message) for each in caught) == 1
 
 
+@pytest.mark.parametrize("divide", [lambda a, b: a / b, lambda a, b: a + 1.0 / b], ids=["tensor", "number"])
+def test_a_divisor_is_never_silenced(keras, divide):
+    dense, x = keras.layers.Dense, keras.Input((5,))
+    quotient = divide(dense(8, name="a")(x), dense(8, name="b")(x))
+    model = randomised(keras.Model(x, dense(3, name="z")(dense(6, name="c")(quotient))))
+    with pytest.warns(UserWarning, match="not understood"):
+        prune(model)
+        assert widths(shrunk(model, tolerance=1e-4)) == {"a": 8, "b": 8, "c": 3, "z": 3}
+
+
 def test_a_text_model_shrinks_after_its_recurrent_layer(keras):
     L, tokens = keras.layers, keras.Input((4,), dtype="int32")
     x = L.LSTM(6, name="memory")(L.Embedding(9, 4, mask_zero=True, name="table")(tokens))

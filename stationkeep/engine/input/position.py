@@ -145,7 +145,7 @@ class Position:
             self._warn(
                 f"The position in `{self._feed.name}` takes {size / 1e6:.0f} MB of each checkpoint, beside "
                 f"{self._state_bytes / 1e6:.1f} MB for the model: it includes every shuffle buffer and in-memory "
-                "cache. Shuffle file names, or permute the indices of each epoch in one `map`; or pass "
+                "cache. Shuffle file names, or permute the indices of each epoch in one `map`; or give a `Trainer` "
                 "`save_data_position=False` and give up the exact resume."
             )
 

@@ -39,7 +39,8 @@ _LAYERS: dict[str, Rule] = {
 # Ops on Keras tensors, in lower case and without underscores, which is how the two versions' names agree.
 _OPS: dict[str, Rule] = {
     "|".join(name.replace("_", "") for name in sorted(ACTIVATIONS)): weightless.elementwise,
-    "add|subtract|negative|maximum|minimum|divide|truedivide|truediv": weightless.elementwise,
+    "add|subtract|negative|maximum|minimum": weightless.elementwise,
+    "divide|truedivide|truediv": weightless.quotient,
     "multiply": weightless.product,
     "softmax|logsoftmax": weightless.across_channels,
     "concat|concatenate": weightless.concatenate,

@@ -25,6 +25,13 @@ def product(call: Call) -> Channels | None:
     return dataclasses.replace(result, constants=np.where(has_zero, 0.0, result.constants))
 
 
+def quotient(call: Call) -> Channels | None:
+    """By a number only, since a silenced divisor is zero."""
+    divisor = call.node.args[1] if len(call.node.args) > 1 else None
+    require(isinstance(divisor, numbers.Real))
+    return elementwise(call)
+
+
 def activation(call: Call) -> Channels | None:
     return elementwise(call) if is_elementwise(call.layer.activation) else across_channels(call)
 
