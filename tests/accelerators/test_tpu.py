@@ -20,6 +20,8 @@ REPLICATION = {
     "CrossReplicaSum",
     "AllToAll",
 }
+# Where a traced step stops. The second is where an earlier test has made TensorFlow use its MLIR bridge.
+NO_TPU = "No OpKernel|no TPU_SYSTEM devices found"
 
 
 class Claimed(tf.distribute.cluster_resolver.SimpleClusterResolver):
@@ -54,7 +56,7 @@ def is_replicated(op):
 def test_keras_gets_as_far_as_the_missing_kernels(keras, tpu):
     with tpu(2).scope():
         (model := steps.network(keras)).compile("sgd", steps.loss(keras))
-        with pytest.raises(tf.errors.OpError, match="No OpKernel"):
+        with pytest.raises(tf.errors.OpError, match=NO_TPU):
             model.fit(steps.data(), steps_per_epoch=1, verbose=0)
 
 
@@ -62,7 +64,7 @@ def test_keras_gets_as_far_as_the_missing_kernels(keras, tpu):
 def test_every_way_in_gets_as_far_with_its_update_on_the_cores(keras, way, tpu, tmp_path):
     with tpu(2).scope(), steps.noting_loops() as loops:
         model = steps.network(keras, "mixed_bfloat16")
-        with pytest.raises(tf.errors.OpError, match="No OpKernel"):
+        with pytest.raises(tf.errors.OpError, match=NO_TPU):
             steps.WAYS[way](keras, model, steps.averaged(keras), steps.data(), steps.protections(), 2)
     with tf.summary.create_file_writer(str(tmp_path)).as_default():
         assert tf.summary.scalar("after_the_trace", 1.0, step=0)
