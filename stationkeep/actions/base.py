@@ -58,8 +58,9 @@ class Action:
     def run(self) -> "Run":
         """The handle on the run. It is set before `build`."""
         raise NoRun(
-            f"`{type(self).__name__}` needs the `run` handle, which only stationkeep's `Trainer`, `fit` and "
-            "controllers offer, from `build` on. Register it with one of them."
+            f"`{type(self).__name__}` needs the `run` handle, which only `stationkeep.Trainer`, "
+            "`stationkeep.Controller`, `GuardedController` and `fit` offer, from `build` on. Register it with "
+            "one of them."
         )
 
     def __call__(self, output: Output) -> Any:
