@@ -83,14 +83,12 @@ class GardenRunner(orbit.StandardTrainer):
         return output
 
 
-def gardens(model, data, steps, per_loop, root, prune_until=None, cls=orbit.Controller, saves=False):
+def gardens(model, data, steps, per_loop, root, prune_until=None, cls=orbit.Controller):
     if pruned := prune_until is not None:
         schedule = tfmot.sparsity.keras.PolynomialDecay(0, 0.8, 0, prune_until, frequency=100)
         model = tfmot.sparsity.keras.prune_low_magnitude(model, schedule)
     runner, directory = GardenRunner(model, data), tempfile.mkdtemp(dir=root)
-    checkpoint = tf.train.Checkpoint(model=model, optimizer=runner.optimizer, step=runner.step)
     controller = cls(
-        checkpoint_manager=tf.train.CheckpointManager(checkpoint, directory, 5) if saves else None,
         trainer=runner,
         global_step=runner.step,
         steps_per_loop=per_loop,
@@ -231,18 +229,12 @@ def other_rows(root, rounds):
 def set_up_rows(root, rounds):
     data = images()
 
-    def first_step(make, **options):
-        return timed(lambda: make(mlp(), data, 1, 1, root, **options)())
+    def first_step(make):
+        return timed(lambda: make(mlp(), data, 1, 1, root)())
 
-    contenders = {
-        "garden": first_step(gardens),
-        "saving": first_step(gardens, saves=True),
-        "ours": first_step(ours),
-    }
-    seconds = race(contenders, min(rounds, 11))
-    titles = {
-        "garden": "Set-up and first step, against Model Garden's",
-        "saving": "The same, if that also saves",
-    }
-    for name, title in titles.items():
-        row(title, milliseconds(seconds, "ours"), ratio(seconds, "ours", name))
+    seconds = race({"garden": first_step(gardens), "ours": first_step(ours)}, min(rounds, 11))
+    row(
+        "Set-up and first step, against Model Garden's",
+        milliseconds(seconds, "ours"),
+        ratio(seconds, "ours", "garden"),
+    )
