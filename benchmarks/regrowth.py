@@ -16,7 +16,7 @@ from benchmarks import pruning
 from benchmarks.fashion_runs import Benchmark, percent, print_table
 from stationkeep import actions
 from stationkeep._compat.variables import plain
-from stationkeep.optimization.masks import Mask, Pattern, on_host, prune
+from stationkeep.optimization.masks import Mask, Pattern, as_array, prune
 
 SPARSITY, STEPS, RATE = 0.95, 6000, 1e-2
 
@@ -50,11 +50,11 @@ class Regrowing(actions.MagnitudePruning):
                 self._swap(mask, self.share * (1 + math.cos(math.pi * progress)) / 2)
 
     def _swap(self, mask: Mask, share: float) -> None:
-        is_kept = on_host(mask.variable).copy()
+        is_kept = as_array(mask.variable).copy()
         kept, pruned = np.flatnonzero(is_kept), np.flatnonzero(~is_kept)
         count = min(int(share * len(kept)), len(pruned))
         sizes, gradients = (
-            np.abs(on_host(v)).ravel() for v in (mask.weight, self._gradients[id(mask.weight)])
+            np.abs(as_array(v)).ravel() for v in (mask.weight, self._gradients[id(mask.weight)])
         )
         grown = pruned[np.argsort(-gradients[pruned])[:count]]
         is_kept.flat[kept[np.argsort(sizes[kept])[:count]]], is_kept.flat[grown] = False, True

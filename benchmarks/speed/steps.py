@@ -223,10 +223,10 @@ def other_rows(root, rounds):
     )
 
     floor_rows(root, rounds)
-    set_up_rows(root, rounds)
+    set_up_row(root, rounds)
 
 
-def set_up_rows(root, rounds):
+def set_up_row(root, rounds):
     data = images()
 
     def first_step(make):

@@ -148,8 +148,9 @@ class SharedTensors:
             bundle = bundles.Bundle(copy.prefix, self._storage)
             if copy.digests is None or stamp != copy.stamp:
                 copy.digests, copy.stamp = {key: digest(tensor) for key, tensor in bundle.items()}, stamp
-            for key in copy.digests if checks_all else copy.next_to_check():
-                bundle.read([key])
+            else:
+                for key in copy.digests if checks_all else copy.next_to_check():
+                    bundle.read([key])
         except bundles.Damaged:
             return False
         assert self._last is not None

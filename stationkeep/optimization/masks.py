@@ -132,10 +132,10 @@ class Mask:
                 self._factor = tf.Variable(tf.ones(weight.shape, weight.dtype), trainable=False, name=name)
 
     def scores(self, pattern: Pattern) -> np.ndarray:
-        return pattern.scores(on_host(self.weight), on_host(self.variable), self.channel_axes)
+        return pattern.scores(as_array(self.weight), as_array(self.variable), self.channel_axes)
 
     def count_pruned(self) -> int:
-        return int(np.count_nonzero(~on_host(self.variable)))
+        return int(np.count_nonzero(~as_array(self.variable)))
 
     def set(self, kept: np.ndarray, followers: Iterable[tf.Variable]) -> int:
         """Zeroes the rest in the weight and its `followers`, and returns how many that is. For the host."""
@@ -174,5 +174,5 @@ def prune(
     )
 
 
-def on_host(variable: tf.Variable) -> np.ndarray:
+def as_array(variable: tf.Variable) -> np.ndarray:
     return np.asarray(to_host(copies(variable)[0].read_value()))  # `numpy()` would copy.

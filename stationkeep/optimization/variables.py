@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.tracing import direct_read
+from stationkeep._compat.tracing import direct_read, traced
 from stationkeep._compat.variables import copies, plain, reader_of, strategy_of
 
 # Reading them in one call is quicker, but tracing it takes as long as this many reads one by one.
@@ -48,8 +48,7 @@ class Undo:
 
     @functools.cached_property
     def _read_at_once(self) -> Callable[[], list[tf.Tensor]]:
-        read = tf.function(lambda: [read() for read in self._reads], autograph=False)
-        return direct_read(read.get_concrete_function())
+        return direct_read(traced(lambda: [read() for read in self._reads]))
 
     def read(self) -> list[tf.Tensor]:
         return [copy.read_value() for copy in self.copies]

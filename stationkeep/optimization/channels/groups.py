@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from stationkeep._compat.variables import plain
 from stationkeep.optimization.channels.graph import FIXED, ChannelGraph, Role, Slices
-from stationkeep.optimization.masks import Mask, Pattern, highest, on_host
+from stationkeep.optimization.masks import Mask, Pattern, as_array, highest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +96,7 @@ class ChannelGroups:
         """The root mean square of all the kernel weights that make each channel."""
         squares, counts = np.zeros((2, len(self._roots)))
         for slices in self._kernels:
-            rows = slices.by_channel(on_host(masks[_key(slices)].weight)).astype(np.float64)
+            rows = slices.by_channel(as_array(masks[_key(slices)].weight)).astype(np.float64)
             np.add.at(squares, self._roots[slices.numbers], np.square(rows).sum(axis=1))
             np.add.at(counts, self._roots[slices.numbers], rows.shape[1])
         return np.sqrt(squares / np.maximum(counts, 1))
@@ -105,7 +105,7 @@ class ChannelGroups:
         """Read from the masks, since they are what a resume and a rollback restore."""
         is_kept = np.zeros(len(self._roots), bool)
         for slices in self._kernels:
-            rows = slices.by_channel(on_host(masks[_key(slices)].variable))
+            rows = slices.by_channel(as_array(masks[_key(slices)].variable))
             np.logical_or.at(is_kept, self._roots[slices.numbers], rows.any(axis=1))
         return is_kept
 
