@@ -32,6 +32,11 @@ class Registration:
     is_named: bool
     when: When
 
+    def refuse_if_eval_only(self, lack: str) -> None:
+        """For a run with no evaluations, in which such an action would never be called."""
+        if self.phases == ("eval",):
+            raise ValueError(f"The action `{self.name}` runs after evaluations, but {lack}.")
+
 
 def overrides(action: Action, hook: str) -> bool:
     return getattr(getattr(action, hook), "__func__", None) is not getattr(Action, hook)

@@ -154,10 +154,8 @@ class ControllerParts:
                 "it with `stationkeep.GuardedController` or `stationkeep.Trainer`."
             )
         for (on, *_), added in registered.items():
-            if on is None and added.phases == ("eval",) and self._controller.evaluator is None:
-                raise ValueError(
-                    f"The action `{added.name}` runs after evaluations, but the controller has no `evaluator`."
-                )
+            if on is None and self._controller.evaluator is None:
+                added.refuse_if_eval_only("the controller has no `evaluator`")
 
     def _sinks(self, storage: Storage) -> list[Sink]:
         sinks = [_Logged(), _LayerSummaries(self._controller)]

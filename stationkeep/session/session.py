@@ -204,7 +204,6 @@ class Session:
                 return True
             go_back = self._rescue.at_boundary(of_evaluation=False)
             boundary.loop_start = None
-            boundary.loop_start = None
             try:
                 self._run_guards()
                 self._require_applied_steps()

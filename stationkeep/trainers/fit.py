@@ -280,10 +280,9 @@ def _without_backups(callbacks: Any, log: RunLog) -> Any:
 def _registry(actions: Iterable[ActionFn], default_actions: bool, setup: Setup) -> Registry:
     registry = Registry()
     for action in _checks.actions(actions):
-        if (added := registry.add(action)).phases == ("eval",) and setup.eval_feed is None:
-            raise ValueError(
-                f"The action `{added.name}` runs after validations, but `fit` has no validation data."
-            )
+        added = registry.add(action)
+        if setup.eval_feed is None:
+            added.refuse_if_eval_only("`fit` has no validation data")
     defaults = [Recovery, *[Diagnose] * setup.driver.can_replay] if default_actions else []
     for kind in defaults:
         if not any(isinstance(action, kind) for action in registry.stateful.values()):

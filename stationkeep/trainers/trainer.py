@@ -172,12 +172,10 @@ class Trainer:
             name: What its state is saved under. By default the name of its class or function.
         """
         registry = self._registry
-        added = registry.add(action, on=on, when=when, name=name)
-        if added.phases == ("eval",) and self._setup.eval_feed is None:
-            registry.replace(registry.registrations[:-1])
-            raise ValueError(
-                f"The action `{added.name}` runs after evaluations, but the trainer has no `eval_data`."
-            )
+        added = registry.registration(action, on=on, when=when, name=name)
+        if self._setup.eval_feed is None:
+            added.refuse_if_eval_only("the trainer has no `eval_data`")
+        registry.replace([*registry.registrations, added])
 
     def fit(self, steps: int, eval_interval: int | None = None, eval_steps: int = -1) -> Result:
         """Trains up to step `steps`, from the newest checkpoint in `model_dir` if there is one.

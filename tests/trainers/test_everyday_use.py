@@ -37,6 +37,14 @@ def test_evaluate_scores_loaded_weights_and_never_replaces_the_best(tmp_path):
     assert sk.load_weights(trainer.model, tmp_path, "best") == 5
 
 
+def test_an_action_with_nothing_to_score_is_refused_and_not_kept(tmp_path):
+    trainer = quick(tmp_path, eval_data=None)
+    with pytest.raises(ValueError, match="`best` runs after evaluations, but the trainer has no `eval_data`"):
+        trainer.add_action(actions.ExportBest("validation_loss", "min"), name="best")
+    trainer.add_action((outputs := []).append, name="best")
+    assert trainer.fit(5).outcome == "completed" and len(outputs) == 1
+
+
 def test_a_misspelt_metric_costs_no_training(tmp_path):
     def trainer(metric):
         added = [actions.EarlyStopping("accuracy", "max", 5), actions.ExportBest(metric, "min")]
