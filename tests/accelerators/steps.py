@@ -44,11 +44,11 @@ def protections():
     return [actions.MagnitudePruning(0.5, **PRUNING), actions.SkipSpikes(), actions.ZClip()]
 
 
-def averaged(keras, policy="float32"):
+def averaged(keras, policy="float32", **options):
     adam = keras.optimizers.Adam(0.01)
     if policy == "mixed_float16":
         adam = keras.mixed_precision.LossScaleOptimizer(adam)
-    return sk.optimization.ExponentialMovingAverage(adam, trainable_weights_only=False)
+    return sk.optimization.ExponentialMovingAverage(adam, trainable_weights_only=False, **options)
 
 
 def loss(keras):

@@ -9,15 +9,17 @@ from stationkeep import actions
 from stationkeep._compat import graphs
 from tests import toy
 from tests.accelerators import steps
+from tests.accelerators.waits import waits_in_a_step
+from tests.engine.test_own_steps import Gan
 
 # The network's smallest kernel. The batch's tensors are larger still.
 WEIGHT_SIZED = 12
 
 
-def traced(keras, way, added, policy="float32", **options):
+def traced(keras, way, added, policy="float32", **averaging):
     with steps.noting_loops() as loops:
-        model, optimizer = steps.network(keras, policy), steps.averaged(keras, policy)
-        steps.WAYS[way](keras, model, optimizer, steps.data(), added, 1, **options)
+        model, optimizer = steps.network(keras, policy), steps.averaged(keras, policy, **averaging)
+        steps.WAYS[way](keras, model, optimizer, steps.data(), added, 1)
     [loop] = loops
     return loop.graph
 
@@ -52,45 +54,6 @@ def test_the_search_finds_an_operation_that_has_none():
     assert lacking_a_kernel(function.get_concrete_function(tf.constant(True)).graph) == {"MulNoNan"}
 
 
-def is_on_host(tensor):
-    """Whatever its operation's device, an int32 is kept in the host's memory."""
-    return tensor.dtype == tf.int32 or "CPU" in tensor.op.device or tensor.op.type in ("Const", "Placeholder")
-
-
-def waited_for(tensor):
-    """The values that a GPU would have to hand over before the host knows this one."""
-    op = tensor.op
-    if op.type in ("Placeholder", "ReadVariableOp", "Const") or "Iterator" in op.type or steps.bodies_of(op):
-        is_hosts = (
-            is_on_host(tensor)
-            or "Iterator" in op.type
-            or (op.type == "ReadVariableOp" and tensor.dtype == tf.bool)
-        )
-        return set() if is_hosts else {tensor.ref()}
-    compares_int32 = op.inputs and all(each.dtype == tf.int32 for each in op.inputs) and op.type != "Cast"
-    if is_on_host(tensor) or compares_int32 or op.type in ("Identity", "Squeeze"):
-        return {found for each in op.inputs for found in waited_for(each)}
-    return {tensor.ref()}
-
-
-def waits_in_a_step(graph):
-    """Those of its branches, and of whatever decides whether a loop goes on."""
-    [loop] = (op for op in graph.get_operations() if op.type == "While")
-    decisive = []
-    for op in (loop, *(inner for body in steps.bodies_of(loop) for inner in steps.operations(body))):
-        if op.type in ("If", "StatelessIf"):
-            decisive.append(op.inputs[0])
-        elif op.type in ("While", "StatelessWhile"):
-            condition, body = (
-                op.graph._get_function(op.get_attr(name).name).graph for name in ("cond", "body")
-            )
-            carried = (
-                new for old, new in zip(condition.inputs, body.outputs, strict=False) if old.consumers()
-            )
-            decisive += [*condition.outputs, *carried]
-    return len({found for tensor in decisive for found in waited_for(tensor)})
-
-
 @pytest.mark.parametrize("way", steps.WAYS)
 def test_the_host_waits_for_one_value_a_step(way):
     """Whether the gradients are finite."""
@@ -100,3 +63,15 @@ def test_the_host_waits_for_one_value_a_step(way):
 
 def test_rules_add_one_wait_between_them():
     assert waits_in_a_step(traced(toy.KERAS["keras3"], "trainer", steps.protections(), "mixed_float16")) == 2
+
+
+def test_an_average_that_skips_updates_adds_one_wait():
+    assert waits_in_a_step(traced(toy.KERAS["tf_keras"], "trainer", [], update_every=4)) == 2
+
+
+def test_a_second_optimizer_call_adds_one_wait():
+    data = tf.data.Dataset.from_tensors((toy.arrays(8)[0], tf.ones([8])))
+    with steps.noting_loops() as loops:
+        Gan(toy.KERAS["tf_keras"], None, data).fit(1)
+    [loop] = loops
+    assert waits_in_a_step(loop.graph) == 2

@@ -14,6 +14,8 @@ import tensorflow as tf
 import stationkeep as sk
 from stationkeep.distribute.team import team_of
 from tests import toy
+from tests.accelerators import steps as traced_steps
+from tests.accelerators.waits import waits_in_a_step
 
 STEPS = 30
 TRAINERS = {}
@@ -269,3 +271,10 @@ def control(directory, steps, stop_at=None):
     resumed = int(step.numpy())
     output = controller.train_and_evaluate(steps, eval_steps=1)
     return resumed, int(step.numpy()), runner.weight.numpy(), output
+
+
+def count_waits(keras, directory):
+    with traced_steps.noting_loops() as loops:
+        toy.trainer(toy.KERAS[keras], directory, strategy=strategy(), train_data=shard).fit(1)
+    [loop] = loops
+    return waits_in_a_step(loop.graph)

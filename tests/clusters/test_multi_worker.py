@@ -157,6 +157,10 @@ def test_a_controller_stops_resumes_and_writes_summaries_once(pair, tmp_path):
         assert output["error"] == pytest.approx(np.mean((x @ expected - y) ** 2), rel=1e-4)
 
 
+def test_their_agreement_adds_one_wait_to_a_step(pair, tmp_path):
+    assert pair.run(scenarios.count_waits, "tf_keras", tmp_path) == [2, 2]
+
+
 def test_workers_that_differ_are_refused(pair, tmp_path):
     assert_told(
         pair.attempt(scenarios.start_with_a_difference, tmp_path, "data"), 1, "ValueError", "is empty"

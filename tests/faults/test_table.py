@@ -52,7 +52,7 @@ DAMAGE = {
 }
 
 
-@about_files
+@about_resumes
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_is_passed_over(way, damage, tmp_path):
     DAMAGE[damage](way.halfway(tmp_path))
