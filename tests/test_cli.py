@@ -40,7 +40,7 @@ def run(tmp_path_factory):
         return trainer.fit(steps, eval_interval=5)
 
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
-        fit(30, toy.Once(15, toy.poison))
+        fit(30, toy.Once(15, toy.poison_output))
         result = fit(40, toy.Once(35, look))
     return types.SimpleNamespace(path=path, history=result.history, live=live, printed=out.getvalue())
 
@@ -74,6 +74,7 @@ def test_a_copy_of_the_finished_run(run, copy, capsys):
     assert (found["state"], found["step"], found["damage"]) == ("completed", 40, [])
     assert [(i["kind"], i["step"]) for i in found["incidents"]] == [
         ("skip", 5),
+        ("skip", 20),
         ("rollback", 20),
         ("changed", 30),  # The second `fit` has an action with another trigger.
         ("restore", 30),

@@ -124,8 +124,15 @@ class Once(sk.actions.Action):
 
 
 def poison(run):
+    """Whether steps are skipped afterwards depends on the CPU: oneDNN's fused ReLU turns NaN into 0."""
     kernel = run.model.trainable_weights[0]
     kernel.assign(kernel * np.nan)
+
+
+def poison_output(run):
+    """Every step afterwards is skipped, on any CPU."""
+    bias = run.model.trainable_weights[-1]
+    bias.assign(bias * np.nan)
 
 
 class Crash(BaseException):

@@ -138,10 +138,10 @@ def last_seen(directory):
 
 
 def pruning_trainer(keras, directory, strategy=None):
-    """Without Dropout or BatchNorm. It skips step 13, where only the last row is bad, and rolls back at 25."""
+    """Without Dropout or BatchNorm. It skips step 13, where only the last row is bad, and is spoilt at 25."""
     spoil = lambda i, x: x * tf.where((i == 12) & (tf.range(toy.BATCH) == 7), np.nan, 1.0)[:, None]  # noqa: E731
     actions = [
-        toy.Once(25, toy.poison),
+        toy.Once(25, toy.poison_output),
         sk.actions.Recovery(),
         sk.actions.MagnitudePruning(0.5, begin_step=4, end_step=24, frequency=4),
         sk.actions.EMACheckpointing(),

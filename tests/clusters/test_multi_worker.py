@@ -102,7 +102,7 @@ def test_a_run_that_moves_between_one_device_and_two_workers_matches_one_device(
     chief, worker = pair.run(scenarios.fit_with_pruning, version, moved, [20, 40])
 
     assert (chief.step, chief.metrics) == (40, worker.metrics)
-    assert [event["step"] for event in toy.events(moved, "skip")] == [15]
+    assert [(event["step"], event["count"]) for event in toy.events(moved, "skip")] == [(15, 1), (30, 5)]
     assert [(event["step"], event["to_step"]) for event in toy.events(moved, "rollback")] == [(30, 20)]
     assert_close(moved / "ckpt-40", alone / "ckpt-40")
     model, reference = (toy.model(toy.KERAS[version], stateful=False) for _ in range(2))

@@ -45,12 +45,13 @@ def inputs_for(model):
     return tensors[0] if len(tensors) == 1 else tf.nest.pack_sequence_as(model.input, tensors)
 
 
-def shrunk(model, inputs=None, tolerance=1e-5):
+def shrunk(model, inputs=None, tolerance=1e-5, jit_compile=False):
     """Checks that the outputs are the same, that they depend on the input, and that `model` is untouched."""
     inputs, weights = inputs_for(model) if inputs is None else inputs, model.get_weights()
-    expected = model(inputs)
+    callable_of = tf.function(jit_compile=True, autograph=False) if jit_compile else lambda each: each
+    expected = callable_of(model)(inputs)
     small = optimization.shrink(model)
-    found = small(inputs)
+    found = callable_of(small)(inputs)
     tf.nest.assert_same_structure(expected, found)
     for first, second in zip(tf.nest.flatten(expected), tf.nest.flatten(found), strict=True):
         first, second = np.asarray(first, float), np.asarray(second, float)

@@ -94,16 +94,6 @@ def grouped(L, ops, x):
     return chain(x, conv(L, "b", 12, groups=2), conv(L, "c", 24, groups=12), L.UpSampling2D())
 
 
-@case((3, 6, 6), a=4, b=4, c=4, d=2)
-def channels_first(L, ops, x):
-    first = {"data_format": "channels_first"}
-    x = chain(x, conv(L, "a", **first), L.BatchNormalization(axis=1), L.ZeroPadding2D(**first))
-    gate = chain(x, L.GlobalAveragePooling2D(**first), L.Dense(8, "sigmoid", name="b"), L.Reshape((8, 1, 1)))
-    x = L.Add()([L.Multiply()([x, gate]), conv(L, "c", **first)(x)])
-    x = L.Concatenate(axis=1)([x, conv(L, "d", 4, **first)(x)])
-    return L.Concatenate()([L.Flatten()(x), L.Flatten(**first)(x)])
-
-
 @case((6, 3), a=4, b=3, c=2)
 def sequences(L, ops, x):
     x = chain(x, L.Conv1D(8, 2, padding="causal", name="a"), L.LeakyReLU(), L.Dense(6, L.ELU(), name="b"))
@@ -157,6 +147,19 @@ def test_half_of_the_channels_go(keras, name):
     model = with_head(keras, inputs, build(keras.layers, ops_of(keras), inputs))
     assert prune(model) == 0.5
     assert widths(shrunk(model)) == {**expected, "z": 5}
+
+
+def test_channels_first(keras):
+    """Compared under XLA: without oneDNN, a CPU has no other convolution for this layout."""
+    warnings.filterwarnings("ignore", "The model refused a random input")  # There `shrink` cannot compare.
+    L, inputs, first = keras.layers, keras.Input((3, 6, 6)), {"data_format": "channels_first"}
+    x = chain(inputs, conv(L, "a", **first), L.BatchNormalization(axis=1), L.ZeroPadding2D(**first))
+    gate = chain(x, L.GlobalAveragePooling2D(**first), L.Dense(8, "sigmoid", name="b"), L.Reshape((8, 1, 1)))
+    x = L.Add()([L.Multiply()([x, gate]), conv(L, "c", **first)(x)])
+    x = L.Concatenate(axis=1)([x, conv(L, "d", 4, **first)(x)])
+    model = with_head(keras, inputs, L.Concatenate()([L.Flatten()(x), L.Flatten(**first)(x)]))
+    assert prune(model) == 0.5
+    assert widths(shrunk(model, jit_compile=True)) == {"a": 4, "b": 4, "c": 4, "d": 2, "z": 5}
 
 
 def random_model(keras, random):
