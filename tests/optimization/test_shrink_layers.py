@@ -149,9 +149,18 @@ def test_half_of_the_channels_go(keras, name):
     assert widths(shrunk(model)) == {**expected, "z": 5}
 
 
+def cpu_convolves_channels_first(keras):
+    try:
+        keras.layers.Conv2D(1, 1, data_format="channels_first")(tf.ones([1, 2, 3, 3]))
+    except tf.errors.UnimplementedError:
+        return False
+    return True
+
+
 def test_channels_first(keras):
     """Compared under XLA: without oneDNN, a CPU has no other convolution for this layout."""
-    warnings.filterwarnings("ignore", "The model refused a random input")  # There `shrink` cannot compare.
+    if not cpu_convolves_channels_first(keras):
+        warnings.filterwarnings("ignore", "The model refused a random input")
     L, inputs, first = keras.layers, keras.Input((3, 6, 6)), {"data_format": "channels_first"}
     x = chain(inputs, conv(L, "a", **first), L.BatchNormalization(axis=1), L.ZeroPadding2D(**first))
     gate = chain(x, L.GlobalAveragePooling2D(**first), L.Dense(8, "sigmoid", name="b"), L.Reshape((8, 1, 1)))
