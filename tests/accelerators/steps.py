@@ -98,6 +98,14 @@ def noting_loops():
         yield traced
 
 
+def loop_graph(train):
+    """Of the one training loop that `train()` traces."""
+    with noting_loops() as loops:
+        train()
+    [loop] = loops
+    return loop.graph
+
+
 def bodies_of(op):
     """The graphs of an operation's branches, its loop or the function that it calls."""
     names = [

@@ -17,11 +17,8 @@ WEIGHT_SIZED = 12
 
 
 def traced(keras, way, added, policy="float32", **averaging):
-    with steps.noting_loops() as loops:
-        model, optimizer = steps.network(keras, policy), steps.averaged(keras, policy, **averaging)
-        steps.WAYS[way](keras, model, optimizer, steps.data(), added, 1)
-    [loop] = loops
-    return loop.graph
+    model, optimizer = steps.network(keras, policy), steps.averaged(keras, policy, **averaging)
+    return steps.loop_graph(lambda: steps.WAYS[way](keras, model, optimizer, steps.data(), added, 1))
 
 
 def lacking_a_kernel(graph):
@@ -71,7 +68,4 @@ def test_an_average_that_skips_updates_adds_one_wait():
 
 def test_a_second_optimizer_call_adds_one_wait():
     data = tf.data.Dataset.from_tensors((toy.arrays(8)[0], tf.ones([8])))
-    with steps.noting_loops() as loops:
-        Gan(toy.KERAS["tf_keras"], None, data).fit(1)
-    [loop] = loops
-    assert waits_in_a_step(loop.graph) == 2
+    assert waits_in_a_step(steps.loop_graph(lambda: Gan(toy.KERAS["tf_keras"], None, data).fit(1))) == 2

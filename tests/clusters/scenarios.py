@@ -14,7 +14,7 @@ import tensorflow as tf
 import stationkeep as sk
 from stationkeep.distribute.team import team_of
 from tests import toy
-from tests.accelerators import steps as traced_steps
+from tests.accelerators.steps import loop_graph
 from tests.accelerators.waits import waits_in_a_step
 
 STEPS = 30
@@ -274,7 +274,5 @@ def control(directory, steps, stop_at=None):
 
 
 def count_waits(keras, directory):
-    with traced_steps.noting_loops() as loops:
-        toy.trainer(toy.KERAS[keras], directory, strategy=strategy(), train_data=shard).fit(1)
-    [loop] = loops
-    return waits_in_a_step(loop.graph)
+    trainer = toy.trainer(toy.KERAS[keras], directory, strategy=strategy(), train_data=shard)
+    return waits_in_a_step(loop_graph(lambda: trainer.fit(1)))
