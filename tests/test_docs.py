@@ -17,7 +17,9 @@ from tests import toy
 from tests.faults.children import exit_code, start
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 
 def blocks(page, language="python"):

@@ -115,6 +115,8 @@ def events(model_dir, kind):
 class Once(sk.actions.Action):
     """Calls `do(run)` the first time that the run is at `step`, rollbacks or not. It keeps no saved state."""
 
+    changes_training = False  # It stands for a fault.
+
     def __init__(self, step, do, on="train"):
         self.when, self.on, self._do = sk.actions.At(step), on, [do]
 

@@ -7,12 +7,13 @@ import tempfile
 
 import tensorflow as tf
 
-from benchmarks.speed import diagnosis, fit, large, scaling, steps, weights
+from benchmarks.speed import comparing, diagnosis, fit, large, scaling, steps, weights
 from benchmarks.speed.rounds import table
 
 PARTS = {
     "steps": steps,
     "fit": fit,
+    "comparing": comparing,
     "diagnosis": diagnosis,
     "weights": weights,
     "large": large,

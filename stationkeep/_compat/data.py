@@ -1,19 +1,41 @@
 """The inside of `tf.data` pipelines and iterators."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from stationkeep._compat.iterator_state import before_its_draw
 
 _IGNORE_EXTERNAL_STATE, _FAIL_ON_EXTERNAL_STATE = 1, 2
 _READER = re.compile(r"ReadFile|MatchingFiles|(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset")
-_SETTINGS = ("batch_size", "drop_remainder", "count", "start", "step", "num_shards", "index", "block_length")
+_ARGUMENTS = (
+    *(
+        "batch_size",
+        "drop_remainder",
+        "count",
+        "start",
+        "stop",
+        "step",
+        "num_shards",
+        "index",
+        "block_length",
+    ),
+    *("size", "shift", "stride", "padding_values", "padded_shapes", "stop_on_empty_dataset"),
+    *("reshuffle_each_iteration", "header", "field_delim", "select_cols", "exclude_cols", "record_defaults"),
+)
+_PASSING_ON = {
+    "Prefetch",
+    "Options",
+    "Cache",
+    "Snapshot",
+    "AssertCardinality",
+    "CopyToDevice",
+    "Restructured",
+}
+_PASSING_ON |= {"DatasetV1Adapter", "AutoShard", "Rebatch", "LegacyRebatch"}
 
 
 def read_position(iterator: tf.data.Iterator, *, exact: bool) -> Callable[[], tf.Tensor]:
@@ -114,11 +136,6 @@ def stage_size(stage: Any) -> int | None:
     return None if stage._inputs() else int(stage.cardinality())
 
 
-def cached_inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    """What each cache of a pipeline is filled from."""
-    return [stage._inputs()[0] for stage in stages(dataset) if stage_name(stage) == "Cache"]
-
-
 def is_unordered(stage: Any) -> bool:
     """Whether a parallel stage was given `deterministic=False`."""
     return getattr(stage, "_deterministic", None) == "false"
@@ -155,41 +172,60 @@ def source_tensors(stage: Any) -> list[tf.Tensor]:
     return list(filter(tf.is_tensor, [*getattr(stage, "_tensors", ()), getattr(stage, "_filenames", None)]))
 
 
-def stage_settings(stage: Any) -> dict[str, Any]:
-    """Those that decide which batches come."""
-    found: dict[str, Any] = {name: getattr(stage, f"_{name}", None) for name in _SETTINGS}
-    settings = {name: int(value) for name, value in found.items() if tf.is_tensor(value)}
-    return settings | ({"seed": [int(stage._seed), int(stage._seed2)]} if hasattr(stage, "_seed2") else {})
+def stage_kind(stage: Any) -> str:
+    """Returns its name without what only says how it runs, so that a parallel map is a "Map"."""
+    return re.sub(r"^(Legacy)?Parallel|(Dataset)?V\d$", "", stage_name(stage))
 
 
-def functions_of(stage: Any) -> tuple[list[str], list[tf.Tensor]]:
-    """The ops of a stage's functions, and their constants, with the contents of the tables that they look up."""
+def shapes_batches(stage: Any) -> bool:
+    """Returns False for a stage that only decides how fast the batches come."""
+    return stage_kind(stage) not in _PASSING_ON
+
+
+def input_of(stage: Any) -> Any:
+    """Returns the stage that it reads, or None unless there is just one."""
+    return inputs[0] if len(inputs := stage._inputs()) == 1 else None
+
+
+def stage_arguments(stage: Any) -> dict[str, Any]:
+    """Returns the arguments that decide which batches come, by their names."""
+    names = (*_ARGUMENTS, *["buffer_size"] * (stage_kind(stage) == "Shuffle"))
+    return {name: vars(stage)[f"_{name}"] for name in names if f"_{name}" in vars(stage)}
+
+
+def stage_seed(stage: Any) -> int | None:
+    """Returns the seed of a random stage. Unless it was given one, TensorFlow draws it from the global seed."""
+    return None if not hasattr(stage, "_seed2") or is_unseeded(stage) else int(stage._seed2)
+
+
+def keeps_its_order(stage: Any) -> bool:
+    """Returns whether it is a shuffle with `reshuffle_each_iteration=False`."""
+    return getattr(stage, "_reshuffle_each_iteration", True) is False
+
+
+def functions_of(stage: Any) -> list[Any]:
+    """Returns the concrete functions of a stage such as `map`."""
+    return [wrapper.function for wrapper in stage._functions()]
+
+
+def python_functions_of(stage: Any) -> list[Any]:
+    """Returns the Python functions that `functions_of` were traced from."""
+    return [wrapper._func for wrapper in stage._functions()]
+
+
+def strings_in_functions(stage: Any) -> tuple[list[str], list[tf.Tensor]]:
+    """Returns the ops of a stage's functions, and their constants that are strings."""
     ops, constants = [], []
-    for function in (wrapper.function for wrapper in stage._functions()):
+    for function in functions_of(stage):
         graph = function.graph.as_graph_def()
         # The library's order follows its functions' names, which differ between processes.
         bodies = sorted((f.node_def for f in graph.library.function), key=lambda body: [n.op for n in body])
         nodes = [node for body in (graph.node, *bodies) for node in body]
         ops += [node.op for node in nodes]
         values = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
-        # An assertion's message names tensors, and those names are not stable either.
-        values = [value for value in values if not any(b":0" in text for text in value.string_val)]
-        constants += [tf.io.parse_tensor(value.SerializeToString(), value.dtype) for value in values]
-        lookups = sorted(
-            {(n.attr["Tin"].type, n.attr["Tout"].type) for n in nodes if n.op == "LookupTableFindV2"}
-        )
-        for captured in function.captured_inputs:
-            constants += _table_contents(captured, lookups) if captured.dtype == tf.resource else [captured]
+        constants += [tf.constant(tf.make_ndarray(each)) for each in values if each.string_val]
+        constants += [captured for captured in function.captured_inputs if captured.dtype == tf.string]
     return ops, constants
-
-
-def _table_contents(handle: tf.Tensor, dtypes: list[tuple[int, int]]) -> list[tf.Tensor]:
-    for key, value in dtypes:
-        with contextlib.suppress(tf.errors.OpError):  # It is a table of other types, or none at all.
-            keys, values = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key, Tvalues=value)
-            order = np.argsort(keys.numpy(), kind="stable")
-            return [tf.gather(keys, order), tf.gather(values, order)]
-    return []
 
 
 def first_pass(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -1,17 +1,57 @@
 """The operations of a traced function, and which of them XLA can compile."""
 
+import contextlib
 import functools
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import kernels
+from tensorflow.python.ops import script_ops
 
 
 def nodes_of(function: Any) -> list[Any]:
     """Those of a concrete function, with its branches, its loops and the functions that it calls."""
-    graph = function.graph.as_graph_def()
+    return nodes_in(function.graph.as_graph_def())
+
+
+def nodes_in(graph: Any) -> list[Any]:
+    """Returns those of a `GraphDef` and of its library."""
     return [*graph.node, *(node for nested in graph.library.function for node in nested.node_def)]
+
+
+def functions_called_by(node: Any) -> list[str]:
+    """Returns the names of its branches, its loop's body and the like."""
+    values = (value for key, value in sorted(node.attr.items()) if not key.startswith("_"))
+    return [each.name for value in values for each in (value.func, *value.list.func) if each.name]
+
+
+def frames_of(graph: tf.Graph, node: str) -> list[tuple[str, str]]:
+    """Returns the file and function of each call that led to an operation since its trace began, outermost first."""
+    frames = [(frame.filename, frame.name) for frame in graph.get_operation_by_name(node).traceback]
+    starts = (index for index, (_, name) in enumerate(frames) if name == "func_graph_from_py_func")
+    return frames[max(starts, default=0) :]
+
+
+def python_callback(token: str) -> Any:
+    """Returns what a `py_function` operation calls, or None if that is gone."""
+    return script_ops._py_funcs._funcs.get(token)
+
+
+def lookup_types(nodes: Iterable[Any]) -> list[tuple[int, int]]:
+    """Returns the types of the keys and values of the tables that these operations look up."""
+    return sorted({(n.attr["Tin"].type, n.attr["Tout"].type) for n in nodes if n.op == "LookupTableFindV2"})
+
+
+def table_contents(handle: tf.Tensor, dtypes: list[tuple[int, int]]) -> list[tf.Tensor]:
+    """Returns a table's sorted keys and its values; nothing if the resource is no table of these types."""
+    for key, value in dtypes:
+        with contextlib.suppress(tf.errors.OpError):
+            keys, values = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key, Tvalues=value)
+            order = np.argsort(keys.numpy(), kind="stable")
+            return [tf.gather(keys, order), tf.gather(values, order)]
+    return []
 
 
 def asks_for_xla(node: Any) -> bool:

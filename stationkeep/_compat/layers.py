@@ -104,3 +104,12 @@ def strategy_of_model(model: Any) -> tf.distribute.Strategy:
                 if isinstance(strategy := getattr(holder, name, None), tf.distribute.Strategy):
                     return strategy
     return tf.distribute.get_strategy()
+
+
+def own_weights(layer: Any) -> list[Any]:
+    """Returns a layer's weights, without those of the layers inside it."""
+    is_keras3 = keras_of(layer, "Layer") == "keras"
+    return [
+        *learned_weights(layer),
+        *(layer._non_trainable_variables if is_keras3 else layer._non_trainable_weights),
+    ]

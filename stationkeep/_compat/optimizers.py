@@ -221,6 +221,14 @@ def family_of(value: Any) -> Family | None:
     return KERAS3 if keras_of(value, "BaseOptimizer") else None
 
 
+def decay_exclusions(optimizer: Any) -> str:
+    """Returns in words what `exclude_from_weight_decay` was given, which `get_config` leaves out."""
+    held = vars(optimizer)
+    pattern = held.get("_exclude_from_weight_decay_pattern")
+    names = pattern.pattern.split("|") if pattern else held.get("_exclude_from_weight_decay_names") or ()
+    return f"{len(held.get('_exclude_from_weight_decay') or ())} variables and the names {sorted(names)}"
+
+
 def parts_of(optimizer: Any) -> list[Any]:
     """The optimizers between which a `MultiOptimizer` has divided its variables; any other by itself."""
     if not keras_of(optimizer, "MultiOptimizer"):

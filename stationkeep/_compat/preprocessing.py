@@ -13,6 +13,11 @@ Constants = dict[str, tf.Tensor]
 class _Kind:
     # For messages.
     what: str
+    # The attribute that holds them as the constructor was given them, which is None if they are to be adapted.
+    _argument: str
+
+    def is_given(self, layer: Any) -> bool:
+        return getattr(layer, self._argument, None) is not None
 
     def read(self, layer: Any) -> Constants:
         """Empty if the layer has none yet."""
@@ -28,7 +33,7 @@ class _Kind:
 
 
 class _Lookup(_Kind):
-    what = "vocabulary"
+    what, _argument = "vocabulary", "input_vocabulary"
 
     def read(self, layer: Any) -> Constants:
         if not layer.lookup_table.size():
@@ -59,7 +64,7 @@ class _Lookup(_Kind):
 
 
 class _Normalization(_Kind):
-    what = "mean and variance"
+    what, _argument = "mean and variance", "input_mean"
 
     def read(self, layer: Any) -> Constants:
         if not layer.built or (
@@ -80,7 +85,7 @@ class _Normalization(_Kind):
 
 
 class _Discretization(_Kind):
-    what = "bin boundaries"
+    what, _argument = "bin boundaries", "input_bin_boundaries"
 
     def read(self, layer: Any) -> Constants:
         boundaries = [] if layer.bin_boundaries is None else list(layer.bin_boundaries)

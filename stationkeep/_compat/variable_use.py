@@ -11,6 +11,8 @@ from tensorflow.python.framework.auto_control_deps_utils import (
 )
 from tensorflow.python.ops import resource_variable_ops as resources
 
+from stationkeep._compat.variables import copies
+
 
 @contextlib.contextmanager
 def noting_use(
@@ -60,6 +62,16 @@ def written_handles(function: Any) -> list[tf.Tensor]:
         for outer, inner in graph.captures
         if outer.dtype == tf.resource and id(inner) not in read_only and any(writers_of(inner))
     ]
+
+
+def variables_of(function: Any) -> list[tf.Variable]:
+    """Returns those that a concrete function uses, in the order of their first use. Its own list has no order."""
+    places = {id(outer): index for index, (outer, _) in enumerate(function.graph.captures)}
+
+    def first_use(variable: tf.Variable) -> int:
+        return min(places.get(id(vars(copy).get("_handle")), 0) for copy in copies(variable))
+
+    return sorted(function.graph.variables, key=first_use)
 
 
 def writers_of(handle: tf.Tensor) -> Iterator[tf.Operation]:

@@ -41,12 +41,15 @@ class Action:
         rewinds: False lets `state` survive a rollback.
         guard: True runs it before the others, so that they never see a diverged model.
         nested_actions: Actions that this one calls itself. They get a `run`, their hooks and saved state.
+        changes_training: Whether its settings are part of the experiment, so that a resume compares them. With
+            None they are if its code assigns to the model or the optimizer, skips updates or stops the run.
     """
 
     on: str | tuple[str, ...] = "train"
     when: "When" = None
     rewinds: bool = True
     guard: bool = False
+    changes_training: bool | None = None
     nested_actions: Sequence[Callable[[Output], Any]] = ()
 
     @functools.cached_property

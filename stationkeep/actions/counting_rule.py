@@ -14,6 +14,7 @@ Statistics = dict[str, tf.Variable]
 class CountingRule(Action):
     """Statistics are float64, in which the square of any float32 fits."""
 
+    changes_training = True
     # The entry of the output that tells how often the rule has acted since its last call.
     _output_name: str
 

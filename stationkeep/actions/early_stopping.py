@@ -22,6 +22,7 @@ class EarlyStopping(Action):
         min_delta: A gain has to beat the last one by more than this.
     """
 
+    changes_training = True
     on = "eval"
 
     def __init__(self, metric: str, mode: str, patience: int, min_delta: float = 0) -> None:

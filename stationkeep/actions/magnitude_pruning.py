@@ -48,6 +48,7 @@ class MagnitudePruning(Action):
             each trainable variable's `(name, variable)`. By default, the kernels of all trainable layers.
     """
 
+    changes_training = True
     on = ("train", "eval")
 
     def __init__(

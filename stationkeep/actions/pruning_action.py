@@ -25,6 +25,8 @@ class PruningAction:
         optimizer: Its `iterations` is the summaries' step.
     """
 
+    changes_training = True
+
     def __init__(self, export_dir: paths.PathLike, model: Any, optimizer: Any) -> None:
         self._directory = os.path.join(paths.normalize(export_dir), "metrics")
         self._optimizer = optimizer

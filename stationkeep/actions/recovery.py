@@ -38,6 +38,7 @@ class Recovery(Action):
         learning_rate_factor: Multiplies the learning rate, or its schedule, at each rollback.
     """
 
+    changes_training = True
     guard = True
     rewinds = False
 

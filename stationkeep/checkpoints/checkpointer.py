@@ -1,15 +1,15 @@
 """Saves, resumes and rolls back the whole of a run: its checkpoint, and the state that is saved beside it."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from stationkeep.checkpoints import settings
-from stationkeep.checkpoints.bundles import Bundle
-from stationkeep.checkpoints.changes import Changes
+from stationkeep.checkpoints import description
+from stationkeep.checkpoints.bundles import Bundle, Damaged
 from stationkeep.checkpoints.choosing import choose, newest_first
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras
@@ -17,7 +17,7 @@ from stationkeep.checkpoints.graph import LiveGraph
 from stationkeep.checkpoints.ledger import START, Entry
 from stationkeep.checkpoints.matching import Match
 from stationkeep.checkpoints.optimizer_state import OptimizerState
-from stationkeep.checkpoints.protocols import Checkpointer, Events, Policy, SaveResult
+from stationkeep.checkpoints.protocols import Checkpointer, Events, Policy, SaveResult, StartOver
 from stationkeep.checkpoints.store import CheckpointStore
 from stationkeep.checkpoints.weights import assign_weights
 from stationkeep.distribute.team import Team
@@ -48,8 +48,7 @@ class DirectoryCheckpointer(Checkpointer):
         # A restore or a rollback has failed on the way, so what is in memory is no state of the run.
         self.needs_restore = False
         self._locked = False
-        # A guarded run has both.
-        self.changes: Changes | None = None
+        # Only a guarded run has it.
         self.optimizer_state: OptimizerState | None = None
         store.note_what_is_finite()
 
@@ -101,7 +100,7 @@ class DirectoryCheckpointer(Checkpointer):
         """
         self.report_writes(wait=True)
         self.directory.refresh()
-        began, loaded = time.perf_counter(), self._choose(newest_first, with_input)
+        began, loaded = time.perf_counter(), self._choose(newest_first, with_input, is_resume=not in_run)
         if not loaded and self.needs_restore:
             loaded = self._choose(lambda directory: directory.entries, with_input)
         self.rollbacks = list(self.directory.ledger.rollbacks)
@@ -109,8 +108,6 @@ class DirectoryCheckpointer(Checkpointer):
         # A kill may have come after a rollback and before the next save.
         is_behind = len(self.rollbacks) > (loaded[2].values.get("rollbacks", 0) if loaded else 0)
         if loaded:
-            if self.changes and self.store.trains and not in_run:
-                self.changes.check(loaded[2])
             self._restore(*loaded)
             self.seconds_to_save = self.seconds_to_save or time.perf_counter() - began
         if in_run or is_behind:
@@ -170,11 +167,9 @@ class DirectoryCheckpointer(Checkpointer):
         self._log.emit("rollback", to_step=step, reason=reason)
 
     def record_settings(self) -> None:
-        if self.changes and self.model_dir is not None and self._team.is_chief:
+        if self._team.is_chief and (described := self.experiment.recorded()):
             with contextlib.suppress(OSError):  # Each checkpoint holds them too, and its failure is reported.
-                settings.write(
-                    self.model_dir, self.changes.describe(), self.directory.storage.without_retries()
-                )
+                description.write(self.directory.path, described, self.directory.storage.without_retries())
 
     def save_start(self) -> None:
         if not self._policy.saves_start:
@@ -196,8 +191,8 @@ class DirectoryCheckpointer(Checkpointer):
         extras = Extras({"rollbacks": len(self.rollbacks)})
         for part in (self.run_state, *self.saveables.values()):
             part.save_to(extras)
-        if self.changes and self.optimizer_state:
-            self.changes.save_to(extras)
+        self.experiment.save_to(extras)
+        if self.optimizer_state:
             self.optimizer_state.save_to(extras, self.store.last_graph)
         if not self._team.is_chief:
             extras.encode_positions()
@@ -239,34 +234,59 @@ class DirectoryCheckpointer(Checkpointer):
             ) from self._failure
 
     def _choose(
-        self, candidates: Callable[[CheckpointDirectory], list[Entry]], with_input: bool
+        self,
+        candidates: Callable[[CheckpointDirectory], list[Entry]],
+        with_input: bool,
+        *,
+        is_resume: bool = False,
     ) -> _Loaded | None:
         self._team.meet()
         # Every worker takes part in the walk, which may read statistics across all of them.
         loaded, graph = None, self.store.graph()
+        load = functools.partial(self._load, with_input=with_input, graph=graph, is_resume=is_resume)
         if self._team.is_chief:
-            loaded = choose(
-                self.directory, candidates, lambda e: self._load(e, with_input, graph), self._passed_over
-            )
+            try:
+                loaded = choose(self.directory, candidates, load, self._passed_over)
+                if is_resume and not loaded:
+                    self._check_what_is_left()
+            except StartOver:
+                with self.writing():
+                    self.experiment.start_over(self.directory)
         name = self._team.from_chief(loaded and loaded[0].name)
-        if name and not self._team.is_chief:
+        if not self._team.is_chief:
             self.directory.refresh()
+        if name and not self._team.is_chief:
             entries = {entry.name: entry for entry in self.directory.entries}
             if name not in entries:
                 raise FileNotFoundError(
                     f"Worker {self._team.index} cannot see the chief's {name} in {self.directory.path}. Every "
                     "worker must be able to read that directory."
                 )
-            loaded = self._load(entries[name], with_input, graph)
+            loaded = load(entries[name])
         return loaded
 
-    def _load(self, entry: Entry, with_input: bool, graph: LiveGraph | None = None) -> _Loaded:
+    def _check_what_is_left(self) -> None:
+        """A run that has only its start has nothing to resume, but its best export would outrank a new run's."""
+        for entry in self.directory.entries[-1:] if self.store.trains else ():
+            with contextlib.suppress(Damaged):
+                if self.experiment.is_left_over(self.directory, functools.partial(self._extras_of, entry)):
+                    raise StartOver
+
+    def _extras_of(self, entry: Entry, bundle: Bundle | None = None, with_input: bool = False) -> Extras:
+        bundle = bundle or Bundle(self.directory.prefix(entry), self.directory.storage)
+        return Extras.read(self.directory, entry, bundle.fingerprint, with_input=with_input) or Extras()
+
+    def _load(
+        self, entry: Entry, with_input: bool, graph: LiveGraph | None = None, is_resume: bool = False
+    ) -> _Loaded:
         bundle = Bundle(self.directory.prefix(entry), self.directory.storage)
-        extras = Extras.read(self.directory, entry, bundle.fingerprint, with_input=with_input) or Extras()
+        extras = self._extras_of(entry, bundle, with_input)
+        if is_resume:
+            self.experiment.admit(entry.step, bundle, extras, trains=self.store.trains)
         try:
             return entry, self.store.verify(bundle, graph, weights_only=self._adapts(extras)), extras
         except ValueError as error:
-            if self.changes and (refusal := self.changes.refusal(error, extras)) is not error:
+            if is_resume and (refusal := self.experiment.mismatch(error)) is not error:
                 raise refusal from None
             raise
 
@@ -279,13 +299,14 @@ class DirectoryCheckpointer(Checkpointer):
 
     def _restore(self, entry: Entry | None, match: Match, extras: Extras) -> None:
         self.needs_restore = True
-        if self.optimizer_state and self._adapts(extras):
-            assign_weights(match, self.store.checkpoint, self._log.warn, {})
-            self.optimizer_state.restore(match, extras, self._log.warn)
-        else:
-            self.store.restore(match, self._log.warn)
-        for part in (self.run_state, *self.saveables.values()):
-            part.restore_from(extras)
+        with self.experiment.restoring(extras):
+            if self.optimizer_state and self._adapts(extras):
+                assign_weights(match, self.store.checkpoint, self._log.warn, {})
+                self.optimizer_state.restore(match, extras, self._log.warn)
+            else:
+                self.store.restore(match, self._log.warn)
+            for part in (self.run_state, *self.saveables.values()):
+                part.restore_from(extras)
         self._saved_at, self._failure = None if entry is None or entry.hidden else self._step, None
         self.needs_restore = False
 

@@ -16,6 +16,8 @@ from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 # Long enough to outlast a reader that only looks whether the lock is held.
 _LOCK_SECONDS = 0.5
+# A run's ledger, while the run is being set aside.
+OLD_LEDGER = os.path.join(paths.PRIVATE, "ledger.old.json")
 # The files of each bundle in one folder.
 _Listing = dict[str, list[str]]
 
@@ -68,7 +70,8 @@ class CheckpointDirectory:
             warnings.warn(f"{error}. Going by the checkpoint files alone.", stacklevel=2)
             ledger = Ledger()
         hidden = self._list(self._hidden)
-        foreign.adopt(ledger, self.path, self.name, set(visible), self.storage, managed=self._managed)
+        if not ledger.set_aside_in:  # What still lies here is the old run's.
+            foreign.adopt(ledger, self.path, self.name, set(visible), self.storage, managed=self._managed)
         # A checkpoint with no files at all is a loss only if it is newer than all that remain.
         remaining = {*visible, *hidden, ledger.publishing}
         newest = max((i for i, entry in enumerate(ledger.entries) if entry.name in remaining), default=-1)
@@ -188,7 +191,7 @@ class CheckpointDirectory:
         gone = [entry for entry in self.entries if entry.name not in kept]
         if publishing:
             self.storage.sync(self._staging)
-        self.ledger = dataclasses.replace(
+        ledger = dataclasses.replace(
             self.ledger,
             entries=entries,
             publishing=publishing,
@@ -196,7 +199,11 @@ class CheckpointDirectory:
             left_alone=[*self.ledger.left_alone, *(entry.name for entry in gone if entry.foreign)],
             **changes,  # type: ignore[arg-type]
         )
-        self._is_commit_pending = True
+        self.replace_ledger(ledger)
+
+    def replace_ledger(self, ledger: Ledger) -> None:
+        """Commits it, and makes the files agree with it."""
+        self.ledger, self._is_commit_pending = ledger, True
         self.finish_commit()
 
     def finish_commit(self) -> None:
@@ -217,6 +224,10 @@ class CheckpointDirectory:
         hidden = {entry.name for entry in ledger.entries if entry.hidden}
         visible = {entry.name for entry in ledger.entries} - hidden
         folders = _Folders(self.storage)
+        if ledger.set_aside_in:
+            self._move_aside(ledger.setting_aside, ledger.set_aside_in)
+            ledger.setting_aside, ledger.set_aside_in = [], None
+            content = ledger.write(self.path, self.storage)
         if ledger.publishing:
             folders.move(self._staging, self._extras, set(folders[self._staging]) - {ledger.publishing})
             home = self._hidden if ledger.publishing in hidden else self.path
@@ -239,6 +250,23 @@ class CheckpointDirectory:
             (folders[self.path], content),
             (folders[self.path], folders[self._hidden]),
         )
+
+    def _move_aside(self, files: list[str], folder: str) -> None:
+        if any(os.path.isabs(name) or os.pardir in name.split(os.sep) for name in (*files, folder)):
+            raise ValueError(f"{ledger_path(self.path)} is damaged: it names files outside {self.path}.")
+        targets = {
+            file: os.path.join(self.path, folder, paths.LEDGER if file == OLD_LEDGER else file)
+            for file in files
+        }
+        homes = sorted({os.path.dirname(target) for target in targets.values()})
+        for home in homes:
+            self.storage.make_directory(home)
+        for file, target in targets.items():
+            if not self.storage.exists(target):  # An earlier try has got this far.
+                with contextlib.suppress(FileNotFoundError):
+                    self.storage.move(os.path.join(self.path, file), target)
+        for home in homes:
+            self.storage.sync(home)
 
 
 class _Folders(dict[str, _Listing]):

@@ -22,6 +22,8 @@ class Extras:
     positions: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
     # Further positions, which take long to encode. The thread that writes them does that.
     unencoded: dict[str, Callable[[], tf.Tensor]] = dataclasses.field(default_factory=dict)
+    # In a restore, the names of the settings that differ from the checkpoint's. They are not stored.
+    changed: set[str] = dataclasses.field(default_factory=set)
 
     def encode_positions(self) -> None:
         self.positions |= {key: encode() for key, encode in self.unencoded.items()}

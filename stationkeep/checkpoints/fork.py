@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 from stationkeep import _checks
-from stationkeep.checkpoints import bundles, settings
+from stationkeep.checkpoints import bundles, description
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.ledger import Entry, Ledger, ledger_path
@@ -60,8 +60,8 @@ def _copy(source: CheckpointDirectory, target: str, step: int | None) -> Entry:
     else:
         ledger.rollbacks = ledger.rollbacks[: extras.values.get("rollbacks", 0)]
     _publish(ledger, target)
-    if "settings" in extras.values:
-        settings.write(target, dict(extras.values["settings"]), source.storage)
+    if (described := description.saved_in(extras.values)).settings:
+        description.write(target, described, source.storage)
     _copy_exports(source, target, chosen.step, len(ledger.rollbacks))
     return chosen
 

@@ -17,6 +17,7 @@ FORMAT = 1
 # The state before the first step. It is always hidden, so only a rollback returns to it, never a resume.
 START = "start"
 _HIDDEN_ON_DISK = "shelved"
+_OMITTED_IF_EMPTY = ("foreign", "left_alone", "setting_aside", "set_aside_in")
 
 
 class UnreadableLedger(Exception):
@@ -58,6 +59,9 @@ class Ledger:
     carried: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Foreign checkpoints that no longer count. Their files stay.
     left_alone: list[str] = dataclasses.field(default_factory=list)
+    # The files of an old run that have yet to be moved, and the folder that they go to. All are relative paths.
+    setting_aside: list[str] = dataclasses.field(default_factory=list)
+    set_aside_in: str | None = None
 
     @classmethod
     def read(cls, directory: str, storage: Storage = DEFAULT_STORAGE) -> "Ledger":
@@ -80,17 +84,19 @@ class Ledger:
             raise UnreadableLedger(f"{ledger_path(directory)} is damaged ({error})") from error
         raise newer_format(directory, version)
 
-    def write(self, directory: str, storage: Storage = DEFAULT_STORAGE) -> bytes:
-        """Returns what it wrote."""
+    def encoded(self) -> bytes:
         fields = dataclasses.asdict(self, dict_factory=_as_on_disk)
-        content = json.dumps({"format": FORMAT, **fields}, indent=1).encode()
-        storage.write(ledger_path(directory), content)
+        return json.dumps({"format": FORMAT, **fields}, indent=1).encode()
+
+    def write(self, directory: str, storage: Storage = DEFAULT_STORAGE) -> bytes:
+        """Writes the list of checkpoints into the directory, and returns the bytes written."""
+        storage.write(ledger_path(directory), content := self.encoded())
         return content
 
 
 def _as_on_disk(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     """The first release takes a field that it does not know for damage, and may be reading a live run."""
-    known = ((name, value) for name, value in fields if value or name not in ("foreign", "left_alone"))
+    known = ((name, value) for name, value in fields if value or name not in _OMITTED_IF_EMPTY)
     return {_HIDDEN_ON_DISK if name == "hidden" else name: value for name, value in known}
 
 
@@ -107,4 +113,4 @@ def newer_format(directory: str, version: int) -> ValueError:
 
 
 def ledger_path(directory: str) -> str:
-    return os.path.join(directory, paths.PRIVATE, "ledger.json")
+    return os.path.join(directory, paths.LEDGER)

@@ -67,6 +67,8 @@ class ManagerPolicy(Policy):
         if (was_overtaken or self.checkpointer.needs_restore) and (prefix := self.checkpointer.resume()):
             self.restart_interval()
             self.note_restore(prefix)
+        if training:
+            self.checkpointer.experiment.confirm()
         return True
 
     def note_restore(self, prefix: str) -> None:
@@ -118,6 +120,8 @@ class ManagerPolicy(Policy):
             self.note_restore(prefix)
         elif self._fields.init_fn is not None:
             self._fields.init_fn()
+        if not self._in_run():
+            self.checkpointer.experiment.end_call()
         return prefix
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep.checkpoints import bundles
+from stationkeep.checkpoints import bundles, provenance
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.graph import LiveGraph, read
 from stationkeep.checkpoints.ledger import Entry
@@ -104,6 +104,7 @@ class Snapshots:
             variable.assign(
                 np.where(read(variable).numpy() == 0, 0, total).astype(variable.dtype.as_numpy_dtype)
             )
+        provenance.note_loaded(self._model, self.model_dir)
         if fit.error > POOR_FIT:
             warnings.warn(
                 f"The {len(entries)} snapshots up to step {entries[-1].step} fit sigma_rel={sigma_rel:g} at step "

@@ -7,7 +7,10 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from stationkeep.checkpoints.extras import Saveable
+from stationkeep.checkpoints.bundles import Bundle
+from stationkeep.checkpoints.description import Description
+from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.extras import Extras, Saveable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,51 @@ class SaveResult:
         return f"these are not finite: {'; '.join(self.non_finite[:8])}"
 
 
+class StartOver(ValueError):
+    """The directory holds another experiment, which is to be set aside."""
+
+
+class Experiment:
+    """What a checkpointer asks of the run's description. This one describes nothing, and so admits any checkpoint."""
+
+    def expect(self, has_steps_left: Callable[[int, Extras], bool]) -> None:
+        """Is told of a training call, and whether that would take a step from a checkpoint of some step and state."""
+
+    def begin_call(self) -> None:
+        """Reads what the variables hold, ahead of a restore."""
+
+    def admit(self, step: int, bundle: Bundle, extras: Extras, *, trains: bool = True) -> None:
+        """Raises `StartOver` or another ValueError, unless the call may go on from this checkpoint."""
+
+    def mismatch(self, error: ValueError) -> ValueError:
+        """Returns what to raise for an admitted checkpoint whose variables do not fit."""
+        return error
+
+    def confirm(self) -> None:
+        """Precedes the training of a run that was restored earlier, when it may have had fewer actions."""
+
+    def is_left_over(self, directory: CheckpointDirectory, start: Callable[[], Extras]) -> bool:
+        """Returns whether another experiment, which never got to a checkpoint, has left results behind."""
+        return False
+
+    def start_over(self, directory: CheckpointDirectory) -> None:
+        """Sets the run in the directory aside. The caller holds the lock."""
+
+    def restoring(self, extras: Extras) -> contextlib.AbstractContextManager[Any]:
+        """Frames any restore. It fills in `extras.changed`, and afterwards applies the code's values if asked to."""
+        return contextlib.nullcontext()
+
+    def recorded(self) -> Description | None:
+        """Returns the description that the next checkpoint gets."""
+        return None
+
+    def save_to(self, extras: Extras) -> None:
+        """Adds that description to a checkpoint's state."""
+
+    def end_call(self) -> None:
+        """Notes what a call that has restored or trained leaves in the variables, whether or not it has failed."""
+
+
 class Checkpointer(Protocol):
     """Saves, restores and rolls back a run. Every worker calls the same methods. The defaults keep nothing."""
 
@@ -30,6 +78,7 @@ class Checkpointer(Protocol):
     # What is saved beside each checkpoint: the session's own state, and the rest by name.
     run_state: Any = None
     saveables: dict[str, Saveable]
+    experiment: Experiment = Experiment()
     # The step that each rollback returned to.
     rollbacks: list[int]
     # How long the last save took, from its snapshot to its publication; before one, the restore.

@@ -11,7 +11,7 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.optimizers import BUILT_FOR, BUILT_IN_AVERAGES
-from stationkeep.checkpoints import bundles
+from stationkeep.checkpoints import bundles, provenance
 from stationkeep.checkpoints.choosing import choose, newest_first
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.graph import SLOT_OWNER, LiveGraph, Value
@@ -87,6 +87,7 @@ def load_weights(
     loaded = choose(directory, candidates, load, passed_over)
     if loaded is None:
         raise FileNotFoundError(absent)
+    provenance.note_loaded(model, run.path if DEFAULT_STORAGE.exists(run.path) else directory.path)
     return loaded
 
 

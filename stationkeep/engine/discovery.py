@@ -1,5 +1,6 @@
 """A dry run of a step, which builds its variables and shows what it does, and changes nothing."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,14 @@ _STATEFUL_RANDOM = re.compile(
 )
 
 
+@dataclasses.dataclass
+class Trace:
+    """A concrete function, and the tensors in it that its caller gets: losses, gradients and what it returns."""
+
+    function: Any
+    results: list[tf.Tensor]
+
+
 class DryRuns:
     """What the dry runs of a step have shown.
 
@@ -28,6 +37,8 @@ class DryRuns:
         calls: The training step's `apply_gradients` calls.
         reported: The names of the scalars that it returns.
         written: The variables that it changes, in the order of their first use.
+        used: The variables that it reads or changes.
+        traces: By phase, the last trace. A step that runs eagerly has none.
         function, nodes: Its concrete function and that one's operations, unless it ran eagerly.
     """
 
@@ -36,6 +47,8 @@ class DryRuns:
         self.calls: list[Call] = []
         self.reported: list[str] = []
         self.written: list[tf.Variable] = []
+        self.used: list[tf.Variable] = []
+        self.traces: dict[str, Trace] = {}
         self.random_ops: set[str] = set()
         self.function: Any = None
         self.nodes: list[Any] = []
@@ -58,31 +71,39 @@ class DryRuns:
         feed = setup.eval_feed if phase == "eval" else setup.train_feed or setup.eval_feed
         assert feed is not None
 
+        results: list[Any] = []
+
         def on_replica(batch: Any, share: Any) -> None:
             calls: list[Call] = []
-            with setup.scope.entered(
-                share, lambda call, *_: calls.extend([call] * setup.replicas.is_first())
-            ):
-                returned = step(batch)
+
+            def receive(call: Call, gradients: list[Any], loss: tf.Tensor) -> None:
+                calls.extend([call] * setup.replicas.is_first())
+                results.append([gradients, loss])
+
+            with setup.scope.entered(share, receive):
+                results.append(returned := step(batch))
             if phase == "train":
                 self.calls, self.reported = calls, list(reported_scalars(returned))
 
         with setup.driver.dry_run():
-            written, function = (
+            used, written, function = (
                 _executed(on_replica, feed) if setup.run_eagerly else _traced(on_replica, feed, on_trace)
             )
         nodes = graphs.nodes_of(function) if function else []
         self.random_ops |= {node.op for node in nodes if _STATEFUL_RANDOM.fullmatch(node.op)}
+        if function is not None:
+            tensors = filter(tf.is_symbolic_tensor, tf.nest.flatten(results, expand_composites=True))
+            self.traces[phase] = Trace(function, [each for each in tensors if each.graph is function.graph])
         if phase == "train":
-            self.function, self.nodes = function, nodes
+            self.function, self.nodes, self.used = function, nodes, used
         if phase != "eval" or keeps_changes:
             self.written += written
 
 
 def _traced(
     step: Callable[[Any, Any], Any], feed: Feed, on_trace: Callable[[], Any]
-) -> tuple[list[tf.Variable], Any]:
-    """Traces `step(batch, share)` on every replica. Returns what it writes, and the concrete function."""
+) -> tuple[list[tf.Variable], list[tf.Variable], Any]:
+    """Traces `step(batch, share)` on every replica. Returns what it uses, what it writes, and the concrete function."""
     replicas = feed.replicas
 
     def on_replicas(batch: Any) -> None:
@@ -96,10 +117,13 @@ def _traced(
         used[id(handle)] if id(handle) in used else variable_use.variable_of(handle)
         for handle in variable_use.written_handles(function)
     )
-    return distinct(variable_use.whole(variable) for variable in written if variable is not None), function
+    wholes = distinct(variable_use.whole(variable) for variable in written if variable is not None)
+    return distinct(variable_use.variables_of(function)), wholes, function
 
 
-def _executed(step: Callable[[Any, Any], Any], feed: Feed) -> tuple[list[tf.Variable], None]:
+def _executed(
+    step: Callable[[Any, Any], Any], feed: Feed
+) -> tuple[list[tf.Variable], list[tf.Variable], None]:
     """Runs a step that cannot be traced on the first batch, and puts back what it has changed."""
     before: list[tuple[tf.Variable, tf.Tensor]] = []
 
@@ -117,7 +141,7 @@ def _executed(step: Callable[[Any, Any], Any], feed: Feed) -> tuple[list[tf.Vari
             if not _same_bits(variable.read_value(), value):
                 variable.assign(value)
                 written.append(variable_use.whole(variable))
-    return distinct(written), None
+    return distinct(variable_use.whole(variable) for variable, _ in before), distinct(written), None
 
 
 def _same_bits(first: tf.Tensor, second: tf.Tensor) -> bool:

@@ -16,10 +16,8 @@ from stationkeep.actions.incident import Incident
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
 from stationkeep.checkpoints.extras import Saveable
 from stationkeep.checkpoints.layer_constants import LayerConstants
-from stationkeep.checkpoints.optimizer_state import OptimizerState
-from stationkeep.checkpoints.settings import Settings
 from stationkeep.distribute.team import team_of
-from stationkeep.engine import cautions, describing
+from stationkeep.engine import cautions
 from stationkeep.engine.accumulation import Accumulation
 from stationkeep.engine.diagnosis.incidents import Incidents
 from stationkeep.engine.discovery import DryRuns
@@ -28,10 +26,9 @@ from stationkeep.engine.hook_effects import HookEffects
 from stationkeep.engine.inner_loops import EvalLoop, NextStep, TrainLoop
 from stationkeep.engine.input.passes import Passes
 from stationkeep.engine.input.position import Position
-from stationkeep.engine.learning_rates import LearningRates
 from stationkeep.engine.protocol import Engine, Hooks, TrainResult
 from stationkeep.engine.setup import Setup
-from stationkeep.engine.step import Step
+from stationkeep.engine.step import Step, TracedStep
 from stationkeep.engine.step_state import EvaluationSeeds
 from stationkeep.engine.sums import LoopSums
 from stationkeep.engine.untouched.shortcuts import Untouched
@@ -41,16 +38,13 @@ from stationkeep.optimization.adapters import emas_in, rate_holders_in, showing
 from stationkeep.optimization.update import all_finite
 from stationkeep.optimization.variables import Undo
 
-_NEW_RATE = (
-    'pass `on_change="apply"`, or assign `run.optimizer.learning_rate = {rate}` in an action\'s `begin`'
-)
-
 
 class GuardedEngine(Engine):
     """Construct it in the strategy's scope. Every variable of the run exists afterwards.
 
     Args:
         is_resumable: False spares the warnings of what would make a resume inexact.
+        on_traced: Is called before any optimizer is built, and may refuse the run.
         checkpoint: The user's own. Whatever it lacks is saved beside it.
     """
 
@@ -64,7 +58,7 @@ class GuardedEngine(Engine):
         *,
         is_resumable: bool,
         saves_position: bool,
-        on_change: str,
+        on_traced: Callable[[TracedStep], None],
         checkpoint: tf.train.Checkpoint | None = None,
     ) -> None:
         self.model, self.global_step, self.evaluates = setup.model, setup.global_step, bool(setup.eval_feed)
@@ -73,6 +67,7 @@ class GuardedEngine(Engine):
         self._saves_position = saves_position
         self._dry_runs = dry_runs = DryRuns(setup)
         calls = step.build(dry_runs, warn)
+        on_traced(TracedStep(setup, step, dry_runs, calls))
         self.optimizer = setup.optimizer
         cautions.warn_of_float16(setup, warn)
         self._trainable = setup.trainable_ids()
@@ -87,12 +82,6 @@ class GuardedEngine(Engine):
         self._untouched = Untouched(setup, calls, dry_runs, self._variables.train)
         self._variables.all += self._untouched.variables
         self._eval_seeds = EvaluationSeeds(self._variables.train)
-        self._rates = LearningRates(
-            [adapter.optimizer for adapter in setup.adapters.values()],
-            warn,
-            _NEW_RATE,
-            applies=on_change == "apply",
-        )
         self._guarded = GuardedStep(
             step.train, calls, self._variables.train, setup.scope, setup.replicas, setup.global_step, sums,
             ends_with_update=step.ends_with_update, advances_step=step.advances_step, is_foreign=setup.is_foreign,
@@ -100,13 +89,7 @@ class GuardedEngine(Engine):
         self._accumulation = None
         if setup.accumulation_steps > 1:
             self._accumulation = Accumulation(self._guarded, setup.accumulation_steps, len(dry_runs.reported))
-        self.batches_per_step, self.keras, self.on_change = (
-            setup.accumulation_steps,
-            setup.keras.__name__,
-            on_change,
-        )
-        self.optimizer_state = OptimizerState(setup.adapters, self.checkpoint, adapts=on_change == "apply")
-        self._settings = describing.of_run(setup, step)
+        self.batches_per_step, self.adapters = setup.accumulation_steps, setup.adapters
         self._everything = Undo([*self._variables.all, sums.variable])
         self._watched: list[tf.Variable] = []
         self._effects = HookEffects(Hooks(), calls)
@@ -118,9 +101,6 @@ class GuardedEngine(Engine):
         self._incidents: Incidents | None = None
         self._rehearsal_loop: TrainLoop | None = None
         self._pause: tuple[int, Callable[[], None]] | None = None
-
-    def settings(self) -> Settings:
-        return self._settings | describing.of_rates(self._setup, self._rates.setting_of)
 
     def pulse(self) -> int:
         return self._setup.pulse.read()
@@ -147,8 +127,7 @@ class GuardedEngine(Engine):
         )
 
     def saveables(self, *, training: bool) -> dict[str, Saveable]:
-        self._rates.note_changes(warns=training)
-        parts: dict[str, Saveable] = {"learning_rates": self._rates, "variables": self._variables.extra}
+        parts: dict[str, Saveable] = {"variables": self._variables.extra}
         if not training:
             return parts
         if self._setup.trainable_ids() != self._trainable:

@@ -1,5 +1,6 @@
 """What a guarded engine needs of the code that one replica runs on a batch."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -7,6 +8,7 @@ import tensorflow as tf
 
 from stationkeep.engine.discovery import DryRuns
 from stationkeep.engine.guarded_step import Call
+from stationkeep.engine.setup import Setup
 
 
 class Step(Protocol):
@@ -36,5 +38,19 @@ class Step(Protocol):
     def settings(self) -> dict[str, Any]:
         """By name, what decides its result besides the model and the optimizer, such as the loss."""
 
+    def untraced_settings(self) -> dict[str, Any]:
+        """Returns by name what else decides its result, and takes no part in its dry runs."""
+        return {}
+
     def attributes(self) -> dict[str, Any]:
         """Layers, variables and generators that are to be saved beside the model."""
+
+
+@dataclasses.dataclass
+class TracedStep:
+    """A step after its dry runs, while its optimizers are still as the user has handed them over."""
+
+    setup: Setup
+    step: Step
+    dry_runs: DryRuns
+    calls: list[Call]

@@ -93,7 +93,11 @@ class TrainerStep(Step):
 
     def settings(self) -> dict[str, Any]:
         own = {name: getattr(self._trainer, name) for name in ("compute_loss", "train_step")}
-        return {"loss": self._given_loss, **own}
+        kinds = sorted(type(metric).__name__ for metric in self.metrics.named.values())
+        return {"loss": self._given_loss, "metrics": kinds, **own}
+
+    def untraced_settings(self) -> dict[str, Any]:
+        return {"apply_gradients": self._trainer.apply_gradients}
 
     def attributes(self) -> dict[str, Any]:
         own = vars(self._trainer)

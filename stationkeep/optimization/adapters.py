@@ -159,9 +159,11 @@ class Adapter:
         found = {"": self._core, "/average": self.ema or self.garden, "/loss_scale": self._scaler}
         return {suffix: layer for suffix, layer in found.items() if layer is not None}
 
-    def other_hyperparameters(self) -> list[tf.Variable]:
-        """Those that are variables, but for the learning rate."""
-        return [v for name, v in self._family.hyperparameters(self._core).items() if name != "learning_rate"]
+    def other_hyperparameters(self) -> dict[str, tf.Variable]:
+        """Returns by name those that are variables, but for the learning rate."""
+        return {
+            name: v for name, v in self._family.hyperparameters(self._core).items() if name != "learning_rate"
+        }
 
     def roles(self) -> list[tuple[str, tf.Variable | None, tf.Variable]]:
         """Each of its variables, with what it is for and the weight that it belongs to. Only averages say "average"."""

@@ -27,6 +27,7 @@ def as_json(overview: Overview, damage: dict[str, str]) -> str:
             "evaluation": evaluation and {"step": evaluation["step"], "metrics": numbers_of(evaluation)},
             "best": [dataclasses.asdict(best) for best in overview.best],
             "checkpoints": [dataclasses.asdict(checkpoint) for checkpoint in overview.checkpoints],
+            "set_aside": overview.set_aside,
             "incidents": [
                 {"time": time_of(e), "step": e["step"], "kind": e["kind"], "text": overview.describe(e)}
                 for e in overview.incidents
@@ -58,7 +59,9 @@ def as_text(overview: Overview, damage: dict[str, str], intact: int | None) -> s
     for label, event in (("last train", overview.last_train), ("last eval", overview.last_evaluation)):
         if event and (numbers := numbers_of(event)):
             rows.append((label, f"{wording.metrics(numbers)} (step {event['step']})"))
-    rows += [("checkpoints", _checkpoints(overview)), *_incidents(overview)]
+    rows.append(("checkpoints", _checkpoints(overview)))
+    rows += [("" if index else "set aside", path) for index, path in enumerate(overview.set_aside)]
+    rows += _incidents(overview)
     if intact is not None:
         rows.append(("verified", f"checkpoints and exports: {intact} intact, {len(damage)} damaged"))
     rows += [("DAMAGED", overview.shortened(f"{path}: {fault}")) for path, fault in damage.items()]

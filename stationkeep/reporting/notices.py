@@ -1,6 +1,8 @@
-"""A line for each incident, beside a progress bar that somebody else draws."""
+"""Single lines for people: one for each incident beside somebody else's progress bar, and one for a finished run."""
 
-from stationkeep.reporting import wording
+from collections.abc import Callable
+
+from stationkeep.reporting import values, wording
 from stationkeep.reporting.reporter import Event, Sink
 
 
@@ -16,6 +18,7 @@ class Notices(Sink):
         elif event.get("outcome") == "paused" or event["kind"] in (
             "train",
             "changed",
+            "set_aside",
             "skip",
             "diagnosis",
             "rollback",
@@ -25,3 +28,25 @@ class Notices(Sink):
                 if text := wording.describe(told):
                     print(f"\n{wording.line(told, text)}", flush=True)
             self._restore = None
+
+
+class AlreadyFinished(Sink):
+    """Says so, at any verbosity, when a call has found nothing left to do.
+
+    Args:
+        ending: Tells where the run has ended, from its last step.
+    """
+
+    def __init__(self, directory: str | None, ending: Callable[[int], str] = "at step {}".format) -> None:
+        self._directory, self._ending, self._has_worked = directory, ending, False
+
+    def write(self, event: Event) -> None:
+        self._has_worked |= event["kind"] == "train"
+        is_finished = event["kind"] == "end" and event["outcome"] in ("completed", "stopped")
+        if is_finished and event["step"] and not self._has_worked:
+            run = "The run" if self._directory is None else f"The run in {values.printable(self._directory)}"
+            print(
+                f"{run} has {event['outcome']} already, {self._ending(event['step'])}. Nothing was trained: the "
+                "weights and the history are its own. Ask for more to go on.",
+                flush=True,
+            )

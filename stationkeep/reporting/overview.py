@@ -17,7 +17,7 @@ from stationkeep.reporting.time_spent import TimeSpent
 
 _INCIDENTS = frozenset({"restore", "damaged", "skip", "rollback", "save_failed", "signal", "warning"})
 # Users could log events of these kinds before they were ours.
-_NEWER_INCIDENTS = frozenset({"changed", "stalled", "fork"})
+_NEWER_INCIDENTS = frozenset({"changed", "stalled", "fork", "set_aside"})
 _STATES = {"died": "died without a word", "data_exhausted": "ran out of data"}
 
 
@@ -76,6 +76,7 @@ class Overview:
         ]
         if self.target is None and self.checkpoints:  # The log is lost.
             self.step = max(self.step, self.checkpoints[-1].step)
+        self.set_aside = run.set_aside()
         self.exports = run.export_ledgers(self._exported_to)
         self.best = self._best_exports(ledger) or self._lowest_loss()
 

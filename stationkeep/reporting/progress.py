@@ -76,7 +76,7 @@ class _Status:
     """Where the run is, and how fast it moves."""
 
     def __init__(self, is_kept: bool) -> None:
-        self._is_kept, self._has_trained = is_kept, False
+        self._is_kept = is_kept
         self.step = 0
         self.target: int | None = None
         self.latest: dict[str, Event] = {}
@@ -86,7 +86,6 @@ class _Status:
 
     def update(self, event: Event, now: float) -> None:
         kind = event["kind"]
-        self._has_trained |= kind == "train"
         if kind in ("train", "eval"):
             self.step = event["step"]
             self.latest[kind] = event
@@ -108,9 +107,6 @@ class _Status:
                 return f"{text}. To read it more than once, add `.repeat()` to `train_data`."
             case "preempted" | "paused" if self._is_kept:
                 return f"{text}. This step is saved: run it again to resume."
-            case "completed" | "stopped" if not self._has_trained:
-                afresh = ", or use a new `model_dir` to start afresh" if self._is_kept else ""
-                return f"{text}. Nothing was trained this time. Raise `steps` to go on{afresh}."
         return text
 
     def position(self) -> str:

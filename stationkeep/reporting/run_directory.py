@@ -2,11 +2,12 @@
 
 import functools
 import heapq
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
 
-from stationkeep.checkpoints import settings
+from stationkeep.checkpoints import description
 from stationkeep.checkpoints.ledger import Entry, Ledger, UnreadableLedger, ledger_path
 from stationkeep.reporting import events
 from stationkeep.reporting.reporter import BUILT_IN_KINDS, Event
@@ -89,6 +90,13 @@ class RunDirectory:
             f"The first begins {line[:_QUOTED]}",
         )
 
+    def set_aside(self) -> list[str]:
+        """Returns the directories of the runs that restarts have replaced here, the oldest first."""
+        home = os.path.join(self.path, paths.SET_ASIDE)
+        numbers = sorted(filter(str.isdecimal, DEFAULT_STORAGE.names_if_directory(home)), key=int)
+        folders = (os.path.join(home, number) for number in numbers)
+        return [folder for folder in folders if DEFAULT_STORAGE.exists(os.path.join(folder, paths.PRIVATE))]
+
     def has_writer(self) -> bool | None:
         return lock.has_writer(self.path, DEFAULT_STORAGE)
 
@@ -133,11 +141,20 @@ class RunDirectory:
 
 def differing_settings(runs: list[RunDirectory]) -> tuple[dict[str, dict[str, str]], list[RunDirectory]]:
     """By setting, its value in each run by that one's path; and the runs that have recorded none."""
-    read = {run.path: settings.read(run.path, DEFAULT_STORAGE) for run in runs}
+    read = {run.path: description.read(run.path, DEFAULT_STORAGE) for run in runs}
     known = {path: own for path, own in read.items() if own is not None}
-    found = settings.differences(list(known.values()))
-    by_path = {name: dict(zip(known, each, strict=True)) for name, each in found.items()}
-    return by_path, [run for run in runs if run.path not in known]
+    pairs = itertools.combinations(known.values(), 2)
+    names = dict.fromkeys(each.name for pair in pairs for each in description.differences(*pair))
+    found = {
+        name: {path: str(own.settings.get(name, description.ABSENT)) for path, own in known.items()}
+        for name in names
+    }
+    for name in (
+        name for own in known.values() for name in own.environment if name.startswith(description.VERSIONS)
+    ):
+        versions = {path: own.environment.get(name, description.ABSENT) for path, own in known.items()}
+        found |= {name: versions} if len(set(versions.values()) - {description.ABSENT}) > 1 else {}
+    return found, [run for run in runs if run.path not in known]
 
 
 def prefix_of(directory: str, entry: Entry) -> str | None:

@@ -57,6 +57,8 @@ def describe(event: Event) -> str | None:
             text = f"stalled in the phase {field('phase')!r}"
         case "fork" if "parent" in event:
             text = f"forked from {field('parent')}"
+        case "set_aside" if "path" in event:
+            text = f"set the old run aside in {field('path')}"
         case "save_failed":
             text = "could not save a checkpoint"
         case "export":

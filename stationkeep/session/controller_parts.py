@@ -1,26 +1,36 @@
 """A session whose manager and actions are a controller's attributes, which programs edit between and during calls."""
 
 import dataclasses
+import functools
 import logging
 import os
 from typing import Any
 
+from stationkeep._compat.checkpoints import ManagerFields
 from stationkeep.actions.base import Action
 from stationkeep.actions.registry import Registration, Registry
+from stationkeep.checkpoints.checkpointer import DirectoryCheckpointer
+from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.manager import ManagerPolicy
+from stationkeep.checkpoints.optimizer_state import OptimizerState
 from stationkeep.checkpoints.protocols import NullCheckpointer
 from stationkeep.distribute.team import team_of
-from stationkeep.engine.learning_rates import LearningRates
 from stationkeep.engine.orbit_runner.engine import GuardedRunnerEngine
 from stationkeep.engine.protocol import Engine, Hooks
 from stationkeep.engine.runner_engine import RunnerEngine
+from stationkeep.engine.step import TracedStep
+from stationkeep.optimization.adapters import rate_holders_in
 from stationkeep.reporting import events, wording
 from stationkeep.reporting.diagnoses import layer_scalars
+from stationkeep.reporting.notices import AlreadyFinished
 from stationkeep.reporting.reporter import Event, Sink
 from stationkeep.reporting.run_log import RunLog
 from stationkeep.reporting.time_spent import TimeReport
+from stationkeep.session.experiment import runner_data
+from stationkeep.session.experiment.experiment import Experiment
+from stationkeep.session.experiment.part import Part
+from stationkeep.session.experiment.present import Present
 from stationkeep.session.session import Session
-from stationkeep.session.settings import follow_settings
 from stationkeep.session.signals import Signals
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
@@ -68,10 +78,17 @@ class ControllerParts:
         self._controller, self._guards, log = controller, guarding, RunLog()
         self._runners = RunnerEngine(controller, log.warn)
         self._engine: Engine = self._runners
+        self._log, self._storage, self._actions = log, storage, Registry(keeps_unclaimed=True)
+        actions = self._actions
+        self._registered: dict[Any, Registration] = {}
+        # A guarded step, and its data, once they have been traced and read.
+        self._described: tuple[TracedStep, Part] | None = None
+        self._experiments: dict[str, Experiment] = {}
         if guarding and controller.trainer is not None:
             with team_of(controller.strategy).together(), controller.strategy.scope():
-                self._engine = GuardedRunnerEngine(controller, self._runners, log.warn, guarding.on_change)
-        actions = Registry(keeps_unclaimed=True)
+                unread = runner_data.of_python_data(controller) if controller.checkpoint_manager else Part()
+                check = functools.partial(self._check_early, unread)
+                self._engine = GuardedRunnerEngine(controller, self._runners, log.warn, check)
         self.session = Session(
             self._engine,
             NullCheckpointer(),
@@ -83,7 +100,6 @@ class ControllerParts:
             Signals(guarding.signals) if guarding else None,
         )
         self.policy: ManagerPolicy | None = None
-        self._registered: dict[Any, Registration] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -111,16 +127,48 @@ class ControllerParts:
             )
             checkpointer, self._runners.late_variables = self.policy.checkpointer, self.policy.late_variables
             if trains:  # An evaluation job's actions keep their own state.
-                optimizers = list(checkpointer.store.graph().optimizers.values())
-                rates = LearningRates(optimizers, session.log.warn, _NEW_RATE)
-                checkpointer.saveables |= {"actions": session.actions, "learning_rates": rates}
-                checkpointer.saveables |= self._engine.saveables(training=True)
-            if isinstance(self._engine, GuardedRunnerEngine):
-                follow_settings(checkpointer, self._engine, session.actions, session.log)
+                checkpointer.saveables |= {
+                    "actions": session.actions,
+                    **self._engine.saveables(training=True),
+                }
+                checkpointer.experiment = self._experiment_in(checkpointer)
+            if self._guards and isinstance(engine := self._engine, GuardedRunnerEngine):
+                adapts = self._guards.on_change == "apply"
+                checkpointer.optimizer_state = OptimizerState(
+                    engine.adapters, engine.checkpoint, adapts=adapts
+                )
         session.use(checkpointer)
 
-    def _refresh_actions(self) -> None:
-        actions = self.session.actions
+    def _check_early(self, python_data: Part, traced: TracedStep) -> None:
+        """Refuses another experiment than that in the manager's directory, before any optimizer is built."""
+        self._described, team = (traced, python_data), team_of(self._controller.strategy)
+        if (manager := self._controller.checkpoint_manager) is not None:
+            path = team.from_chief(paths.normalize(manager.directory))
+            directory = CheckpointDirectory(path, ManagerFields(manager).name, self._storage)
+            self._guarded_experiment(path).check_early(directory, team)
+
+    def _guarded_experiment(self, path: str) -> Experiment:
+        assert self._described is not None and self._guards is not None
+        if path not in self._experiments:
+            (traced, python_data), present = self._described, Present(path, self._registrations)
+            present.add_step(traced, python_data | runner_data.of_datasets(self._controller, traced))
+            self._experiments[path] = Experiment(present, self._guards.on_change, self._log)
+            self._experiments[path].begin_call()
+        return self._experiments[path]
+
+    def _experiment_in(self, checkpointer: DirectoryCheckpointer) -> Experiment:
+        if self._described is not None:
+            return self._guarded_experiment(checkpointer.directory.path)
+        optimizers = rate_holders_in(list(checkpointer.store.graph().optimizers.values()))
+        (present := Present(checkpointer.directory.path)).add_rates(optimizers)
+        (experiment := Experiment(present, "warn", self._log, _NEW_RATE)).begin_call()
+        return experiment
+
+    def _registrations(self) -> list[Registration]:
+        return [self._actions.registration(action, on=on) for (on, *_), action in self._listed().items()]
+
+    def _listed(self) -> dict[Any, Any]:
+        """Returns the controller's actions, by their phase, their place in its list and their id."""
         lists = {"train": self._controller.train_actions, "eval": self._controller.eval_actions}
         listed: dict[Any, Any] = {
             (on, i, id(action)): action for on in lists for i, action in enumerate(lists[on])
@@ -129,7 +177,10 @@ class ControllerParts:
             needed = action.on if isinstance(action, Action) and isinstance(action.on, tuple) else ()
             listed |= {(on, index, id(action)): action for on in needed if action not in lists[on]}
         own = [*self._controller.actions, *self._guards.saving] if self._guards else ()
-        listed |= {(None, index, id(action)): action for index, action in enumerate(own)}
+        return listed | {(None, index, id(action)): action for index, action in enumerate(own)}
+
+    def _refresh_actions(self) -> None:
+        actions, listed = self.session.actions, self._listed()
         if listed.keys() == self._registered.keys():
             return
         registered = {
@@ -164,4 +215,5 @@ class ControllerParts:
         # Not beside the checkpoints, where programs look for TensorBoard's files as `events.*`.
         path = os.path.join(directory, paths.PRIVATE, events.FILE_NAME)
         times = [TimeReport(path, storage, _LOGGER.info)] * _LOGGER.isEnabledFor(logging.INFO)
-        return [events.EventLog(path, storage), *sinks, *times]
+        finished = [AlreadyFinished(directory)] if self._guards else []
+        return [events.EventLog(path, storage), *sinks, *times, *finished]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from stationkeep.actions.base import Output
 from stationkeep.actions.triggers import next_multiple
+from stationkeep.checkpoints.extras import Extras
 from stationkeep.engine.keras_fit.engine import KerasEngine
 from stationkeep.session.state import Plan, RunState
 
@@ -23,7 +24,12 @@ class EpochPlan(Plan):
         self.last_step = engine.steps_per_epoch and engine.steps_per_epoch * max(0, epochs.end - epochs.first)
 
     def progress(self, step: int) -> int:
-        return self._engine.state.epoch
+        """An epoch that has begun is always finished, or the model would be ahead of its history."""
+        state = self._engine.state
+        return state.epoch if state.began_at is None else min(state.epoch, self.target - 1)
+
+    def saved_progress(self, step: int, extras: Extras) -> int:
+        return max(extras.values.get("epoch", {}).get("epoch", 0), self._engine.epochs.first)
 
     def loop_end(self, step: int) -> int:
         began_at = self._engine.state.began_at

@@ -9,17 +9,22 @@ from typing import Any
 from stationkeep.actions.registry import Registry
 from stationkeep.checkpoints.checkpointer import DirectoryCheckpointer
 from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.optimizer_state import OptimizerState
 from stationkeep.checkpoints.protocols import Policy
 from stationkeep.checkpoints.store import CheckpointStore
 from stationkeep.checkpoints.weights import times_loaded, warm_start
 from stationkeep.distribute.team import Team
 from stationkeep.engine.guarded_engine import GuardedEngine
+from stationkeep.engine.step import TracedStep
 from stationkeep.reporting import events, history, summaries
+from stationkeep.reporting.notices import AlreadyFinished
 from stationkeep.reporting.reporter import Sink
 from stationkeep.reporting.run_log import RunLog
 from stationkeep.reporting.time_spent import TimeReport
+from stationkeep.session.experiment.experiment import Experiment, checked_on_change
+from stationkeep.session.experiment.part import Part
+from stationkeep.session.experiment.present import Present
 from stationkeep.session.session import Session
-from stationkeep.session.settings import follow_settings
 from stationkeep.session.signals import Signals, checked_signals
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
@@ -40,11 +45,12 @@ class ModelDir(Policy):
         max_to_keep: int | None,
         display: Callable[[], list[Sink]],
         signals: Iterable[int] | None,
+        on_change: str,
         init_checkpoint: paths.PathLike | None = None,
         storage: Storage = DEFAULT_STORAGE,
     ) -> None:
         self._team, self._display, self.storage = team, display, storage
-        self._signals = Signals(checked_signals(signals))
+        self._signals, self._on_change = Signals(checked_signals(signals)), checked_on_change(on_change)
         self._own_loads, self._has_trained = times_loaded(model), False
         self._interval, self._max_to_keep, self._init = checkpoint_interval, max_to_keep, init_checkpoint
         self.path = None if path is None else team.from_chief(paths.normalize(path))
@@ -57,14 +63,42 @@ class ModelDir(Policy):
             raise NotADirectoryError(f"`model_dir` must be a directory, and {home} is a file.")
         self._directory = CheckpointDirectory(home, storage=storage, managed=False)
         self._log_path = os.path.join(home, events.FILE_NAME)
+        self.log, self.actions = RunLog(), Registry()
+        # Nothing outlasts a run with no directory, so there is nothing to compare it with.
+        self.present = Present(
+            home, lambda: self.actions.registrations, self._initial_weights if init_checkpoint else None
+        )
+        self._experiment = None if self.path is None else Experiment(self.present, self._on_change, self.log)
+        self._has_looked = False
+        # Tells where a finished run has ended, from its last step.
+        self.ending: Callable[[int], str] = "at step {}".format
 
-    def session(self, engine: GuardedEngine, actions: Registry, log: RunLog) -> Session:
+    def describe(
+        self, traced: TracedStep, data: Callable[[], Part], callbacks: Iterable[Any] = (), *, trains: bool
+    ) -> None:
+        """Describes the experiment, and if the call `trains`, refuses one that is not the directory's."""
+        if self._experiment is not None:
+            self.present.add_step(traced, data(), callbacks)
+            if trains:
+                self._experiment.begin_call()
+                self._experiment.check_early(self._directory, self._team)
+                self._has_looked = True
+
+    def _initial_weights(self, model: Any) -> None:
+        """Loads `init_checkpoint`, so that the frozen weights which it gives can be described."""
+        if self._init is not None:
+            warm_start(model, self._init)
+
+    def session(self, engine: GuardedEngine) -> Session:
+        actions, log = self.actions, self.log
         store = CheckpointStore(
             engine.checkpoint, self._directory, max_to_keep=self._max_to_keep, complete=True
         )
         checkpointer = DirectoryCheckpointer(store, self, engine.global_step, self._team, log, self.path)
         checkpointer.saveables["actions"], self._engine, self._checkpointer = actions, engine, checkpointer
-        follow_settings(checkpointer, engine, actions, log)
+        checkpointer.experiment = self._experiment or checkpointer.experiment
+        adapts = self._on_change == "apply"
+        checkpointer.optimizer_state = OptimizerState(engine.adapters, engine.checkpoint, adapts=adapts)
         return Session(engine, checkpointer, self.storage, actions, log, self._sinks, signals=self._signals)
 
     def prepare(self, *, training: bool) -> bool:
@@ -74,8 +108,14 @@ class ModelDir(Policy):
         # With no directory, or after a `fit` that only an evaluation follows, memory has the latest state.
         is_current = self._has_trained and (self.path is None or not training)
         checkpointer.store.trains = training
-        if not ((is_current and not checkpointer.needs_restore) or checkpointer.resume(with_input=training)):
-            self.start_afresh()
+        if checkpointer.needs_restore or not is_current:
+            has_looked, self._has_looked = self._has_looked, False
+            if not has_looked:
+                checkpointer.experiment.begin_call()
+            if not checkpointer.resume(with_input=training):
+                self.start_afresh()
+            if not training:
+                checkpointer.experiment.end_call()
         self._has_trained |= training
         self._own_loads, self._init = times_loaded(self._engine.model), None
         return True
@@ -104,4 +144,9 @@ class ModelDir(Policy):
         if self.path is not None:
             sinks.append(summaries.Summaries(self.path, storage))
         shown = self._display()
-        return sinks + [TimeReport(self._log_path, storage, print)] * bool(shown) + shown
+        return (
+            sinks
+            + [TimeReport(self._log_path, storage, print)] * bool(shown)
+            + shown
+            + [AlreadyFinished(self.path, self.ending)]
+        )

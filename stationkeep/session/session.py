@@ -68,7 +68,7 @@ class Session:
         state, log, outcome = self.state, self.log, None
         self.engine.set_interrupted(False)
         self.monitor.begin_call()
-        with self._signals.held(lambda: self.engine.set_interrupted(True)), self._opened(training=True):
+        with self._signals.held(lambda: self.engine.set_interrupted(True)), self._opened(plan):
             state.eval_steps, state.furthest_step, state.replays = plan.eval_steps, 0, 0
             self.prepare_engine()
             sinks = self._sinks(self.storage) if self.team.is_chief else []
@@ -350,7 +350,7 @@ class Session:
             yield
             return
         outcome = lambda: "completed" if state.requests.stop is None else "stopped"  # noqa: E731
-        with self._opened(training=False), self.actions.begun(self.run, outcome):
+        with self._opened(None), self.actions.begun(self.run, outcome):
             self.team.meet()
             yield
             if state.requests.save or state.requests.rollback:
@@ -360,13 +360,16 @@ class Session:
         self.log.discard_early_events()
 
     @contextlib.contextmanager
-    def _opened(self, *, training: bool) -> Iterator[None]:
-        """Takes the lock if the call trains, builds the actions, and restores."""
-        state = self.state
+    def _opened(self, plan: Plan | None) -> Iterator[None]:
+        """Takes the lock if the call has a plan to train by, builds the actions, and restores."""
+        state, training = self.state, plan is not None
         if state.is_open:
             raise RuntimeError("An action cannot start training from inside the run that called it.")
         self._refresh()
         state.is_open, state.is_training, state.requests = True, training, Requests()
+        experiment = self.checkpointer.experiment
+        if plan is not None:
+            experiment.expect(plan.has_steps_left_at)
         try:
             with (
                 self._phase("boundary"),
@@ -380,7 +383,9 @@ class Session:
                     self.actions.build(self.run)
                     state.scores_averages = self.checkpointer.prepare(training=training)
                 self.read_step()
-                yield
+                with contextlib.ExitStack() as stack:
+                    stack.callback(experiment.end_call if training else list)
+                    yield
         finally:
             state.is_open = state.is_training = False
 

@@ -26,6 +26,15 @@ class Plan(Protocol):
     save_at_end: bool = True
 
     def progress(self, step: int) -> int: ...
+    def has_steps_left_at(self, step: int, extras: Extras) -> bool:
+        """Returns whether the call would take a step from a checkpoint of that step and state."""
+        (state := RunState(step)).restore_from(extras)
+        is_stopped = (state.boundary.stopped_short_of or -1) >= self.target
+        return self.saved_progress(step, extras) < self.target and not is_stopped
+
+    def saved_progress(self, step: int, extras: Extras) -> int:
+        return step
+
     def loop_end(self, step: int) -> int:
         """The next boundary, unless an action falls due before it."""
 

@@ -8,6 +8,9 @@ PRIVATE = "_stationkeep"
 EXTRAS, LEASES, LOCK, SHARED, HIDDEN, STAGING = (
     os.path.join(PRIVATE, name) for name in ("extras", "leases", "lock", "shared", "shelf", "staging")
 )
+LEDGER = os.path.join(PRIVATE, "ledger.json")
+# The folder, in a run's directory, whose numbered folders hold the runs that a restart has replaced.
+SET_ASIDE = "set_aside"
 SWEEP_FILE, SWEEP_FORMAT = "posthoc_sweep.json", 1
 
 

@@ -63,6 +63,13 @@ class Storage:
         except FileNotFoundError:
             return []
 
+    def names_if_directory(self, path: str) -> list[str]:
+        """Returns what `names_in` does, and none for a file."""
+        try:
+            return self.names_in(path)
+        except NotADirectoryError:
+            return []
+
     def make_directory(self, path: str) -> None:
         self._on(path, lambda files: files.make_directory(path))
 

@@ -1,6 +1,7 @@
 """`fit`: `model.fit`, under every protection."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import secrets
@@ -19,7 +20,6 @@ from stationkeep.actions.recovery import Recovery
 from stationkeep.actions.registry import ActionFn, Registry
 from stationkeep.actions.saving import SaveWhenDue
 from stationkeep.actions.triggers import Every, When
-from stationkeep.checkpoints.changes import checked_on_change
 from stationkeep.distribute.team import team_of
 from stationkeep.distribute.tpu import is_tpu
 from stationkeep.engine.foreign_updates import optimizers_on
@@ -30,6 +30,7 @@ from stationkeep.engine.setup import Setup
 from stationkeep.reporting.notices import Notices
 from stationkeep.reporting.run_log import RunLog
 from stationkeep.session.epoch_plan import EpochPlan
+from stationkeep.session.experiment.fit_arguments import FitArguments, files_written_by
 from stationkeep.session.model_dir import ModelDir
 from stationkeep.storage import paths
 from stationkeep.trainers.common import create_global_step
@@ -68,7 +69,7 @@ def fit(
     seed: int | None = None,
     checkpoint_interval: int | When = None,
     max_to_keep: int | None = 5,
-    on_change: str = "warn",
+    on_change: str = "raise",
     signals: Iterable[int] | None = None,
     **kwargs: Any,
 ) -> Any:
@@ -91,8 +92,8 @@ def fit(
         checkpoint_interval: Saves at multiples of this step, or on a trigger. By default it saves after each epoch,
             and at least every 10 minutes. The last step is always saved.
         max_to_keep: How many checkpoints to keep. None keeps all.
-        on_change: What a resume does if the code's settings differ from the checkpoint's. "warn" goes on, "raise"
-            refuses, and "apply" also lets the code's learning rate win, and adapts to a changed optimizer.
+        on_change: What happens if the directory holds another experiment. "raise" refuses, and "restart" sets the
+            old run aside. "warn" goes on from it, and "apply" also lets the code's learning rate and optimizer win.
         signals: Those that save and end the call. By default SIGTERM and SIGINT. Another that would kill the
             process, such as SIGUSR1, pauses instead. `()` installs no handlers.
         **kwargs: For a model that overrides `fit` with arguments of its own.
@@ -157,22 +158,30 @@ def _run(
 ) -> Any:
     if not compat.is_compiled(model):
         raise ValueError("The model is not compiled. Call `model.compile(...)` before `fit`.")
-    epochs, log, verbose = _epochs(given), RunLog(), given["verbose"]
-    on_change, setup = checked_on_change(on_change), _setup(model, keras, log)
-    team = team_of(setup.replicas.strategy)
-    _set_data(setup, keras, given, epochs, team.from_chief(_seed(seed)), cleanup)
-    callbacks = _without_backups(given["callbacks"], log)
-    registry = _registry(actions, default_actions, setup)
+    epochs, verbose = _epochs(given), given["verbose"]
+    team = team_of(strategy_of_model(model))
     directory = ModelDir(
         model_dir,
         model,
         team,
         checkpoint_interval=None,
         signals=signals,
+        on_change=on_change,
         max_to_keep=None if max_to_keep is None else _checks.integer("max_to_keep", max_to_keep, minimum=1),
         display=lambda: [Notices()] if verbose else [],
     )
     cleanup.callback(directory.remove_if_temporary)
+    log, registry = directory.log, directory.actions
+    setup = _setup(model, keras, log)
+    described = FitArguments(given, seed, is_kept=model_dir is not None)
+    _set_data(setup, keras, given, epochs, team.from_chief(_seed(seed)), cleanup)
+    callbacks = _without_backups(given["callbacks"], log)
+    _add_actions(registry, actions, default_actions, setup)
+    listed = callbacks.callbacks if keras_of(callbacks, "CallbackList") else tf.nest.flatten(callbacks or [])
+    directory.present.is_a_later_phase, directory.present.outputs = epochs.first > 0, files_written_by(listed)
+    describe = functools.partial(
+        directory.describe, data=lambda: described.part(setup), callbacks=listed, trains=True
+    )
 
     def make_callbacks(variables: list[tf.Variable], steps: int | None) -> Callbacks:
         hooks = compat.callback_list(keras, model, callbacks, verbose, epochs.end, steps)
@@ -187,19 +196,18 @@ def _run(
         with setup.replicas.strategy.scope():
             engine = KerasEngine(
                 setup, epochs, make_callbacks, log.warn,
-                is_resumable=model_dir is not None, shows_progress=verbose in (1, "auto"), on_change=on_change,
+                is_resumable=model_dir is not None, shows_progress=verbose in (1, "auto"), on_traced=describe,
             )  # fmt: skip
-        session = directory.session(engine, registry, log)
+        session = directory.session(engine)
+    directory.ending = lambda _: f"after epoch {engine.state.epoch}"
     per_execution = compat.steps_per_execution(model)
     outcome = session.train(EpochPlan(engine, per_execution, saves_each_epoch=checkpoint_interval is None))
     state = session.state
-    if is_over := outcome not in ("preempted", "paused"):
-        engine.end_training()
-    if is_over and not engine.has_trained and state.step and team.is_chief:
-        print(
-            f"The run in {directory.path} has {outcome} already, after epoch {engine.state.epoch}. "
-            "Its weights and history are restored."
-        )
+    if outcome not in ("preempted", "paused"):
+        try:
+            engine.end_training()
+        finally:  # It may have put averages, or the best weights, into the model.
+            session.checkpointer.experiment.end_call()
     model.history.result = Result(outcome, state.step, dict(state.boundary.metrics), directory.history())
     return model.history
 
@@ -277,8 +285,9 @@ def _without_backups(callbacks: Any, log: RunLog) -> Any:
     return kept
 
 
-def _registry(actions: Iterable[ActionFn], default_actions: bool, setup: Setup) -> Registry:
-    registry = Registry()
+def _add_actions(
+    registry: Registry, actions: Iterable[ActionFn], default_actions: bool, setup: Setup
+) -> None:
     for action in _checks.actions(actions):
         added = registry.add(action)
         if setup.eval_feed is None:
@@ -287,4 +296,3 @@ def _registry(actions: Iterable[ActionFn], default_actions: bool, setup: Setup) 
     for kind in defaults:
         if not any(isinstance(action, kind) for action in registry.stateful.values()):
             registry.add(kind())
-    return registry

@@ -9,10 +9,10 @@ from stationkeep._compat.variables import is_variable
 from stationkeep.actions.registry import ActionFn
 from stationkeep.actions.saving import SaveWhenDue
 from stationkeep.actions.triggers import When
-from stationkeep.checkpoints.changes import checked_on_change
 from stationkeep.engine.orbit_runner.engine import GuardedRunnerEngine
 from stationkeep.engine.orbit_runner.finding import strategy_of_runner
 from stationkeep.session.controller_parts import ControllerParts, Guarding
+from stationkeep.session.experiment.experiment import checked_on_change
 from stationkeep.session.signals import checked_signals
 from stationkeep.trainers.common import get_value
 from stationkeep.trainers.controller import Controller
@@ -31,8 +31,8 @@ class GuardedController(Controller):
     Args:
         actions: Each runs after the loops or the evaluations, as its own `on` says, and after those in
             `train_actions` and `eval_actions`. The arguments before it are `Controller`'s.
-        on_change: What a resume does if the code's settings differ from the checkpoint's. "warn" goes on, "raise"
-            refuses, and "apply" also lets the code's learning rate win, and adapts to a changed optimizer.
+        on_change: What happens if the directory holds another experiment. "raise" refuses, and "restart" sets the
+            old run aside. "warn" goes on from it, and "apply" also lets the code's learning rate and optimizer win.
         signals: Those that save and end the call. By default SIGTERM and SIGINT. Another that would kill the
             process, such as SIGUSR1, pauses instead. `()` installs no handlers.
         checkpoint_interval: A trigger, such as `Every(seconds=600)`, for saves besides the manager's own.
@@ -42,7 +42,7 @@ class GuardedController(Controller):
         self,
         *,
         actions: Iterable[ActionFn] = (),
-        on_change: str = "warn",
+        on_change: str = "raise",
         signals: Iterable[int] | None = None,
         checkpoint_interval: When = None,
         **arguments: Any,

@@ -10,10 +10,9 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep._compat.layers import strategy_of_model
 from stationkeep._compat.tracing import with_autograph
-from stationkeep.actions.registry import ActionFn, Registry
+from stationkeep.actions.registry import ActionFn
 from stationkeep.actions.saving import SaveWhenDue
 from stationkeep.actions.triggers import When, next_multiple
-from stationkeep.checkpoints.changes import checked_on_change
 from stationkeep.distribute.team import team_of
 from stationkeep.engine.guarded_engine import GuardedEngine
 from stationkeep.engine.input.feed import Data
@@ -22,7 +21,8 @@ from stationkeep.engine.scoring.objective import Objective
 from stationkeep.engine.setup import Setup
 from stationkeep.engine.trainer_step import TrainerStep
 from stationkeep.reporting.progress import Progress
-from stationkeep.reporting.run_log import RunLog
+from stationkeep.session.experiment import data
+from stationkeep.session.experiment.part import Part
 from stationkeep.session.model_dir import ModelDir
 from stationkeep.session.session import Session
 from stationkeep.session.state import StepPlan
@@ -69,8 +69,8 @@ class Trainer:
         progress: False prints nothing but warnings.
         save_data_position: False keeps shuffle buffers out of checkpoints. A resumed run then starts its data
             again, and a rollback goes on with the next batch.
-        on_change: What a resume does if the code's settings differ from the checkpoint's. "warn" goes on, "raise"
-            refuses, and "apply" also lets the code's learning rate win, and adapts to a changed optimizer.
+        on_change: What happens if the directory holds another experiment. "raise" refuses, and "restart" sets the
+            old run aside. "warn" goes on from it, and "apply" also lets the code's learning rate and optimizer win.
         signals: Those that save and end the call. By default SIGTERM and SIGINT. Another that would kill the
             process, such as SIGUSR1, pauses instead. `()` installs no handlers.
 
@@ -101,7 +101,7 @@ class Trainer:
         run_eagerly: bool = False,
         progress: bool = True,
         save_data_position: bool = True,
-        on_change: str = "warn",
+        on_change: str = "raise",
         signals: Iterable[int] | None = None,
     ) -> None:
         self.model, self.optimizer, self.metrics = model, optimizer, metrics
@@ -118,9 +118,14 @@ class Trainer:
             accumulation_steps=accumulation_steps, jit_compile=jit_compile, run_eagerly=run_eagerly,
         )  # fmt: skip
         self._trainer_step = TrainerStep(self, overridden, setup, loss, metrics)
+        self._python_data = Part()
+        for name, each in (
+            (("train_data", train_data), ("eval_data", eval_data)) if model_dir is not None else ()
+        ):
+            self._python_data |= data.of_python_data(name, each)
         setup.set_data(train_data, eval_data)
         self.loss = None if loss is None else Objective(loss, model, setup.keras, lambda: setup.scope.share)
-        self._on_change, saving = checked_on_change(on_change), []
+        saving = []
         if not isinstance(checkpoint_interval, numbers.Number | None):
             saving, checkpoint_interval = [SaveWhenDue(checkpoint_interval)], None
         interval = _positive_or_none("checkpoint_interval", checkpoint_interval)
@@ -131,30 +136,38 @@ class Trainer:
             team_of(self.strategy),
             checkpoint_interval=interval,
             signals=signals,
+            on_change=on_change,
             max_to_keep=_positive_or_none("max_to_keep", max_to_keep),
             init_checkpoint=init_checkpoint,
             display=lambda: [Progress(is_kept=model_dir is not None)] if progress else [],
         )
         self.model_dir, self._registry, self._saves_position = (
             self._model_dir.path,
-            Registry(),
+            self._model_dir.actions,
             save_data_position,
         )
+        self._has_begun_to_fit = False
         for action in [*_checks.actions(actions), *saving]:
             self.add_action(action)
 
     @functools.cached_property
     def _session(self) -> Session:
         """It is built on first use, when a subclass's constructor has set its attributes."""
-        log = RunLog()
+        directory = self._model_dir
+        describe = functools.partial(directory.describe, data=self._data, trains=self._has_begun_to_fit)
         with team_of(self.strategy).together():
             with self.strategy.scope():
                 self._engine = GuardedEngine(
-                    self._setup, self._trainer_step, log.warn,
+                    self._setup, self._trainer_step, directory.log.warn,
                     is_resumable=self.model_dir is not None, saves_position=self._saves_position,
-                    on_change=self._on_change,
+                    on_traced=describe,
                 )  # fmt: skip
-            return self._model_dir.session(self._engine, self._registry, log)
+            return directory.session(self._engine)
+
+    def _data(self) -> Part:
+        setup = self._setup
+        training = data.of_feeds([setup.train_feed], is_cut_by_steps=True)
+        return training | data.of_feeds([setup.eval_feed], is_cut_by_steps=False) | self._python_data
 
     def add_action(
         self,
@@ -195,6 +208,7 @@ class Trainer:
         if setup.eval_feed or eval_interval:
             setup.required_eval_feed(eval_steps)
         loop_end = lambda step: min(next_multiple(step, interval) for interval in intervals)  # noqa: E731
+        self._has_begun_to_fit = True
         outcome = self._session.train(
             StepPlan(steps, loop_end, eval_steps if setup.eval_feed else None, eval_interval)
         )

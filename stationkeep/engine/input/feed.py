@@ -32,7 +32,8 @@ class Feed:
         self.source = data if isinstance(data, Source) else python_source(data)
         data = data if self.source is None else self.source.dataset
         self._evaluations = 0
-        self.is_per_replica = callable(data) and replicas.count > 1
+        self.is_from_function = callable(data)
+        self.is_per_replica = self.is_from_function and replicas.count > 1
         self.dataset = data(replicas.input_context()) if callable(data) else data
         # As the user built it, where `dataset` is TensorFlow's copy for one worker.
         self.pipeline = self.dataset
@@ -55,13 +56,6 @@ class Feed:
     @property
     def element_spec(self) -> Any:
         return self.dataset.element_spec
-
-    def batch_shapes(self) -> Any:
-        """The shapes of a batch's parts, and the batch size where those leave it open."""
-        sizes = (compat.stage_settings(stage).get("batch_size") for stage in compat.stages(self.pipeline))
-        size = self.source.describe().get("batch size") if self.source else None
-        shapes = [str(getattr(spec, "shape", None)) for spec in tf.nest.flatten(self.pipeline.element_spec)]
-        return {"size": size or next(filter(None, sizes), None), "shapes": shapes}
 
     def empty_error(self) -> ValueError:
         return ValueError(

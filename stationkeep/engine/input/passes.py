@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+import tensorflow as tf
+
 from stationkeep._compat import data as compat
 from stationkeep._compat.layers import replaced
 from stationkeep.checkpoints.extras import Extras
@@ -83,7 +85,13 @@ class Passes(Position):
     def save_to(self, extras: Extras) -> None:
         super().save_to(extras)
         place = {"number": self._number, "batch": self.in_pass, "hooks": self._hooks}
-        extras.values["passes"] = {**place, "seed": self.source.seed, "source": self.source.describe()}
+        extras.values["passes"] = {**place, "seed": self.source.seed, "source": {}}
+
+    def _replay(self, extras: Extras) -> None:
+        saved = extras.values.get("passes", {"number": 0, "batch": extras.values["input"]["drawn"]})
+        for _ in range(saved["number"]):  # Each start gives a shuffle its next seed.
+            self._open()
+        self._drop(tf.constant(saved["batch"]))
 
     def restore_from(self, extras: Extras) -> None:
         saved = extras.values.get("passes")
@@ -101,10 +109,3 @@ class Passes(Position):
         self._number, self._start, self._hooks = saved["number"], self.drawn - saved["batch"], saved["hooks"]
         self.source.seed = saved["seed"]
         self.source.call_hooks(self._hooks, is_restore=True)
-        if self._seeks and (
-            changed := [k for k, v in self.source.describe().items() if saved["source"].get(k) != v]
-        ):
-            self._warn(
-                f"`{self._feed.name}` differs from the checkpoint's in its {' and '.join(changed)}. The run goes on "
-                "with the new data, from the saved epoch and batch."
-            )

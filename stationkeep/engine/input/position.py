@@ -16,7 +16,6 @@ from stationkeep.distribute.team import team_of
 from stationkeep.engine.input import pipeline, release
 from stationkeep.engine.input.anchor import SECONDS_PER_ELEMENT, Anchor
 from stationkeep.engine.input.feed import Feed
-from stationkeep.storage.storage import DEFAULT_STORAGE
 
 # A position is worth a warning when it is over this, and larger than the rest of the checkpoint.
 _NOTABLE_BYTES = 32 << 20
@@ -51,11 +50,12 @@ class Position:
         if is_saved:
             self._warn_if_inexact(stages)
         self._counters = compat.pass_counters(feed.pipeline) if self._modes else []
-        outline = pipeline.outline(feed.pipeline, with_caches=self._modes == [True, False])
-        outline["replicas"] = [feed.replicas.workers, feed.replicas.count] if feed.is_per_replica else None
-        details = pipeline.details(feed.pipeline, DEFAULT_STORAGE) if self._modes else []
-        self._pipeline = {"outline": outline, "details": details}
-        self._described = tf.constant(json.dumps(self._pipeline))
+        self._outline = pipeline.outline(feed.pipeline)
+        self._outline["replicas"] = (
+            [feed.replicas.workers, feed.replicas.count] if feed.is_per_replica else None
+        )
+        self._paths = pipeline.paths_read(feed.pipeline) if self._modes else []
+        self._described = tf.constant(json.dumps({"outline": self._outline, "paths": self._paths}))
 
     def _warn_if_inexact(self, stages: list[Any]) -> None:
         self._saved()
@@ -122,7 +122,7 @@ class Position:
         behind = self.drawn - anchor.drawn if anchor.encode else 0
         extras.values["input"] = {
             "drawn": self.drawn,
-            "pipeline": self._pipeline["outline"],
+            "pipeline": self._outline,
             "left_out": self._left_out[:],
             **({"behind": behind} if behind > 0 else {}),
         }
@@ -156,28 +156,16 @@ class Position:
         saved, described = (extras.positions.get(f"{worker}/{name}") for name in ("iterator", "pipeline"))
         if record and saved is not None and self._modes:
             before = {"outline": record["pipeline"]} if described is None else json.loads(described.numpy())
-            changes = pipeline.compare(before, self._pipeline)
-            saved = with_moved_paths(saved, changes.moves) if changes.moves else saved
-            if not changes.obstacle and self._moved_to(saved):
+            if pipeline.has_other_rows(self._feed.name, extras.changed, self._outline):
+                obstacle: str | None = "it is other data"
+            else:
+                obstacle = self._return_to(saved, before, extras, worker)
+            if obstacle is None:
                 self.drawn, self._left_out = record["drawn"], list(record["left_out"])
-                for index, counter in enumerate(self._counters):
-                    if (count := extras.positions.get(f"{worker}/passes/{index}")) is not None:
-                        compat.load_position(counter, count)
-                behind = int(extras.positions.get(f"{worker}/behind", record.get("behind", 0)))
-                self._anchor = Anchor(self.drawn - behind, self._passes(), lambda: saved)
-                self._is_counted = True
-                if behind:
-                    self._drop(tf.constant(behind))
-                if changes.edits:
-                    self._warn(
-                        f"`{self._feed.name}` has changed since the checkpoint: {'; '.join(changes.edits)}. It goes on "
-                        "from the saved position, with the saved shuffle order and what its buffers held."
-                    )
                 return
             self._warn(
-                f"The saved position in `{self._feed.name}` does not carry over, because "
-                f"{changes.obstacle or 'the input pipeline has changed'}. The data starts from its beginning; all "
-                "else is restored."
+                f"The saved position in `{self._feed.name}` does not carry over, because {obstacle}. The data starts "
+                "from its beginning; all else is restored."
             )
         elif self._modes == [True, False] and not self.drawn:
             self._warn(
@@ -187,6 +175,35 @@ class Position:
         ends = [end for _, end in self._left_out + (record["left_out"] if record else [])]
         self.drawn = max([self.drawn, record["drawn"] if record else 0, *ends])
         self._drop_anchor()
+
+    def _return_to(self, saved: tf.Tensor, before: dict[str, Any], extras: Extras, worker: int) -> str | None:
+        """Goes to the position that `worker` has saved. Returns None, or else what keeps it from there."""
+        record, moves = extras.values["input"], pipeline.moves(before, self._paths)
+        saved = with_moved_paths(saved, moves) if moves else saved
+        if not pipeline.obstacle(before["outline"], self._outline) and self._moved_to(saved):
+            for index, counter in enumerate(self._counters):
+                if (count := extras.positions.get(f"{worker}/passes/{index}")) is not None:
+                    compat.load_position(counter, count)
+            behind = int(extras.positions.get(f"{worker}/behind", record.get("behind", 0)))
+            self._anchor, self._is_counted = (
+                Anchor(record["drawn"] - behind, self._passes(), lambda: saved),
+                True,
+            )
+            if behind:
+                self._drop(tf.constant(behind))
+            return None
+        obstacle = pipeline.obstacle(before["outline"], self._outline, ignoring_speed=True)
+        if obstacle or self.drawn or not pipeline.obstacle(before["outline"], self._outline):
+            return obstacle or "the input pipeline has changed"
+        # The same batches come with another prefetch or parallelism, but TensorFlow cannot load their state.
+        self._replay(extras)
+        self.drawn = record["drawn"]
+        self._drop_anchor()
+        return None
+
+    def _replay(self, extras: Extras) -> None:
+        """Draws the batches from the start of the data up to the saved position."""
+        self._drop(tf.constant(extras.values["input"]["drawn"]))
 
     def _moved_to(self, saved: tf.Tensor) -> bool:
         release.rewind(self.iterator, self._feed.dataset)

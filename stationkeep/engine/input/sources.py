@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from stationkeep._compat import data as compat
 from stationkeep._compat.layers import keras_of
-from stationkeep.engine.input import pipeline
 from stationkeep.engine.input.workers import Workers
 
 _HOOKS_CALLED = "_stationkeep_hooks_called"
@@ -44,10 +43,6 @@ class Source:
         """The pass of that number, from the batch `start` on."""
         return self.dataset
 
-    def describe(self) -> dict[str, Any]:
-        """What has to stay the same for a position to mean the same."""
-        return {}
-
     def call_hooks(self, count: int, *, is_restore: bool = False) -> None:
         """Calls `on_epoch_begin` and `on_epoch_end` in turn, until there have been `count` calls."""
 
@@ -66,7 +61,7 @@ class ArraySource(Source):
     can_seek = True
 
     def __init__(self, arrays: Any, rows: int, batch_size: int) -> None:
-        self._arrays, self._rows, self._batch_size, self._digest = arrays, rows, batch_size, ""
+        self.arrays, self.rows, self.batch_size = arrays, rows, batch_size
 
         def batches(order: tf.Tensor) -> tf.data.Dataset:
             # A stateful RNN needs to know the size of its batches.
@@ -79,18 +74,13 @@ class ArraySource(Source):
         super().__init__(self.open(0, 0))
 
     def length(self) -> int:
-        return -(-self._rows // self._batch_size)
+        return -(-self.rows // self.batch_size)
 
     def open(self, number: int, start: int) -> tf.data.Dataset:
-        order = self._order(number, self._rows)
+        order = self._order(number, self.rows)
         if self.shuffle == "batch":  # Each row stays in its batch.
-            order = order[np.argsort(order // self._batch_size, kind="stable")]
-        return self._batches(tf.constant(order[start * self._batch_size :], tf.int64))
-
-    def describe(self) -> dict[str, Any]:
-        parts = (part for part in tf.nest.flatten(self._arrays, expand_composites=True) if part is not None)
-        self._digest = self._digest or pipeline.digest_of(parts)
-        return {"rows": self._rows, "batch size": self._batch_size, "content": self._digest}
+            order = order[np.argsort(order // self.batch_size, kind="stable")]
+        return self._batches(tf.constant(order[start * self.batch_size :], tf.int64))
 
 
 class _PythonSource(Source):
@@ -166,9 +156,6 @@ class IndexedSource(_PythonSource):
 
     def _batches(self) -> Iterable[Any]:
         return self._opened
-
-    def describe(self) -> dict[str, Any]:
-        return {"batches": self.length()}
 
     def call_hooks(self, count: int, *, is_restore: bool = False) -> None:
         """A resumed run repeats the earlier calls. Keras 3 makes one call of `on_epoch_end` before all others."""

@@ -20,6 +20,7 @@ from stationkeep.engine.keras_fit.callbacks import Callbacks
 from stationkeep.engine.keras_fit.step import LOGS, KerasStep, as_logs
 from stationkeep.engine.protocol import Hooks, TrainResult
 from stationkeep.engine.setup import Setup
+from stationkeep.engine.step import TracedStep
 from stationkeep.optimization.adapters import adapters_in, showing
 from stationkeep.optimization.variables import Undo
 
@@ -105,10 +106,10 @@ class KerasEngine(GuardedEngine):
         *,
         is_resumable: bool,
         shows_progress: bool,
-        on_change: str,
+        on_traced: Callable[[TracedStep], None],
     ) -> None:
         super().__init__(
-            setup, KerasStep(setup), warn, is_resumable=is_resumable, saves_position=True, on_change=on_change
+            setup, KerasStep(setup), warn, is_resumable=is_resumable, saves_position=True, on_traced=on_traced
         )
         self.epochs, self.state, self._is_keras3 = epochs, EpochState(), compat.is_keras3(setup.keras)
         self._per_execution = compat.steps_per_execution(self.model)
@@ -117,7 +118,7 @@ class KerasEngine(GuardedEngine):
         self.callbacks = make_callbacks(self._variables.all, self.steps_per_epoch)
         # Workers have to make the same calls, whatever their clocks say.
         self._paces = shows_progress and setup.replicas.workers == 1
-        self._piece, self._announced, self.has_trained = 1, False, False
+        self._piece, self._announced = 1, False
         self._validation_logs: Output = {}
 
     def saveables(self, *, training: bool) -> dict[str, Saveable]:
@@ -162,7 +163,7 @@ class KerasEngine(GuardedEngine):
         elif not self._announced:
             with self.callbacks.repeating():
                 self.callbacks.hooks.on_epoch_begin(state.epoch)
-        self._announced = self.has_trained = True
+        self._announced = True
         return state.began_at
 
     def skip_batches(self, request: Rollback) -> None:

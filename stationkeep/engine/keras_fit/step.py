@@ -1,5 +1,7 @@
 """A compiled model's own `train_step` and `test_step`, with its optimizer calls led through the guard."""
 
+import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -38,7 +40,7 @@ class KerasStep(Step):
         self._updates.dry_run(dry_runs, self.train)
         self._updates.keep_used_optimizers(dry_runs, warn)
         if self._setup.eval_feed:
-            dry_runs.run(self.evaluate, "eval", keeps_changes=True)
+            dry_runs.run(functools.partial(self._run, "eval"), "eval", keeps_changes=True)
         for phase, size in self._sizes.items():
             self._logs[phase] = tf.Variable(
                 tf.zeros([size], tf.float64),
@@ -57,7 +59,7 @@ class KerasStep(Step):
         self._run("eval", batch)
         return tf.constant(0.0)
 
-    def _run(self, phase: str, batch: Any) -> None:
+    def _run(self, phase: str, batch: Any) -> dict[str, tf.Tensor]:
         method = getattr(self._model, _METHODS[phase])
         # A `tf.function` around it would put the update in a graph of its own.
         returned = with_autograph(getattr(method, "python_function", method))(batch)
@@ -71,6 +73,7 @@ class KerasStep(Step):
         self._sizes[phase] = packed.shape[0]
         if phase in self._logs:
             self._logs[phase].assign(packed)
+        return tensors
 
     def results(self, phase: str) -> dict[str, tf.Tensor]:
         return {LOGS: tf.convert_to_tensor(self._logs[phase])}
@@ -96,6 +99,8 @@ class KerasStep(Step):
 
     def settings(self) -> dict[str, Any]:
         own = {name: getattr(self._model, name) for name in ("compute_loss", "train_step")}
+        # Keras numbers the names that it generates.
+        own["metrics"] = sorted(re.sub(r"_\d+", "", name) for name in self._returned_names["train"])
         return {"loss": self._model.loss, "loss_weights": keras_fit.loss_weights(self._model), **own}
 
     def attributes(self) -> dict[str, Any]:

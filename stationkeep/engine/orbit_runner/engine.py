@@ -21,6 +21,7 @@ from stationkeep.engine.orbit_runner.input import Positions, RunnerFeed
 from stationkeep.engine.orbit_runner.step import RunnerStep, Unguardable
 from stationkeep.engine.protocol import Hooks, TrainResult
 from stationkeep.engine.runner_engine import RunnerEngine
+from stationkeep.engine.step import TracedStep
 from stationkeep.optimization.adapters import emas_in
 from stationkeep.optimization.ema import shown_average
 from stationkeep.optimization.variables import Undo
@@ -60,7 +61,11 @@ class GuardedRunnerEngine(GuardedEngine):
     interrupts_evaluations = False
 
     def __init__(
-        self, controller: Any, runners: RunnerEngine, warn: Callable[[str], None], on_change: str
+        self,
+        controller: Any,
+        runners: RunnerEngine,
+        warn: Callable[[str], None],
+        on_traced: Callable[[TracedStep], None],
     ) -> None:
         self._controller, self._runner, self._runners = controller, controller.trainer, runners
         manager = controller.checkpoint_manager
@@ -74,7 +79,7 @@ class GuardedRunnerEngine(GuardedEngine):
         super().__init__(
             setup, RunnerStep(self._runner, setup, models), warn,
             is_resumable=manager is not None, saves_position=manager is not None,
-            checkpoint=checkpoint or tf.train.Checkpoint(), on_change=on_change,
+            checkpoint=checkpoint or tf.train.Checkpoint(), on_traced=on_traced,
         )  # fmt: skip
         self.model, runners.optimizer = model or None, self.optimizer
         self.evaluations, self._loop_fn, self._state = Evaluations(), None, Undo(self._variables.train)

@@ -46,6 +46,7 @@ class Batches(Feed):
         else:
             raise ValueError(f"`{name}` is not a dataset or a generator. Received: {data!r}")
         self.iterator = iter(self.dataset)
+        self.is_from_function = self._is_distributed and self.pipeline is self.dataset
         self.is_per_replica = self._is_distributed and replicas.count > 1
         self._parts = len(replicas.ids) if self._is_distributed else 1
         self._pads = self.is_per_replica and compat.takes_partial_steps(data)
@@ -140,6 +141,12 @@ class Batches(Feed):
         return drawn[0].has_value()
 
 
+def by_name(name: str, datasets: Any) -> dict[str, Any]:
+    """Returns each of a runner's nest of datasets, under the name that messages have for it."""
+    flat = tf.nest.flatten(datasets)
+    return {name if len(flat) == 1 else f"{name}[{index}]": data for index, data in enumerate(flat)}
+
+
 class RunnerFeed(Feed):
     """The whole nest of a runner's datasets. A step's batch is a list of the draws from each."""
 
@@ -148,14 +155,9 @@ class RunnerFeed(Feed):
 
     def __init__(self, datasets: Any, replicas: Replicas, pulse: Pulse) -> None:
         self._pulse = pulse
-        self.datasets, self.replicas, flat = datasets, replicas, tf.nest.flatten(datasets)
-        names = [self.name] if len(flat) == 1 else [f"{self.name}[{index}]" for index in range(len(flat))]
-        self.parts = [Batches(name, data, replicas) for name, data in zip(names, flat, strict=True)]
+        self.datasets, self.replicas = datasets, replicas
+        self.parts = [Batches(name, data, replicas) for name, data in by_name(self.name, datasets).items()]
         self.iterators = tf.nest.pack_sequence_as(datasets, self.parts)
-
-    def batch_shapes(self) -> Any:
-        shapes = [part.batch_shapes() for part in self.parts]
-        return shapes[0] if len(shapes) == 1 else shapes
 
     def first_batch(self) -> Any:
         return ()
@@ -284,7 +286,9 @@ class Positions(Saveable):
             own = {
                 k.removeprefix(prefix): value for k, value in extras.positions.items() if k.startswith(prefix)
             }
-            part.restore_from(Extras(extras.values.get(f"input/{index}", {}), positions=own))
+            part.restore_from(
+                Extras(extras.values.get(f"input/{index}", {}), positions=own, changed=extras.changed)
+            )
 
     def carried(self) -> Any:
         return self._parts[0].carried()

@@ -1,0 +1,75 @@
+"""Describes the training and validation data of a run, whatever its kind."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat.layers import keras_of
+from stationkeep.checkpoints.description import Setting
+from stationkeep.engine.input.feed import Feed, paths_in
+from stationkeep.engine.input.sources import ArraySource, Source
+from stationkeep.session.experiment import arrays, datasets
+from stationkeep.session.experiment.part import Part
+from stationkeep.session.experiment.values import Values
+
+
+def of_python_data(name: str, data: Any) -> Part:
+    """Describes a `Sequence`, a generator or the like, and nothing else. Call it before the first batch is read."""
+    is_stream = isinstance(data, Iterable) and not (
+        hasattr(data, "__getitem__") or hasattr(data, "element_spec")
+    )
+    if not (is_stream or keras_of(data, "Sequence") or keras_of(data, "PyDataset")):
+        return Part()
+    values = Values(name, data, in_data=True, of_dataset=datasets.settings_of)
+    return Part(values.settings, values=[values])
+
+
+def of_feeds(feeds: Iterable[Feed | None], *, is_cut_by_steps: bool) -> Part:
+    """Describes the datasets that feeds read, but for those that Python code or arrays fill."""
+    part = Part()
+    for feed in filter(None, feeds):
+        if feed.source is None or type(feed.source) is Source:
+            part |= of_dataset(
+                feed.name, feed.pipeline, is_cut_by_steps, is_per_replica=feed.is_from_function
+            )
+    return part
+
+
+def of_dataset(name: str, dataset: tf.data.Dataset, is_cut_by_steps: bool, *, is_per_replica: bool) -> Part:
+    """Describes a dataset. One that `is_per_replica` was sized and sharded for these replicas by a function."""
+    pipeline = datasets.Pipeline(name, dataset, is_cut_by_steps=is_cut_by_steps)
+    settings = {
+        key: each.depending_on(*["replicas"] * is_per_replica) for key, each in pipeline.settings.items()
+    }
+    return Part(settings, pipeline.environment, pipeline.values, pipeline.variables)
+
+
+def of_arrays(names: list[str | None], source: ArraySource, *, any_order: bool) -> Part:
+    """Describes the inputs, targets and weights of `fit`, each under its name, unless that is None."""
+    parts = source.arrays if isinstance(source.arrays, tuple) else (source.arrays,)
+    columns = {
+        name + "".join(f"[{key!r}]" for key in path): leaf
+        for name, part in zip(names, parts, strict=False)
+        for path, leaf in zip(paths_in(part), tf.nest.flatten(part), strict=True)
+        if name and leaf is not None
+    }
+    kinds = {
+        name: Setting("arrays" if any(key.startswith(name) for key in columns) else "None")
+        for name in names
+        if name
+    }
+    return Part(kinds | arrays.of_columns(columns, any_order=any_order, reads_files=False))
+
+
+def all_arrays_as_one(source: ArraySource) -> Setting:
+    """Returns the digest that a run with no description has stored of its arrays."""
+    parts = (part for part in tf.nest.flatten(source.arrays, expand_composites=True) if part is not None)
+    digests = [
+        (part.shape.as_list(), tf.fingerprint(tf.reshape(part, [1, -1])).numpy().tobytes())
+        if part.shape.num_elements()
+        else part.shape.as_list()
+        for part in parts
+    ]
+    return Setting(f"{source.rows} rows", (hashlib.sha256(repr(digests).encode()).hexdigest()[:16],))

@@ -1,0 +1,163 @@
+"""What a restore overwrites: learning rates and frozen weights, which the code decides, and the weights that train."""
+
+import functools
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from stationkeep._compat.variables import copies
+from stationkeep.checkpoints import provenance
+from stationkeep.checkpoints.bundles import Bundle
+from stationkeep.checkpoints.description import Setting, Settings
+from stationkeep.checkpoints.digests import digest
+from stationkeep.optimization.adapters import Adapter
+from stationkeep.session.experiment import code
+from stationkeep.session.experiment.weights import RANDOM_DRAW, Weights, seed_of_draws
+
+SEED = "the seed of the weights that do not train"
+
+
+class SavedValues:
+    """Tells whether a checkpoint holds a value. It reads a tensor only when asked for one of that shape."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+        self._digest_of = functools.cache(lambda key: digest(bundle.read([key])[0]))
+
+    def include(self, value: tf.Tensor, word: str = "") -> bool:
+        """Returns whether it is that of a tensor whose key has `word` in it."""
+        shapes, dtypes, own = self._bundle.shapes, self._bundle.dtypes, digest(value)
+        keys = (
+            key for key in shapes if word in key and (shapes[key], dtypes[key]) == (value.shape, value.dtype)
+        )
+        return any(self._digest_of(key) == own for key in keys)
+
+
+class HeldVariables:
+    """A value that a run has left in one of them is not a new wish of the code's."""
+
+    def __init__(self, variables: dict[str, tf.Variable], models: Any, directory: str) -> None:
+        self.variables, self._weights, self._directory = variables, Weights(models), directory
+        self.settings: Settings = {}
+        # What the code asks for, kept until it is known which of these a checkpoint disagrees with.
+        self.asked: dict[str, tf.Tensor] = {}
+        # Those that are as an earlier call has left them.
+        self.remembered: set[str] = set()
+
+    def look(self, trained: Collection[Hashable]) -> None:
+        """Reads what the code asks for now. `trained` has the digests of the weights that train."""
+        self.asked, self.settings, self.remembered = {}, {}, set()
+        for name, variable in self.variables.items():
+            value, left = provenance.value_of(variable), provenance.records_of(variable).get(self._directory)
+            if left and left.setting and left.digest == digest(value):
+                self.settings[name], self.asked[name] = (
+                    left.setting,
+                    value if left.asked is None else left.asked,
+                )
+                self.remembered.add(name)
+            else:
+                is_copy = bool(value.shape.rank) and digest(value) in trained  # As a target network starts.
+                self.settings[name], self.asked[name] = (
+                    self._weights.setting_of(variable, value, is_copy),
+                    value,
+                )
+        if any(RANDOM_DRAW in each.digests for each in self.settings.values()) and (seed := seed_of_draws()):
+            self.settings[SEED] = seed
+
+    def keep_only(self, names: Iterable[str]) -> None:
+        """Lets go of the other weights, since a value that is still held costs a copy at its next change."""
+        wanted = set(names)
+        self.asked = {
+            name: value
+            for name, value in self.asked.items()
+            if name in wanted or SEED in wanted or not value.shape.rank
+        }
+
+    def apply(self, name: str) -> None:
+        for copy in copies(self.variables[name]):
+            copy.assign(self.asked[name])
+
+    def overridden_among(self, names: set[str]) -> list[str]:
+        """Returns those that no longer hold what the code asks for."""
+        return [
+            name
+            for name in self.asked
+            if (name in names or (SEED in names and self.asked[name].shape.rank))
+            and not self.has_asked_value(name)
+        ]
+
+    def has_asked_value(self, name: str) -> bool:
+        return name in self.asked and digest(provenance.value_of(self.variables[name])) == digest(
+            self.asked[name]
+        )
+
+    def note_left(self) -> None:
+        for name, variable in self.variables.items():
+            now = digest(provenance.value_of(variable))
+            left = provenance.Left(now, setting=self.settings.get(name), asked=self.asked.get(name))
+            provenance.note(variable, self._directory, left)
+
+    def forget(self) -> None:
+        for variable in self.variables.values():
+            provenance.records_of(variable).pop(self._directory, None)
+
+
+class TrainedVariables:
+    """Tells where the weights that train have come from.
+
+    Args:
+        adapters: Their optimizers, whose averages may have been swapped into them.
+    """
+
+    def __init__(self, variables: list[tf.Variable], adapters: list[Adapter], directory: str) -> None:
+        self._variables, self._adapters, self._directory = variables, adapters, directory
+        self.at_start: list[Hashable] = []
+
+    def look(self) -> None:
+        self.at_start = [digest(provenance.value_of(variable)) for variable in self._variables]
+
+    def _latest(self) -> list[tuple[str, provenance.Left]]:
+        """Returns the latest record of each variable that has one, or none unless all are as those say."""
+        latest = [
+            (*record, now)
+            for variable, now in zip(self._variables, self.at_start, strict=True)
+            for record in list(provenance.records_of(variable).items())[-1:]
+        ]
+        return [(path, left) for path, left, _ in latest] * all(left.digest == now for _, left, now in latest)
+
+    def are_saved_somewhere(self) -> bool:
+        return bool(self._latest())
+
+    def start(self) -> Setting | None:
+        """Describes the weights, if they are the result of a run in another directory, such as an earlier phase."""
+        runs = [
+            (path, left) for path, left in self._latest() if path != self._directory and not left.is_loaded
+        ]
+        if not runs:
+            return None
+        return Setting("the result of another run", (code.digest([left.digest for _, left in runs]),))
+
+    def have_changed_since_left(self, saved: SavedValues) -> bool:
+        for variable, now in zip(self._variables, self.at_start, strict=True):
+            left = provenance.records_of(variable).get(self._directory)
+            if (
+                left
+                and now not in {left.digest, *left.known}
+                and not saved.include(provenance.value_of(variable))
+            ):
+                return True
+        return False
+
+    def note_left(self) -> None:
+        for variable, at_start in zip(self._variables, self.at_start, strict=True):
+            earlier = provenance.records_of(variable).get(self._directory)
+            kept = (average for adapter in self._adapters for average in adapter.averages_of(variable))
+            averages = (digest(provenance.value_of(each)) for each in kept)
+            known = frozenset({at_start, *averages, *(earlier.known if earlier else ())})
+            left = provenance.Left(digest(provenance.value_of(variable)), known)
+            provenance.note(variable, self._directory, left)
+
+    def forget(self) -> None:
+        for variable in self._variables:
+            provenance.records_of(variable).pop(self._directory, None)

@@ -1,0 +1,58 @@
+"""The names and values that differ between two runs of one script, or that have no bearing on its result."""
+
+import numbers
+import re
+import time
+from typing import Any
+
+_EVERYWHERE = (
+    # What a run hands to callbacks and actions, and bookkeeping.
+    r"__\w+__|params|run|state|name|module|registered_name|build_config|shared_object_id|is_legacy_optimizer"
+    # What decides how fast it goes, and how much it says.
+    r"|verbos\w+|quiet|silent|debug|progress\w*|logger|jit_compile"
+    r"|\w*(workers?|threads?)|use_multiprocessing|max_queue_size|prefetch\w*|\w*parallel\w*|cycle_length"
+    r"|pid|host(name)?|(run|job)_?(id|name)|uuid"
+    # A run that has used up its rollbacks goes on with more, as one does with more epochs.
+    r"|\w*max_trials"
+    # What must not reach a log.
+    r"|(?!mask_|oov_)(\w*_)?(key|token|secret|password|credentials)"
+)
+# The model and the optimizer are described by themselves, and a restore overwrites what an initializer has made.
+_IN_CODE = (
+    r"model|layers|\w*initializer|vocabulary|idf_weights|bin_boundaries"
+    r"|(\w*_)?(dir|directory|path|file|filename|filepath)"
+)
+# How long it goes on, and where it writes.
+_IN_DATA = (
+    r"model|((n|num|max|total|train)_)?(epochs|steps)"
+    r"|(\w*_)?(logs?|cache|out|output|save_to|tmp|temp|checkpoint|ckpt|model|run)_?(dir|directory|folder|path|file)"
+)
+_IGNORED = {
+    is_data: re.compile(rf"_*({_EVERYWHERE}|{own})", re.IGNORECASE)
+    for is_data, own in ((False, _IN_CODE), (True, _IN_DATA))
+}
+_TIME_STAMP = re.compile(r"\d{8}|\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d")
+# People type small seeds. One that a generator or a clock has given is almost never below this.
+_LARGEST_TYPED_SEED = 9999
+_WEEK, _YEAR = 7 * 86400, 365 * 86400
+
+
+def is_ignored_name(name: Any, *, in_data: bool) -> bool:
+    return isinstance(name, str) and bool(_IGNORED[in_data].fullmatch(name))
+
+
+def is_typed_seed(seed: Any) -> bool:
+    return isinstance(seed, numbers.Integral) and 0 <= int(seed) <= _LARGEST_TYPED_SEED
+
+
+def is_noise(name: str, value: Any) -> bool:
+    """Returns whether a single value is a seed that was drawn, or a reading of a clock."""
+    if isinstance(value, str):
+        return bool(_TIME_STAMP.search(value))
+    if re.search(r"(seed|random_state)[^/]*$", name, re.IGNORECASE):
+        return not is_typed_seed(value)
+    if not isinstance(value, numbers.Real) or not 10 < abs(number := float(value)) < 1e20:
+        return False
+    is_typed = len(repr(value).strip("0.")) < 7
+    is_date = any(abs(number / unit - time.time()) < _YEAR for unit in (1, 1e3, 1e9))
+    return not is_typed and (is_date or (number % 1 != 0 and abs(number - time.monotonic()) < _WEEK))
