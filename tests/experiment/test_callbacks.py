@@ -174,7 +174,7 @@ def test_built_in_actions(tmp_path):
     )
     for edit in ({"sparsity": 0.6}, {"patience": 3}, {"threshold": 4.0}, {"plateau": 2}):
         [cause] = causes(refusal(tmp_path, lambda: fit(keras3, tmp_path, actions=added(**edit))))  # noqa: B023
-        assert cause.endswith(f"and is now {[*edit.values()][0]}")
+        assert cause.endswith(f"and is now {next(iter(edit.values()))}")
 
 
 @pytest.mark.parametrize("way", ["trainer", "runner"])

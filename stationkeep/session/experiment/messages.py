@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from stationkeep.checkpoints.description import Difference, Setting
-from stationkeep.session.experiment.step import STEP, VALIDATION_STEP
 from stationkeep.reporting.values import printable
+from stationkeep.session.experiment.step import STEP, VALIDATION_STEP
 
 _MOST_ALIKE, _MOST_LINES = 3, 30
 TRAINED_FURTHER = (
