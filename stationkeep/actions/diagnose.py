@@ -27,12 +27,12 @@ class Diagnose(Action):
 
     Args:
         max_incidents: How many it diagnoses, across restarts. Later ones are only counted.
-        save_batches: Keeps each batch in `incidents/`, for `numpy.load`. False keeps your data off the disk.
+        save_batches: True keeps each batch in `incidents/`, for `numpy.load`. That puts your data on the disk.
     """
 
     rewinds = False
 
-    def __init__(self, max_incidents: int = 10, save_batches: bool = True) -> None:
+    def __init__(self, max_incidents: int = 10, save_batches: bool = False) -> None:
         self.max_incidents = _checks.integer("max_incidents", max_incidents, minimum=0)
         self.save_batches = _checks.one_of("save_batches", save_batches, (False, True))
         self.state = {"found": [], "failures": 0}

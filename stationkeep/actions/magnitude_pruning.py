@@ -138,6 +138,12 @@ class MagnitudePruning(Action):
         """Brings the restored masks in line with the arguments, which may be new to the run."""
         self.state["masks"] = self._mask_variables()  # The checkpoint's may be of another choice.
         last = self.state["updated_at"]
+        if run.last_step is not None and run.step < run.last_step < self.end_step:
+            reached = ramp(self.sparsity, self._last_update(run.last_step), self.begin_step, self.end_step)
+            run.warn(
+                f"`MagnitudePruning` ends at step {self.end_step}, and this call at step {run.last_step}, with a "
+                f"sparsity of {reached:.3g} and not {self.sparsity:.3g}. Lower `end_step`, or train for longer."
+            )
         if run.is_training:
             # An update that a signal put off is made in its turn, among the other actions of its boundary.
             self._update(run.step if last in (None, run.step) else run.step - 1)

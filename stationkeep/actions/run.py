@@ -68,6 +68,11 @@ class Run:
         return self._session.state.step
 
     @property
+    def last_step(self) -> int | None:
+        """The step that this call trains up to. None if that is not known yet, or if it only evaluates."""
+        return self._session.state.last_step if self.is_training else None
+
+    @property
     def phase(self) -> str:
         """Whose output the action is receiving: "train" or "eval"."""
         return self._session.state.phase

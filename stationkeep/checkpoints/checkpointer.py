@@ -211,12 +211,17 @@ class DirectoryCheckpointer(Checkpointer):
             self.store.wait()
         for written in self.store.finished():
             step, self.seconds_to_save = written.entry.step, self._snapshot_seconds + written.seconds
+            if written.removed:
+                self._log.warn(
+                    f"The disk of {self.directory.path} is full, so the oldest checkpoints are deleted to make room "
+                    "for new ones. Fewer are kept than `max_to_keep` asks for."
+                )
             if written.error is not None:
                 self._failure = written.error
                 self._log.emit("save_failed", step, reason=str(written.error))
                 self._log.alert(
-                    f"The checkpoint {written.prefix} could not be saved: {written.error}. Earlier checkpoints "
-                    "are intact, and saving is tried again at the next interval."
+                    f"The checkpoint {written.prefix} could not be saved: {written.error}. The last checkpoint "
+                    "is intact, and saving is tried again at the next interval."
                 )
             elif written.entry.name != START:
                 self.saved_as = written.entry.name
@@ -230,7 +235,7 @@ class DirectoryCheckpointer(Checkpointer):
         if not self.is_saved():
             raise OSError(
                 f"The checkpoint of step {self._step} could not be saved in {self.directory.path}: "
-                f"{self._failure or 'the chief could not write it'}. Earlier checkpoints are intact."
+                f"{self._failure or 'the chief could not write it'}. The last checkpoint is intact."
             ) from self._failure
 
     def _choose(

@@ -8,14 +8,20 @@ from stationkeep import _checks
 from stationkeep.checkpoints import bundles, description
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras
-from stationkeep.checkpoints.ledger import Entry, Ledger, ledger_path
+from stationkeep.checkpoints.ledger import Entry, Ledger
 from stationkeep.checkpoints.lineage import Lineage, best_last
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE
 
 
-def copy_run(source: str, target: str, step: int | None, finish: Callable[[Entry], None]) -> int:
-    """Copies what the run held at `step`, and returns that step. A failure leaves nothing behind."""
+def copy_run(
+    source: str, target: str, step: int | None, exports: list[str], finish: Callable[[Entry], None]
+) -> int:
+    """Copies what the run held at `step`, and returns that step. A failure leaves nothing behind.
+
+    Args:
+        exports: The directories of its exports, relative to its own.
+    """
     storage, source_run = DEFAULT_STORAGE, CheckpointDirectory(source)
     if step is not None:
         step = _checks.integer("step", step, minimum=0)
@@ -26,7 +32,7 @@ def copy_run(source: str, target: str, step: int | None, finish: Callable[[Entry
     CheckpointDirectory(target)  # It refuses a name that could not be restored from.
     while True:
         try:
-            finish(chosen := _copy(source_run, target, step))
+            finish(chosen := _copy(source_run, target, step, exports))
             return chosen.step
         except BaseException as error:
             for name in storage.names_in(target):
@@ -37,7 +43,7 @@ def copy_run(source: str, target: str, step: int | None, finish: Callable[[Entry
             source_run.refresh()
 
 
-def _copy(source: CheckpointDirectory, target: str, step: int | None) -> Entry:
+def _copy(source: CheckpointDirectory, target: str, step: int | None, exports: list[str]) -> Entry:
     kept = [entry for entry in source.entries if not entry.hidden]
     if not (matching := [entry for entry in kept if step in (None, entry.step)]):
         has = (
@@ -62,15 +68,13 @@ def _copy(source: CheckpointDirectory, target: str, step: int | None) -> Entry:
     _publish(ledger, target)
     if (described := description.saved_in(extras.values)).settings:
         description.write(target, described, source.storage)
-    _copy_exports(source, target, chosen.step, len(ledger.rollbacks))
+    _copy_exports(source, exports, target, chosen.step, len(ledger.rollbacks))
     return chosen
 
 
-def _copy_exports(run: CheckpointDirectory, target: str, step: int, rollbacks: int) -> None:
-    for name in run.storage.names_in(run.path):
-        if not run.storage.exists(ledger_path(path := os.path.join(run.path, name))):
-            continue
-        exports = CheckpointDirectory(path)
+def _copy_exports(run: CheckpointDirectory, names: list[str], target: str, step: int, rollbacks: int) -> None:
+    for name in names:
+        exports = CheckpointDirectory(os.path.join(run.path, name))
         standing = Lineage(run.ledger.rollbacks).surviving(exports.entries)
         if not (own := [entry for entry in standing if entry.info and entry.step <= step]):
             continue

@@ -80,7 +80,7 @@ class Ledger:
                     Entry(hidden=each.pop(_HIDDEN_ON_DISK, False), **each) for each in fields.pop("entries")
                 ]
                 return cls(entries=entries, **fields)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UnreadableLedger(f"{ledger_path(directory)} is damaged ({error})") from error
         raise newer_format(directory, version)
 

@@ -1,6 +1,7 @@
 """A run's checkpoints: the snapshot, its background write, retention, and the restore."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
@@ -17,6 +18,9 @@ from stationkeep.checkpoints.matching import Match
 from stationkeep.checkpoints.optimizer_identity import require_same_optimizers
 from stationkeep.distribute.team import Team
 from stationkeep.optimization.update import all_finite
+from stationkeep.storage.errors import is_disk_full
+
+_FAILURES = (OSError, tf.errors.OpError, bundles.Damaged)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Written:
     prefix: str
     error: Exception | None
     seconds: float = 0.0
+    # The older checkpoints that were deleted to make room for it.
+    removed: list[str] = dataclasses.field(default_factory=list)
 
 
 class CheckpointStore:
@@ -131,6 +137,20 @@ class CheckpointStore:
         writer.shutdown(wait=False)
 
     def _publish(self, entry: Entry, snapshot: Snapshot, extras: Extras, frozen: set[str]) -> Written:
+        directory, removed = self.directory, []
+        try:
+            while (error := self._try_to_publish(entry, dict(snapshot), extras, frozen)) is not None:
+                if not (is_disk_full(error) and (name := self._make_room())):
+                    return Written(entry, directory.prefix(entry), error, removed=removed)
+                removed.append(name)
+        finally:
+            snapshot.clear()
+        return Written(entry, directory.prefix(entry), None, time.time() - entry.time, removed)
+
+    def _try_to_publish(
+        self, entry: Entry, snapshot: Snapshot, extras: Extras, frozen: set[str]
+    ) -> Exception | None:
+        """Returns why it has failed, or None. It empties `snapshot`."""
         directory = self.directory
         try:
             directory.finish_commit()
@@ -141,12 +161,29 @@ class CheckpointStore:
             directory.stage(extras.files(entry.name, fingerprint))
             entries, last_preserved = self._retained_with(entry)
             directory.commit(entries, publishing=entry.name, last_preserved=last_preserved)
-        except (OSError, tf.errors.OpError, bundles.Damaged) as error:
+        except _FAILURES as error:
             directory.unstage(error)
-            return Written(entry, directory.prefix(entry), error.with_traceback(None))
-        finally:
-            snapshot.clear()
-        return Written(entry, directory.prefix(entry), None, time.time() - entry.time)
+            return error.with_traceback(None)
+        return None
+
+    def _make_room(self) -> str | None:
+        """Deletes the oldest checkpoint of ours that can be spared, and returns its name. One that verifies stays."""
+        directory = self.directory
+        with contextlib.suppress(*_FAILURES):
+            kept = next(filter(self._verifies, reversed(directory.listed)), None)
+            spare = [e for e in directory.entries if e is not kept and not (e.foreign or e.preserved)]
+            if kept and spare and not directory.ledger.publishing:
+                directory.commit([entry for entry in directory.entries if entry is not spare[0]])
+                return spare[0].name
+        return None
+
+    def _verifies(self, entry: Entry) -> bool:
+        try:
+            (bundle := bundles.Bundle(self.directory.prefix(entry), self.directory.storage)).verify()
+            Extras.read(self.directory, entry, bundle.fingerprint, with_input=True)
+        except bundles.Damaged:
+            return False
+        return True
 
     def _retained_with(self, new: Entry) -> tuple[list[Entry], float]:
         entries = [

@@ -53,6 +53,7 @@ class ForeignUpdates:
             return False
         [adapter] = (adapter for adapter in setup.adapters.values() if adapter.optimizer is optimizer)
         self.has_seen_losses &= (has_loss := loss is not None)
+        is_narrow = any(getattr(part, "dtype", None) == tf.float16 for part in tf.nest.flatten(loss))
         parts = [
             tf.reduce_sum(tf.cast(part, tf.float32))
             for part in tf.nest.flatten(0.0 if loss is None else loss)
@@ -75,6 +76,7 @@ class ForeignUpdates:
             has_loss=has_loss,
             apply_own=apply_own,
             is_summed=is_summed,
+            is_loss_narrow=is_narrow,
         )
         return True
 

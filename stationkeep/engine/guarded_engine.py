@@ -35,6 +35,7 @@ from stationkeep.engine.untouched.shortcuts import Untouched
 from stationkeep.engine.variables import StepVariables, build_optimizers, checkpoint_of
 from stationkeep.engine.xla import Compiler
 from stationkeep.optimization.adapters import emas_in, rate_holders_in, showing
+from stationkeep.optimization.finishing import go_on_from_live_weights
 from stationkeep.optimization.update import all_finite
 from stationkeep.optimization.variables import Undo
 
@@ -144,8 +145,10 @@ class GuardedEngine(Engine):
             )
 
     def start_averages(self, *, even_the_users: bool) -> None:
-        """Sets them to the weights, if no step has been taken."""
+        """Sets them to the weights if no step has been taken, or goes on from where an earlier `fit` has ended."""
         if int(self.global_step.numpy()) == 0:
+            for ema in filter(None, (adapter.ema for adapter in self._setup.adapters.values())):
+                go_on_from_live_weights(ema)
             for adapter in self._setup.adapters.values() if even_the_users else self._own_averages:
                 adapter.reset_averages()
 
@@ -161,7 +164,9 @@ class GuardedEngine(Engine):
             hooks = dataclasses.replace(hooks, on_incident=())
         if hooks.on_incident and self._incidents is None:
             with self.strategy.scope():
-                self._incidents = Incidents(self._setup, self._guarded, self._variables.all)
+                self._incidents = Incidents(
+                    self._setup, self._guarded, self._variables.all, self._position.rows_in_arrays
+                )
         if self._train_loop is None or hooks != self._guarded.hooks or self._has_new_rates():
             # Under a strategy, reading a weight may take communication that only a guard should pay for.
             is_plain = self.strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy()

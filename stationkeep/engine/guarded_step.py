@@ -19,6 +19,8 @@ from stationkeep.optimization.averages import Blends
 from stationkeep.optimization.update import Gradient, Update, all_finite, each_row_once, scaled, total_of
 from stationkeep.optimization.variables import Undo
 
+_SCALE_THAT_OVERFLOWS_FLOAT32, _SKIPS_BLAMED_ON_DATA = 2.0**64, 16
+
 
 @dataclasses.dataclass
 class Call:
@@ -33,6 +35,8 @@ class Call:
     apply_own: Callable[[list[Any]], None] | None = None
     # Whether each replica's gradients are the sum already.
     is_summed: bool = False
+    # Whether its loss was scaled in 16 bits, so that the loss itself may overflow.
+    is_loss_narrow: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +147,8 @@ class Attempt:
     # 1 or 0. An int32 that a branch returns is in the host's memory, so to branch on it again costs no wait.
     applied: tf.Tensor | None = None
     has_ended: bool = False
+    # The batch, where one replica has all of it.
+    batch: Any = None
 
 
 class GuardedStep:
@@ -187,6 +193,7 @@ class GuardedStep:
             shards.drawn
         ):  # Writes follow these reads, so a failed draw changes nothing.
             attempt = Attempt(self.undo.read(), shards.total_rows)
+            attempt.batch = shards.batches if self.replicas.count == 1 else None
             if self._advances_step == "always":
                 for copy in copies(self.global_step):
                     copy.read_value()
@@ -290,10 +297,24 @@ class GuardedStep:
         elif not attempt.has_ended:
             when(attempt.applied > 0, lambda: self._commit(attempt), lambda: self._skip(attempt))
         for adapter in self._adapters:
-            if adapter.has_loss_scale:
+            if adapter.dynamic_scale is not None:
                 own = [finite for call, _, finite in attempt.results if call.adapter is adapter]
-                adapter.update_loss_scale(tf.reduce_all(own))
+                adapter.update_loss_scale(tf.reduce_all(own), self._may_be_overflow(attempt, adapter))
         return tf.constant(0) if attempt.applied is None else 1 - attempt.applied
+
+    def _may_be_overflow(self, attempt: Attempt, adapter: Adapter) -> tf.Tensor:
+        """A lower scale mends neither a loss that is not finite by itself, nor a NaN in the batch."""
+        is_huge = adapter.dynamic_scale.read_value() > _SCALE_THAT_OVERFLOWS_FLOAT32  # type: ignore[union-attr]
+        sound = [
+            tf.math.is_finite(loss) | (tf.math.is_inf(loss) & (is_huge | call.is_loss_narrow))
+            for call, loss, _ in attempt.results
+            if call.adapter is adapter
+        ]
+        parts = tf.nest.flatten(attempt.batch, expand_composites=True)
+        if floats := [part for part in parts if tf.is_tensor(part) and part.dtype.is_floating]:
+            # Every batch may hold a NaN on purpose, as a label that the loss masks.
+            sound.append(all_finite(floats) | (self.sums.skipped_in_a_row() > _SKIPS_BLAMED_ON_DATA))
+        return tf.reduce_all(sound)
 
     def _commit(self, attempt: Attempt) -> None:
         if self._advances_step == "never":

@@ -281,14 +281,19 @@ class Adapter:
 
         return [unscale(grad) for grad in grads]
 
-    def update_loss_scale(self, finite: Any) -> None:
-        """Halves the scale after a bad step, doubles it after many good ones. For cross-replica context."""
+    def update_loss_scale(self, finite: Any, may_be_overflow: Any = True) -> None:
+        """Halves the scale after an overflow, and doubles it after many good steps. For cross-replica context.
+
+        Args:
+            may_be_overflow: False if a step that is not finite has another cause. It then leaves no trace.
+        """
         if not (dynamic := self._dynamic_scale):
             return
         scale, good_steps = dynamic.scale.read_value(), dynamic.good_steps.read_value() + 1
         due = good_steps >= dynamic.growth_steps
         grown = tf.where(due & tf.math.is_finite(scale * 2), scale * 2, scale)
-        dynamic.scale.assign(tf.where(finite, grown, tf.maximum(scale / 2, dynamic.minimum)))
-        dynamic.good_steps.assign(
-            tf.where(tf.logical_and(finite, ~due), good_steps, tf.zeros_like(good_steps))
-        )
+        lowered = tf.where(may_be_overflow, tf.maximum(scale / 2, dynamic.minimum), scale)
+        dynamic.scale.assign(tf.where(finite, grown, lowered))
+        zero = tf.zeros_like(good_steps)
+        after_a_skip = tf.where(may_be_overflow, zero, good_steps - 1)
+        dynamic.good_steps.assign(tf.where(finite, tf.where(due, zero, good_steps), after_a_skip))

@@ -31,22 +31,23 @@ def is_diagnosis(event: Event) -> bool:
 
 
 def _rows_of(event: Event) -> list[Any]:
-    return rows if isinstance(rows := event.get("rows"), list) else []
+    """Returns the rows of the user's arrays where those are known, and else the positions in the batch."""
+    return rows if isinstance(rows := event.get("array_rows", event.get("rows")), list) else []
 
 
-def _rows(event: Event) -> str:
-    rows = list(map(str, _rows_of(event)))
+def _listed(numbers: list[Any], noun: str) -> str:
+    rows = list(map(str, numbers))
     if len(rows) > _ROWS_NAMED:
         rows[_ROWS_NAMED - 1 :] = [f"{len(rows) - _ROWS_NAMED + 1} more"]
     return (
-        f"rows {', '.join(rows[:-1])} and {rows[-1]}"
+        f"{noun}s {', '.join(rows[:-1])} and {rows[-1]}"
         if len(rows) > 1
-        else "".join(f"row {row}" for row in rows)
+        else "".join(f"{noun} {row}" for row in rows)
     )
 
 
 def sentence(event: Event) -> str:
-    where, value, rows = event.get("where"), event.get("value", "not finite"), _rows(event)
+    where, value, rows = event.get("where"), event.get("value", "not finite"), _listed(_rows_of(event), "row")
     in_rows = f" in {rows}" if rows else ""
     match event["cause"]:
         case "input" | "label" if rows:
@@ -72,6 +73,8 @@ def sentence(event: Event) -> str:
             text = f"a replay stays healthy, so suspect the hardware of {where}, or an action that changes the model"
         case _:
             text = f"it is finite when run again, so suspect the hardware of {where}"
+    if rows and "array_rows" in event and isinstance(event.get("rows"), list):
+        text += f" ({_listed(event['rows'], 'position')} in the batch)"
     verb = "skipped" if event.get("after") == "skip" and event["cause"] != "update" else "diverged"
     return values.printable(f"Step {event['step']} {verb}: {text}")
 

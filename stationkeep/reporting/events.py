@@ -16,6 +16,9 @@ from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 FILE_NAME = "events.jsonl"
 
+# A line that nests deeper than this is damage. Python itself gives up at about a thousand levels.
+DEEPEST = 100
+_STRINGS, _BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*"?'), re.compile(r"[][{}]")
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # Any line but a `train` or `save` one as `EventLog` writes it, with the newline before it.
 _NOT_ROUTINE = re.compile(r'\n(?!\{"time":[^,]*,"step":[^,]*,"kind":"(?:train|save)").+')
@@ -86,7 +89,11 @@ def read_events(
             for line, event in zip(lines, _parse(lines), strict=True):
                 if type(event) is dict and type(event.get("step")) is int and type(event.get("kind")) is str:
                     yield event
-                elif 0 < line.count("{") <= line.count("}") or line.lstrip().startswith('"'):
+                elif (
+                    0 < line.count("{") <= line.count("}")
+                    or line.lstrip().startswith('"')
+                    or _is_too_deep(line)
+                ):
                     on_garbled(line.strip())
             # On a live run the rest of this line may be on its way, and it is not a line of its own.
             if not block.endswith("\n"):
@@ -111,12 +118,23 @@ def _skimmed(block: str) -> list[str]:
 
 def _parse(lines: list[str]) -> list[Any]:
     """Each line's value, or None for one that is not JSON."""
-    # One call for many lines is faster than a call each, and their keys share memory.
-    with contextlib.suppress(ValueError):
+    return _parse_together(["null" if len(line) > DEEPEST and _is_too_deep(line) else line for line in lines])
+
+
+def _parse_together(lines: list[str]) -> list[Any]:
+    """One call for many lines is faster than a call each, and their keys share memory."""
+    with contextlib.suppress(ValueError, RecursionError):  # The open brackets of torn lines add up.
         if len(parsed := json.loads(f"[{','.join(lines)}]")) == len(lines):
             return list(parsed)
     half = len(lines) // 2
-    return _parse(lines[:half]) + _parse(lines[half:]) if half else [None]
+    return _parse_together(lines[:half]) + _parse_together(lines[half:]) if half else [None]
+
+
+def _is_too_deep(line: str) -> bool:
+    if line.count("[") + line.count("{") <= DEEPEST:
+        return False
+    changes = (1 if found[0] in "[{" else -1 for found in _BRACKETS.finditer(_STRINGS.sub("", line)))
+    return any(depth > DEEPEST for depth in itertools.accumulate(changes))
 
 
 def with_floats(value: Any) -> Any:

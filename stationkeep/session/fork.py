@@ -7,6 +7,7 @@ from typing import Any
 from stationkeep.checkpoints.fork import copy_run
 from stationkeep.checkpoints.ledger import Entry
 from stationkeep.reporting import events
+from stationkeep.reporting.overview import Overview
 from stationkeep.reporting.reporter import Event
 from stationkeep.reporting.run_directory import RunDirectory
 from stationkeep.storage import paths
@@ -29,7 +30,10 @@ def fork(model_dir: paths.PathLike, new_dir: paths.PathLike, step: int | None = 
     source, target = paths.normalize(model_dir), paths.normalize(new_dir)
     if not DEFAULT_STORAGE.exists(source):
         raise FileNotFoundError(f"{source} does not exist.")
-    return copy_run(source, target, step, lambda chosen: _copy_log(source, target, chosen))
+    home, is_ours = os.path.join(source, ""), DEFAULT_STORAGE.exists(os.path.join(source, paths.PRIVATE))
+    found = Overview(RunDirectory(source)).exports if is_ours else ()
+    exports = [path.removeprefix(home) for path in found if path.startswith(home)]
+    return copy_run(source, target, step, exports, lambda chosen: _copy_log(source, target, chosen))
 
 
 def _copy_log(source: str, target: str, chosen: Entry) -> None:

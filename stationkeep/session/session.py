@@ -21,6 +21,7 @@ from stationkeep.reporting.run_log import RunLog
 from stationkeep.session.monitor import Monitor
 from stationkeep.session.rescue import Rescue
 from stationkeep.session.signals import Signals
+from stationkeep.session.skips import SkipCount
 from stationkeep.session.state import BoundaryState, Plan, Requests, RunState
 from stationkeep.storage.storage import Storage
 
@@ -54,7 +55,7 @@ class Session:
         self.engine, self.storage, self.actions, self.log = engine, storage, actions, log
         self._sinks, self._refresh, self._signals = sinks, refresh, signals or Signals()
         self.state, self.team, self.run = RunState(), team_of(engine.strategy), Run(self)
-        self.monitor = Monitor(engine)
+        self.monitor, self._skips = Monitor(engine), SkipCount(log)
         self._phase, self._rescue = self.monitor.phases, Rescue(self.state, engine, actions)
         log.current_step, log.seconds_spent = lambda: self.state.step, self._phase.totals
         self.use(checkpointer)
@@ -70,6 +71,7 @@ class Session:
         self.monitor.begin_call()
         with self._signals.held(lambda: self.engine.set_interrupted(True)), self._opened(plan):
             state.eval_steps, state.furthest_step, state.replays = plan.eval_steps, 0, 0
+            state.last_step, self._skips = plan.last_step, SkipCount(log)
             self.prepare_engine()
             sinks = self._sinks(self.storage) if self.team.is_chief else []
             about = {
@@ -94,6 +96,7 @@ class Session:
                     self.checkpointer.report_writes(wait=True)
                     log.emit("end", outcome="failed", reason=f"{type(error).__name__}: {error}")
                     raise
+                self._skips.warn_if_large()
                 for number in self._signals.received:
                     log.emit("signal", name=number.name)
                 reason = state.pause_reason if outcome == "paused" else state.boundary.stop_reason
@@ -203,10 +206,11 @@ class Session:
                 self._run_guards_early()
                 return True
             go_back = self._rescue.at_boundary(of_evaluation=False)
-            boundary.loop_start = None
+            steps, boundary.loop_start = state.step - boundary.loop_start, None
             try:
                 self._run_guards()
                 self._require_applied_steps()
+                self._skips.add(steps, int(result.output.get("skipped_steps", 0)) * self.engine.is_guarded)
                 self._rescue.use(go_back)
                 self._run_actions("train", result.output, guards=False)
             finally:  # A loop that ends in a rollback or an error is the one that people will look for.

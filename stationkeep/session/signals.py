@@ -63,6 +63,11 @@ class Signals:
         try:
             with _watching(self._chosen, lambda number: self._note(number, interrupt)), self._handlers():
                 yield
+        except Exception as error:
+            # The signal is about to end the process, and with it the error, such as that of the last save.
+            if any(not _pauses(number) for number in self.received):
+                print(f"stationkeep: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+            raise
         finally:
             for number in self.received:
                 if not _pauses(number) or callable(signal.getsignal(number)):

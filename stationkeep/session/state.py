@@ -149,6 +149,7 @@ class RunState(Saveable):
     is_open: bool = False
     is_training: bool = False
     eval_steps: int | None = None
+    last_step: int | None = None
     scores_averages: bool = True
     furthest_step: int = 0
     pause_reason: str | None = None

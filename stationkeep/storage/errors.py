@@ -1,6 +1,7 @@
 """Tells a storage that does not answer from one that answers no."""
 
 import errno
+import os
 import sys
 
 _TRANSIENT_ERRNOS = {
@@ -12,6 +13,7 @@ _TRANSIENT_ERRNOS = {
     )
     if hasattr(errno, name)
 }
+_NO_SPACE = {getattr(errno, name) for name in ("ENOSPC", "EDQUOT") if hasattr(errno, name)}
 
 
 class Unreachable(OSError):
@@ -33,6 +35,13 @@ def is_transient(error: BaseException) -> bool:
     if error.error_code == codes.INTERNAL:  # Object stores give it for any failure, and a bad index does too.
         return "corrupt" not in error.message
     return error.error_code in (codes.ABORTED, codes.DEADLINE_EXCEEDED, codes.UNAVAILABLE, codes.UNKNOWN)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Returns whether a write has failed for lack of space or quota. It takes Python's errors and TensorFlow's."""
+    if isinstance(error, OSError) and error.errno in _NO_SPACE:
+        return True
+    return any(os.strerror(number) in str(error) for number in _NO_SPACE)
 
 
 def cause_of(error: BaseException) -> str:

@@ -147,8 +147,14 @@ class _GFile:
             return bool(gfile.exists(path))
 
     def names_in(self, directory: str) -> list[str]:
-        with _gfile() as gfile:
-            return list({name.rstrip("/") for name in gfile.listdir(directory)})
+        try:
+            with _gfile() as gfile:
+                return list({name.rstrip("/") for name in gfile.listdir(directory)})
+        except FileNotFoundError as error:
+            # TensorFlow reports any failure of its check for a directory so. `stat` tells absence from failure.
+            with _gfile() as gfile:
+                is_directory = gfile.stat(directory).is_directory
+            raise ConnectionError(f"{directory} could not be listed") if is_directory else error from None
 
     def make_directory(self, path: str) -> None:
         with _gfile() as gfile:

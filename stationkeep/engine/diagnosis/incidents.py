@@ -30,9 +30,20 @@ Keeping = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 class Incidents:
-    """Construct it in the strategy's scope."""
+    """Construct it in the strategy's scope.
 
-    def __init__(self, setup: Setup, guarded: GuardedStep, variables: list[tf.Variable]) -> None:
+    Args:
+        rows_in_arrays: Tells which rows of the user's arrays are at some positions of the last batch.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        guarded: GuardedStep,
+        variables: list[tf.Variable],
+        rows_in_arrays: Callable[[list[int]], list[int]],
+    ) -> None:
+        self._rows_in_arrays = rows_in_arrays
         self._setup, self._guarded, self._examiner = setup, guarded, Examiner(setup, guarded, variables)
         self.recent = RecentBatches(setup.accumulation_steps)
         self._trained = list({id(v): v for call in guarded.calls for v in call.variables}.values())
@@ -68,7 +79,12 @@ class Incidents:
                 return Diagnosis(step - result.skipped_in_a_row, "update", where)
             return self._examiner.why_not_finite(step, self.recent.read(), was_finite_here)
 
-        return Incident("skip", step, diagnose)
+        return Incident("skip", step, lambda: self._located(diagnose()))
+
+    def _located(self, found: Diagnosis | None) -> Diagnosis | None:
+        if found and (rows := self._rows_in_arrays(found.rows)):
+            found.details["array_rows"] = rows
+        return found
 
     def before_rollback(self, step: int, rehearsal: Rehearsal, keeping_actions: Keeping) -> Incident:
         """Takes note of the failed state. Its `diagnose` is for when the checkpoint has been restored."""
@@ -141,6 +157,7 @@ class Incidents:
                 name: statistics.median(each.norms.get(name, 0) for each in usual) for name in first.norms
             }
             found = examiner.why_a_spike(first.step, self.recent.read(), self._healthy, norms)
+            self._located(found)
         earlier = [each.norm for each in steps if each.step < first.step][-_NORMS_LOGGED:]
         found = dataclasses.replace(found, cause="update", where=broken, details={}) if is_update else found
         found.details["earlier_gradient_norms"] = earlier

@@ -11,6 +11,7 @@ from stationkeep.checkpoints.extras import Extras
 from stationkeep.engine.input.feed import Feed
 from stationkeep.engine.input.position import Position
 from stationkeep.engine.input.release import release
+from stationkeep.engine.input.sources import ArraySource
 
 
 class Passes(Position):
@@ -52,6 +53,11 @@ class Passes(Position):
         self.source.close()
         if not self.source.can_seek:
             self._open()  # At once, since its iterator's state is the position.
+
+    def rows_in_arrays(self, positions: list[int]) -> list[int]:
+        if not (isinstance(self.source, ArraySource) and self.in_pass and positions):
+            return []
+        return self.source.rows_from(self._number, self.in_pass - 1)[positions].tolist()
 
     def goes_on(self) -> bool:
         if not (self.repeats and self.in_pass):

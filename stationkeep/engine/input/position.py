@@ -256,6 +256,10 @@ class Position:
                 self.drawn += int(self._drop(tf.constant(end - self.drawn)))
         return None
 
+    def rows_in_arrays(self, positions: list[int]) -> list[int]:
+        """Returns which rows of the user's arrays are at these positions of the last batch; none for other data."""
+        return []
+
     def goes_on(self) -> bool:
         """Follows the end of the data. Returns whether there is more after all."""
         return False

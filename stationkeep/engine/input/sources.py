@@ -77,10 +77,14 @@ class ArraySource(Source):
         return -(-self.rows // self.batch_size)
 
     def open(self, number: int, start: int) -> tf.data.Dataset:
+        return self._batches(tf.constant(self.rows_from(number, start), tf.int64))
+
+    def rows_from(self, number: int, start: int) -> np.ndarray:
+        """Returns the indices of the rows that a pass reads, from its batch `start` on."""
         order = self._order(number, self.rows)
         if self.shuffle == "batch":  # Each row stays in its batch.
             order = order[np.argsort(order // self.batch_size, kind="stable")]
-        return self._batches(tf.constant(order[start * self.batch_size :], tf.int64))
+        return order[start * self.batch_size :]
 
 
 class _PythonSource(Source):

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import keras_fit as compat
+from stationkeep._compat.layers import keras_of
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
 from stationkeep.checkpoints.extras import Extras, Saveable
@@ -22,6 +23,8 @@ from stationkeep.engine.protocol import Hooks, TrainResult
 from stationkeep.engine.setup import Setup
 from stationkeep.engine.step import TracedStep
 from stationkeep.optimization.adapters import adapters_in, showing
+from stationkeep.optimization.ema_config import UNNAMED
+from stationkeep.optimization.finishing import finishing
 from stationkeep.optimization.variables import Undo
 
 _SECONDS_BETWEEN_UPDATES = 0.25
@@ -120,6 +123,8 @@ class KerasEngine(GuardedEngine):
         self._paces = shows_progress and setup.replicas.workers == 1
         self._piece, self._announced = 1, False
         self._validation_logs: Output = {}
+        self._swaps = [each for each in self.callbacks.hooks.callbacks if keras_of(each, "SwapEMAWeights")]
+        self.scored_average = UNNAMED if self._swaps else None
 
     def saveables(self, *, training: bool) -> dict[str, Saveable]:
         return {"epoch": self.state, **super().saveables(training=training), "callbacks": self.callbacks}
@@ -274,11 +279,14 @@ class KerasEngine(GuardedEngine):
         if self._is_keras3:  # Not before the guards have run: a rollback cannot undo the data's own hook.
             self._position.end_epoch()
         validates = self._setup.eval_feed is not None and self.epochs.validates(state.epoch)
-        with self.averaged_weights() if validates else contextlib.nullcontext():
+        with contextlib.ExitStack() as scored_weights:
             if validates:
+                scored_weights.enter_context(self.averaged_weights())
                 if not evaluate(self.epochs.validation_steps or -1):
                     return False
                 logs |= {f"val_{name}": value for name, value in self._validation_logs.items()}
+                # A callback that acts on a score gets the weights behind it.
+                scored_weights.enter_context(showing(self._swapped_only_to_validate()))
             self.callbacks.hooks.on_epoch_end(state.epoch, logs)
         self._position.end_epoch()
         state.epoch, state.began_at, state.logs = state.epoch + 1, None, None
@@ -336,7 +344,21 @@ class KerasEngine(GuardedEngine):
         """Not those of `use_ema=True`, which Keras puts into the model only at the end."""
         return showing(adapter.ema for adapter in adapters_in(self.optimizer) if adapter.ema is not None)
 
+    def _swapped_only_to_validate(self) -> list[Any]:
+        """Returns the averages of `use_ema=True`, if `SwapEMAWeights` takes them out again ahead of an epoch's end."""
+        is_swapped_back = self._swaps and not any(each.swap_on_epoch for each in self._swaps)
+        averages = (adapter.built_in_average for adapter in adapters_in(self.optimizer))
+        return [each for each in averages if each is not None] if is_swapped_back else []
+
     def end_training(self) -> None:
+        """Leaves the model with the weights that were scored: the averages, or what a callback chooses."""
+        wrappers = [adapter.ema for adapter in adapters_in(self.optimizer) if adapter.ema is not None]
+        with contextlib.ExitStack() as stack:
+            for wrapper in wrappers if self.epochs.end > 0 else ():
+                stack.enter_context(finishing(wrapper))
+            self._end_as_keras_does()
+
+    def _end_as_keras_does(self) -> None:
         for adapter in adapters_in(self.model.optimizer):
             if adapter.optimizer is self.optimizer and adapter.built_in_average and self.epochs.end > 0:
                 adapter.optimizer.finalize_variable_values(self.model.trainable_variables)

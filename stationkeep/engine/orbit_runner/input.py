@@ -259,6 +259,9 @@ class Positions(Saveable):
         for part in self._parts:
             part.lose_count()
 
+    def rows_in_arrays(self, positions: list[int]) -> list[int]:
+        return []
+
     def goes_on(self) -> bool:
         return False
 
