@@ -55,6 +55,9 @@ def _parser() -> argparse.ArgumentParser:
     fork.add_argument("run", metavar="RUN", help=run_help)
     fork.add_argument("new", metavar="NEW", help="a directory that is empty, or does not exist")
     fork.add_argument("--step", type=int, metavar="N", help="default: that of the newest checkpoint")
+    fork.add_argument(
+        "--keep-data", action="store_true", help="also copy the training rows that the run has saved"
+    )
     fork.set_defaults(command=_fork)
     return parser
 
@@ -105,7 +108,7 @@ def _fork(arguments: argparse.Namespace) -> int:
     from stationkeep.session.fork import fork
 
     try:
-        step = fork(arguments.run, arguments.new, arguments.step)
+        step = fork(arguments.run, arguments.new, arguments.step, keep_data=arguments.keep_data)
     except Damaged as error:
         return _refuse(str(error))
     print(values.printable(f"Forked step {step} of {arguments.run} into {arguments.new}"))

@@ -9,12 +9,12 @@ from unittest import mock
 import numpy as np
 import tensorflow as tf
 import tf_keras
+from stationkeep.engine.input import anchor
 
 import stationkeep as sk
 from benchmarks.speed.rounds import fitting, milliseconds, race, ratio, row, timed, untuned
 from benchmarks.speed.weights import NOTHING, UpdatesOnly, stall
 from examples import fashion_mnist
-from stationkeep.engine.input import anchor
 
 SELDOM = "at a save that has to read that buffer"
 

@@ -1,15 +1,13 @@
 """The inside of `tf.data` pipelines and iterators."""
 
-import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework import config
 
-from stationkeep._compat.iterator_state import before_its_draw
-
-_IGNORE_EXTERNAL_STATE, _FAIL_ON_EXTERNAL_STATE = 1, 2
+_IGNORE_EXTERNAL_STATE = 1
 _READER = re.compile(r"ReadFile|MatchingFiles|(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset")
 _ARGUMENTS = (
     *(
@@ -38,20 +36,15 @@ _PASSING_ON = {
 _PASSING_ON |= {"DatasetV1Adapter", "AutoShard", "Rebatch", "LegacyRebatch"}
 
 
-def read_position(iterator: tf.data.Iterator, *, exact: bool) -> Callable[[], tf.Tensor]:
-    """Returns what encodes the iterator's present state as a string.
-
-    Raises an `OpError` if that cannot be saved, or not `exact`ly.
-    """
-    policy = _FAIL_ON_EXTERNAL_STATE if exact else _IGNORE_EXTERNAL_STATE
-    state = tf.raw_ops.SerializeIterator(
-        resource_handle=iterator._iterator_resource, external_state_policy=policy
+def read_state(iterator: tf.data.Iterator) -> tf.Tensor:
+    """Returns its buffers and counts, as variants. Raises an `OpError` if TensorFlow cannot save them."""
+    return tf.raw_ops.SerializeIterator(
+        resource_handle=iterator._iterator_resource, external_state_policy=_IGNORE_EXTERNAL_STATE
     )
-    return functools.partial(tf.io.serialize_tensor, state)
 
 
-def save_position(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
-    return read_position(iterator, exact=exact)()
+def save_position(iterator: tf.data.Iterator) -> tf.Tensor:
+    return tf.io.serialize_tensor(read_state(iterator))
 
 
 def load_position(iterator: tf.data.Iterator, position: tf.Tensor) -> None:
@@ -62,18 +55,6 @@ def load_position(iterator: tf.data.Iterator, position: tf.Tensor) -> None:
 
 def restart(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
     tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=iterator._iterator_resource)
-
-
-def pass_counters(dataset: tf.data.Dataset) -> list[tf.data.Iterator]:
-    """For each shuffle, an iterator that is never read. Its position is how many passes the shuffle has begun.
-
-    That count decides the order of the next pass, and a pipeline's own position lacks it once a pass has ended.
-    """
-    random = {id(stage): stage for stage in stages_with_file_lists(dataset) if hasattr(stage, "_seed2")}
-    counters = [iter(untuned(stage)) for stage in random.values()]
-    for counter in counters:
-        load_position(counter, before_its_draw(save_position(counter, exact=False)))
-    return counters
 
 
 def length(dataset: Any) -> int | None:
@@ -134,6 +115,11 @@ def stage_size(stage: Any) -> int | None:
     if stage_name(stage) == "Shuffle":
         return int(stage._buffer_size)
     return None if stage._inputs() else int(stage.cardinality())
+
+
+def is_op_determinism_enabled() -> bool:
+    """Returns whether it is, in which case a parallel stage with state takes one element at a time."""
+    return config.is_op_determinism_enabled()
 
 
 def is_unordered(stage: Any) -> bool:

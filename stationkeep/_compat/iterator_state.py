@@ -28,15 +28,12 @@ def with_moved_paths(position: tf.Tensor, moves: dict[str, str]) -> tf.Tensor:
     return _edited(position, tf.string, edit)
 
 
-def before_its_draw(position: tf.Tensor) -> tf.Tensor:
-    """Of a new iterator over a random stage. Making it took two numbers from the stage's generator of seeds."""
+def with_number(position: tf.Tensor, key: bytes, number: int) -> tf.Tensor:
+    """Returns the position with another value for the integers that have this key."""
 
     def edit(names: bytes, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        keys = names.split(b"@@")[1:]
-        return [
-            tf.maximum(t - 2, 0) if key.endswith(b"epoch_num_random_samples") else t
-            for key, t in zip(keys, tensors, strict=True)
-        ]
+        named = zip(names.split(b"@@")[1:], tensors, strict=True)
+        return [tf.constant(number, tf.int64) if name.endswith(key) else tensor for name, tensor in named]
 
     return _edited(position, tf.int64, edit)
 

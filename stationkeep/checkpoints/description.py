@@ -104,7 +104,9 @@ class Description:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Description":
         def setting(fields: dict[str, Any]) -> Setting:
-            lists = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+            lists: dict[str, Any] = {
+                key: tuple(value) for key, value in fields.items() if isinstance(value, list)
+            }
             return Setting(**(fields | lists))
 
         settings = {str(name): setting(fields) for name, fields in stored["settings"]}

@@ -12,6 +12,7 @@ from stationkeep.checkpoints.ledger import START, Entry, Ledger, UnreadableLedge
 from stationkeep.checkpoints.sharing import SharedTensors
 from stationkeep.storage import lock, paths
 from stationkeep.storage.errors import Unreachable
+from stationkeep.storage.privacy import privately
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 # Long enough to outlast a reader that only looks whether the lock is held.
@@ -136,13 +137,17 @@ class CheckpointDirectory:
             finally:
                 self._check_lock = None
 
-    def stage(self, contents: dict[str, bundles.Tensors]) -> dict[str, str]:
+    def stage(self, contents: dict[str, bundles.Tensors], private: str | None = None) -> dict[str, str]:
         """Writes, verifies and syncs bundles out of every reader's sight. Returns their fingerprints.
 
-        It empties each dict of tensors.
+        It empties each dict of tensors. The bundle called `private` is for its owner alone.
         """
         self._open_staging()
-        return {name: self._stage(os.path.join(self._staging, name), contents[name]) for name in contents}
+        fingerprints = {}
+        for name, tensors in contents.items():
+            with privately(self._staging) if name == private else contextlib.nullcontext():
+                fingerprints[name] = self._stage(os.path.join(self._staging, name), tensors)
+        return fingerprints
 
     def stage_sharing(
         self, name: str, tensors: bundles.Tensors, frozen: Collection[str], *, is_alone: bool

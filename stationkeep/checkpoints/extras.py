@@ -1,5 +1,6 @@
 """What a run saves beside a checkpoint, which stays an ordinary TensorFlow one."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Callable
@@ -10,7 +11,9 @@ import tensorflow as tf
 from stationkeep.checkpoints import bundles, ledger
 from stationkeep.checkpoints.directory import CheckpointDirectory
 
-_STATE, _INPUT = "state", "input"
+_STATE, _INPUT, BUFFERS = "state", "input", "buffers"
+# The end of the key of a position that holds training rows.
+ROWS = "iterator"
 _JSON_KEY = "json"
 
 
@@ -18,7 +21,7 @@ _JSON_KEY = "json"
 class Extras:
     values: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON.
     tensors: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
-    # Each worker's position in the data. It has files of its own, being large and the first to go stale.
+    # What each worker has of its own, such as its position in the data. An evaluation does not read it.
     positions: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
     # Further positions, which take long to encode. The thread that writes them does that.
     unencoded: dict[str, Callable[[], tf.Tensor]] = dataclasses.field(default_factory=dict)
@@ -32,10 +35,11 @@ class Extras:
     def files(self, name: str, fingerprint: str) -> dict[str, Any]:
         """The tensors of each file that goes with the checkpoint of that name and fingerprint."""
         self.encode_positions()
-        header = {"format": ledger.FORMAT, "of": fingerprint, "has_input": bool(self.positions)}
+        positions, buffers = apart_from_rows(self.positions)
+        header = {"format": ledger.FORMAT, "of": fingerprint, "has_input": bool(positions)}
         text = tf.constant(json.dumps({**header, "values": self.values}))
-        positions = {f"{_INPUT}.{name}": self.positions} if self.positions else {}
-        return {f"{_STATE}.{name}": {_JSON_KEY: text, **self.tensors}, **positions}
+        parts = {_STATE: {_JSON_KEY: text, **self.tensors}, _INPUT: positions, BUFFERS: buffers}
+        return {f"{part}.{name}": tensors for part, tensors in parts.items() if tensors}
 
     @classmethod
     def read(
@@ -58,7 +62,18 @@ class Extras:
                 positions = dict(bundles.Bundle(prefix, directory.storage).items())
         except bundles.Damaged as error:
             raise bundles.Damaged(f"the state saved with it, {prefix}, is damaged: {error}") from error
+        if positions and directory.storage.exists(
+            f"{(prefix := directory.extras_prefix(entry, BUFFERS))}.index"
+        ):
+            with contextlib.suppress(bundles.Damaged, PermissionError):  # A replay leads to the same place.
+                positions |= dict(bundles.Bundle(prefix, directory.storage).items())
         return cls(document["values"], tensors, positions)
+
+
+def apart_from_rows(positions: dict[str, tf.Tensor]) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
+    """Returns those that hold no training row, and those that do."""
+    rows = {key: value for key, value in positions.items() if key.endswith(f"/{ROWS}")}
+    return {key: value for key, value in positions.items() if key not in rows}, rows
 
 
 class Saveable(Protocol):

@@ -4,18 +4,26 @@ import dataclasses
 import os
 from collections.abc import Callable
 
+import tensorflow as tf
+
 from stationkeep import _checks
 from stationkeep.checkpoints import bundles, description
 from stationkeep.checkpoints.directory import CheckpointDirectory
-from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.extras import BUFFERS, Extras, apart_from_rows
 from stationkeep.checkpoints.ledger import Entry, Ledger
 from stationkeep.checkpoints.lineage import Lineage, best_last
 from stationkeep.storage import paths
+from stationkeep.storage.privacy import privately
 from stationkeep.storage.storage import DEFAULT_STORAGE
 
 
 def copy_run(
-    source: str, target: str, step: int | None, exports: list[str], finish: Callable[[Entry], None]
+    source: str,
+    target: str,
+    step: int | None,
+    exports: list[str],
+    finish: Callable[[Entry], None],
+    keep_data: bool,
 ) -> int:
     """Copies what the run held at `step`, and returns that step. A failure leaves nothing behind.
 
@@ -32,7 +40,7 @@ def copy_run(
     CheckpointDirectory(target)  # It refuses a name that could not be restored from.
     while True:
         try:
-            finish(chosen := _copy(source_run, target, step, exports))
+            finish(chosen := _copy(source_run, target, step, exports, keep_data))
             return chosen.step
         except BaseException as error:
             for name in storage.names_in(target):
@@ -43,7 +51,9 @@ def copy_run(
             source_run.refresh()
 
 
-def _copy(source: CheckpointDirectory, target: str, step: int | None, exports: list[str]) -> Entry:
+def _copy(
+    source: CheckpointDirectory, target: str, step: int | None, exports: list[str], keep_data: bool
+) -> Entry:
     kept = [entry for entry in source.entries if not entry.hidden]
     if not (matching := [entry for entry in kept if step in (None, entry.step)]):
         has = (
@@ -59,7 +69,7 @@ def _copy(source: CheckpointDirectory, target: str, step: int | None, exports: l
     extras = Extras.read(source, chosen, bundle.fingerprint, with_input=True) or Extras()
     # The earlier ones too, since a rollback has to find what the parent's would.
     earlier = [entry for entry in source.entries if entry.step <= chosen.step]
-    entries = _copy_entries(source, target, earlier, needed=chosen)
+    entries = _copy_entries(source, target, earlier, needed=chosen, keep_data=keep_data)
     ledger = Ledger(entries, last_preserved=source.ledger.last_preserved, rollbacks=source.ledger.rollbacks)
     if chosen is kept[-1]:  # Its parent would go on with what a later rollback has carried back.
         ledger.carried = source.ledger.carried
@@ -86,27 +96,42 @@ def _copy_exports(run: CheckpointDirectory, names: list[str], target: str, step:
 
 
 def _copy_entries(
-    source: CheckpointDirectory, target: str, entries: list[Entry], needed: Entry
+    source: CheckpointDirectory, target: str, entries: list[Entry], needed: Entry, keep_data: bool = False
 ) -> list[Entry]:
     """`needed` is shown, and is the only one that may not be damaged. It goes first, its state before it."""
-    storage, copied = source.storage, {}
+    copied = {}
     for entry in sorted(entries, key=lambda entry: entry is not needed):
         own = dataclasses.replace(
             entry, foreign=False, damaged=False, hidden=entry.hidden and entry is not needed
         )
-        moves = {source.extras_prefix(entry, part): paths.EXTRAS for part in ("state", "input")}
-        moves = {prefix: folder for prefix, folder in moves.items() if storage.exists(f"{prefix}.index")}
         try:
-            for prefix, folder in (
-                moves | {source.prefix(entry): paths.HIDDEN if own.hidden else ""}
-            ).items():
-                _copy_bundle(prefix, os.path.join(target, folder))
+            _copy_extras(source, entry, os.path.join(target, paths.EXTRAS), keep_data)
+            _copy_bundle(source.prefix(entry), os.path.join(target, paths.HIDDEN if own.hidden else ""))
         except (bundles.Damaged, FileNotFoundError) as error:
             if entry is needed:
                 raise bundles.Damaged(f"{source.prefix(entry)} cannot be forked: {error}") from error
         else:
             copied[entry.name] = own
     return [copied[entry.name] for entry in entries if entry.name in copied]
+
+
+def _copy_extras(source: CheckpointDirectory, entry: Entry, folder: str, keep_data: bool) -> None:
+    """Training rows are copied only if `keep_data`, whichever of the files the checkpoint has them in."""
+    state, *inputs = (
+        source.extras_prefix(entry, part) for part in ("state", "input", *[BUFFERS] * keep_data)
+    )
+    is_there = lambda prefix: source.storage.exists(f"{prefix}.index")  # noqa: E731
+    if is_there(state):
+        _copy_bundle(state, folder)
+    tensors = {
+        key: value for prefix in filter(is_there, inputs) for key, value in bundles.Bundle(prefix).items()
+    }
+    positions, rows = apart_from_rows(tensors)
+    if tensors:  # The mark is there since a bundle cannot be empty.
+        bundles.write(os.path.join(folder, f"input.{entry.name}"), {**positions, "forked": tf.constant(True)})
+    if rows and keep_data:
+        with privately(folder):
+            bundles.write(os.path.join(folder, f"{BUFFERS}.{entry.name}"), {**rows})
 
 
 def _copy_bundle(prefix: str, folder: str) -> None:

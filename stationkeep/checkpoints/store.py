@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from stationkeep.checkpoints import bundles
 from stationkeep.checkpoints.directory import CheckpointDirectory
-from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.extras import BUFFERS, Extras
 from stationkeep.checkpoints.graph import LiveGraph, Snapshot, Value
 from stationkeep.checkpoints.ledger import START, Entry
 from stationkeep.checkpoints.matching import Match
@@ -137,7 +137,7 @@ class CheckpointStore:
         writer.shutdown(wait=False)
 
     def _publish(self, entry: Entry, snapshot: Snapshot, extras: Extras, frozen: set[str]) -> Written:
-        directory, removed = self.directory, []
+        directory, removed = self.directory, list[str]()
         try:
             while (error := self._try_to_publish(entry, dict(snapshot), extras, frozen)) is not None:
                 if not (is_disk_full(error) and (name := self._make_room())):
@@ -158,7 +158,7 @@ class CheckpointStore:
             fingerprint = directory.stage_sharing(
                 entry.name, snapshot, frozen, is_alone=self._max_to_keep == 1
             )
-            directory.stage(extras.files(entry.name, fingerprint))
+            directory.stage(extras.files(entry.name, fingerprint), private=f"{BUFFERS}.{entry.name}")
             entries, last_preserved = self._retained_with(entry)
             directory.commit(entries, publishing=entry.name, last_preserved=last_preserved)
         except _FAILURES as error:

@@ -7,11 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.variables import copies, plain, twin_of
+from stationkeep.data.stream import Stream
 from stationkeep.distribute.replicas import Shards, on_host, rows_in
 from stationkeep.engine.drivers import Driver
 from stationkeep.engine.guarded_step import Attempt, Call, GuardedStep, reported_scalars
 from stationkeep.engine.inner_loops import NextStep
-from stationkeep.engine.input.feed import Feed
 from stationkeep.engine.xla import Compiler
 from stationkeep.optimization.update import Gradient, scaled
 
@@ -40,16 +40,16 @@ class Accumulation:
 
     def step(
         self,
-        feed: Feed,
+        stream: Stream,
         iterator: tf.data.Iterator,
         driver: Driver,
         noting: Callable[..., Any],
         xla: Compiler | None,
     ) -> NextStep:
         """`noting` wraps the use of a batch, given its number within the step."""
-        add = driver.on_batch(xla.on_batch(self._add) if xla else self._add, feed)
+        add = driver.on_batch(xla.on_batch(self._add) if xla else self._add, stream)
         apply = driver.call(xla.call(self._apply) if xla else self._apply)
-        add_next = lambda stop, count: feed.with_next_batch(iterator, stop, noting(add, count), 0)  # noqa: E731
+        add_next = lambda stop, count: stream.with_next_batch(iterator, stop, noting(add, count), 0)  # noqa: E731
         return functools.partial(self._step, driver, add_next, apply)
 
     def _step(

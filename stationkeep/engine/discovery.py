@@ -11,8 +11,8 @@ import tensorflow as tf
 from stationkeep._compat import graphs, variable_use
 from stationkeep._compat.tracing import traced
 from stationkeep._compat.variables import copies
+from stationkeep.data.stream import Stream
 from stationkeep.engine.guarded_step import Call, reported_scalars
-from stationkeep.engine.input.feed import Feed
 from stationkeep.engine.setup import Setup
 from stationkeep.optimization.variables import distinct
 
@@ -68,8 +68,8 @@ class DryRuns:
             on_trace: Precedes each trace. A step that makes variables is traced twice.
         """
         setup = self._setup
-        feed = setup.eval_feed if phase == "eval" else setup.train_feed or setup.eval_feed
-        assert feed is not None
+        stream = setup.eval_stream if phase == "eval" else setup.train_stream or setup.eval_stream
+        assert stream is not None
 
         results: list[Any] = []
 
@@ -87,7 +87,7 @@ class DryRuns:
 
         with setup.driver.dry_run():
             used, written, function = (
-                _executed(on_replica, feed) if setup.run_eagerly else _traced(on_replica, feed, on_trace)
+                _executed(on_replica, stream) if setup.run_eagerly else _traced(on_replica, stream, on_trace)
             )
         nodes = graphs.nodes_of(function) if function else []
         self.random_ops |= {node.op for node in nodes if _STATEFUL_RANDOM.fullmatch(node.op)}
@@ -101,17 +101,17 @@ class DryRuns:
 
 
 def _traced(
-    step: Callable[[Any, Any], Any], feed: Feed, on_trace: Callable[[], Any]
+    step: Callable[[Any, Any], Any], stream: Stream, on_trace: Callable[[], Any]
 ) -> tuple[list[tf.Variable], list[tf.Variable], Any]:
     """Traces `step(batch, share)` on every replica. Returns what it uses, what it writes, and the concrete function."""
-    replicas = feed.replicas
+    replicas = stream.replicas
 
     def on_replicas(batch: Any) -> None:
         on_trace()
         replicas.run(step, replicas.split(batch), ())
 
     with variable_use.noting_use() as used:
-        function = traced(on_replicas, feed.element_spec)
+        function = traced(on_replicas, stream.element_spec)
     used = {id(copy.handle): v for v in function.graph.variables for copy in copies(v)} | used
     written = (
         used[id(handle)] if id(handle) in used else variable_use.variable_of(handle)
@@ -122,7 +122,7 @@ def _traced(
 
 
 def _executed(
-    step: Callable[[Any, Any], Any], feed: Feed
+    step: Callable[[Any, Any], Any], stream: Stream
 ) -> tuple[list[tf.Variable], list[tf.Variable], None]:
     """Runs a step that cannot be traced on the first batch, and puts back what it has changed."""
     before: list[tuple[tf.Variable, tf.Tensor]] = []
@@ -132,10 +132,10 @@ def _executed(
             with tf.init_scope():
                 before.append((variable, variable.read_value()))
 
-    shards, written = feed.replicas.split(feed.first_batch()), []
+    shards, written = stream.replicas.split(stream.first_batch()), []
     try:
         with variable_use.noting_use(remember):
-            feed.replicas.run(step, shards, ())
+            stream.replicas.run(step, shards, ())
     finally:
         for variable, value in before:
             if not _same_bits(variable.read_value(), value):

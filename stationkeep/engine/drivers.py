@@ -10,10 +10,10 @@ import tensorflow as tf
 from stationkeep._compat import mesh_values
 from stationkeep._compat.layers import replaced
 from stationkeep._compat.tracing import direct_call, traced
+from stationkeep.data.stream import Stream
 from stationkeep.distribute.mesh_input import put_batch
 from stationkeep.distribute.replicas import Replicas, Shards
 from stationkeep.engine.guarded_step import GuardedStep
-from stationkeep.engine.input.feed import Feed
 from stationkeep.optimization.variables import Undo, compiled
 
 UseBatch = Callable[[Shards], Any]
@@ -30,7 +30,7 @@ class Driver:
     def __init__(self, replicas: Replicas) -> None:
         self.replicas = replicas
 
-    def check(self, feed: Feed) -> None:
+    def check(self, stream: Stream) -> None:
         """Refuses data that this driver cannot read."""
 
     def dry_run(self) -> contextlib.AbstractContextManager[Any]:
@@ -54,15 +54,15 @@ class Driver:
         """Its values, as arguments for a `call` that may put them back."""
         return undo.read()
 
-    def on_batch(self, use: UseBatch, feed: Feed) -> UseBatch:
-        """As `call`, for a part that takes one of the feed's batches."""
+    def on_batch(self, use: UseBatch, stream: Stream) -> UseBatch:
+        """As `call`, for a part that takes one of the stream's batches."""
         return use
 
     def train_step(
-        self, take: UseBatch, feed: Feed, guarded: GuardedStep, metrics: Iterable[tf.Variable]
+        self, take: UseBatch, stream: Stream, guarded: GuardedStep, metrics: Iterable[tf.Variable]
     ) -> UseBatch:
         """As `on_batch`, for a whole training step. It may still be under way when the call returns."""
-        return self.on_batch(take, feed)
+        return self.on_batch(take, stream)
 
     def stepping(self) -> contextlib.AbstractContextManager[Any]:
         """Frames the training steps of one loop. All have ended when it is left."""
@@ -82,9 +82,9 @@ class TpuDriver(GraphDriver):
 
     can_replay = can_snapshot = False
 
-    def check(self, feed: Feed) -> None:
-        if not feed.is_drawn_ahead:
-            raise ValueError(f"A TPU cannot draw from `{feed.name}` in a loop or a branch of the step.")
+    def check(self, stream: Stream) -> None:
+        if not stream.is_drawn_ahead:
+            raise ValueError(f"A TPU cannot draw from `{stream.name}` in a loop or a branch of the step.")
 
     def call(self, function: Callable[..., Any]) -> Callable[..., Any]:
         run = self._on_each_core(function)
@@ -93,10 +93,10 @@ class TpuDriver(GraphDriver):
     def read(self, undo: Undo) -> list[Any]:
         return self._on_each_core(undo.read)()
 
-    def on_batch(self, use: UseBatch, feed: Feed) -> UseBatch:
+    def on_batch(self, use: UseBatch, stream: Stream) -> UseBatch:
         def on_cores(shards: Shards) -> Any:
-            self.check(feed)
-            own = [(each.batches, each.rows, each.total_rows) for each in feed.by_replica(shards)]
+            self.check(stream)
+            own = [(each.batches, each.rows, each.total_rows) for each in stream.by_replica(shards)]
             leaves = list(zip(*(tf.nest.flatten(each, expand_composites=True) for each in own), strict=True))
 
             def on_core(given: dict[int, tf.Tensor]) -> Any:
@@ -150,6 +150,6 @@ class MeshDriver(Driver):
             mesh_values.to_host, run(*tf.nest.map_structure(lifted, args))
         )
 
-    def on_batch(self, use: UseBatch, feed: Feed) -> UseBatch:
+    def on_batch(self, use: UseBatch, stream: Stream) -> UseBatch:
         run = self.call(lambda batch: use(self.replicas.split(batch)))
         return lambda shards: run(put_batch(shards.batches[0], self.replicas.strategy.mesh))

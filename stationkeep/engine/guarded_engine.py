@@ -16,6 +16,8 @@ from stationkeep.actions.incident import Incident
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
 from stationkeep.checkpoints.extras import Saveable
 from stationkeep.checkpoints.layer_constants import LayerConstants
+from stationkeep.data.position import Kept, Position
+from stationkeep.data.replay import Replay
 from stationkeep.distribute.team import team_of
 from stationkeep.engine import cautions
 from stationkeep.engine.accumulation import Accumulation
@@ -24,8 +26,6 @@ from stationkeep.engine.discovery import DryRuns
 from stationkeep.engine.guarded_step import GuardedStep, scalar_names
 from stationkeep.engine.hook_effects import HookEffects
 from stationkeep.engine.inner_loops import EvalLoop, NextStep, TrainLoop
-from stationkeep.engine.input.passes import Passes
-from stationkeep.engine.input.position import Position
 from stationkeep.engine.protocol import Engine, Hooks, TrainResult
 from stationkeep.engine.setup import Setup
 from stationkeep.engine.step import Step, TracedStep
@@ -45,6 +45,7 @@ class GuardedEngine(Engine):
 
     Args:
         is_resumable: False spares the warnings of what would make a resume inexact.
+        kept: What checkpoints hold of the training data.
         on_traced: Is called before any optimizer is built, and may refuse the run.
         checkpoint: The user's own. Whatever it lacks is saved beside it.
     """
@@ -58,14 +59,14 @@ class GuardedEngine(Engine):
         warn: Callable[[str], None],
         *,
         is_resumable: bool,
-        saves_position: bool,
+        kept: Kept,
         on_traced: Callable[[TracedStep], None],
         checkpoint: tf.train.Checkpoint | None = None,
     ) -> None:
-        self.model, self.global_step, self.evaluates = setup.model, setup.global_step, bool(setup.eval_feed)
+        self.model, self.global_step, self.evaluates = setup.model, setup.global_step, bool(setup.eval_stream)
         self.strategy, self._setup, self._step, self._warn = setup.replicas.strategy, setup, step, warn
         self._warn_of_resume = warn if is_resumable else lambda _: None
-        self._saves_position = saves_position
+        self._kept = kept
         self._dry_runs = dry_runs = DryRuns(setup)
         calls = step.build(dry_runs, warn)
         on_traced(TracedStep(setup, step, dry_runs, calls))
@@ -117,15 +118,13 @@ class GuardedEngine(Engine):
             return None
         result = self._train_loop(0, is_new=False)
         self._position.drawn += (result.step - began) * self.batches_per_step
-        self._position.lose_place()
         return result
 
     @functools.cached_property
     def _position(self) -> Position:
-        feed, size = self._setup.required_train_feed(), self._variables.checkpoint_bytes
-        return (Passes if feed.source else Position)(
-            feed, size, self._warn_of_resume, is_saved=self._saves_position
-        )
+        setup, models = self._setup, tf.nest.flatten(self._setup.model)
+        replay, owner = Replay(setup.interrupted, setup.pulse), models[0] if models else self.global_step
+        return Position(setup.required_train_stream(), owner, replay, self._warn_of_resume, self._kept)
 
     def saveables(self, *, training: bool) -> dict[str, Saveable]:
         parts: dict[str, Saveable] = {"variables": self._variables.extra}
@@ -210,14 +209,15 @@ class GuardedEngine(Engine):
             )
 
     def _next_step(self) -> NextStep:
-        setup, feed, iterator = self._setup, self._setup.required_train_feed(), self._position.iterator
+        setup, stream = self._setup, self._setup.required_train_stream()
+        iterator = stream.iterator
         noting = self._incidents.recent.noting if self._incidents else lambda use, _=0: use
         xla = self._compiler()
         if self._accumulation is not None:
-            return self._accumulation.step(feed, iterator, setup.driver, noting, xla)
+            return self._accumulation.step(stream, iterator, setup.driver, noting, xla)
         take = xla.on_batch(self._guarded) if xla else self._guarded
-        use = setup.driver.train_step(take, feed, self._guarded, self._step.metric_variables().values())
-        return functools.partial(feed.with_next_batch, iterator, use=noting(use), otherwise=0)
+        use = setup.driver.train_step(take, stream, self._guarded, self._step.metric_variables().values())
+        return functools.partial(stream.with_next_batch, iterator, use=noting(use), otherwise=0)
 
     def _compiler(self) -> Compiler | None:
         if not self._setup.compiles_whole_step:
@@ -295,7 +295,7 @@ class GuardedEngine(Engine):
             with self._untouched.stepping():
                 result = self._train_loop(steps, is_new=is_new)
         except BaseException:
-            self._position.lose_count()
+            self._position.lose_place()
             raise
         self._piece_began = None
         return result
@@ -303,6 +303,8 @@ class GuardedEngine(Engine):
     def _take_steps(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
         position, batches, end = self._position, self._setup.accumulation_steps, step + steps
         while True:  # In pieces, where batches are left out on the way, or an action wants a pause.
+            if not position.arrive():
+                return dataclasses.replace(self._call_loop(step, 0, is_new=is_new_loop), interrupted=True)
             clear = position.batches_before_gap()
             piece = end - step if clear is None else min(end - step, -(-clear // batches))
             piece = piece and int(min(piece, self._steps_before_pause(step)))
@@ -311,7 +313,7 @@ class GuardedEngine(Engine):
             if self._guarded.hooks.on_incident and self._incidents and result.step > step:
                 self._tell(self._incidents.after_steps(result))
             if not result.has_data and not position.drawn:
-                raise self._setup.required_train_feed().empty_error()
+                raise self._setup.required_train_stream().empty_error()
             has_data = result.has_data or position.goes_on()
             is_stuck = result.step == step and result.has_data
             if (
@@ -333,13 +335,13 @@ class GuardedEngine(Engine):
         return dataclasses.replace(result, output=output, has_data=has_data)
 
     def evaluate(self, steps: int, *, interruptible: bool) -> Output | None:
-        feed = self._setup.required_eval_feed(steps)
+        stream = self._setup.required_eval_stream(steps)
         if not interruptible:  # A training call has looked already.
             self._forget_stale_traces()
-        with feed.evaluation_pass(self._warn, is_whole=steps == -1) as iterator, self._scoring() as score:
+        with stream.evaluation_pass(self._warn, is_whole=steps == -1) as iterator, self._scoring() as score:
             scored = score(iterator, steps, interruptible=interruptible)
         if not scored.batches:
-            raise feed.empty_error()
+            raise stream.empty_error()
         return None if scored.interrupted else scored.output
 
     @contextlib.contextmanager
@@ -359,4 +361,4 @@ class GuardedEngine(Engine):
         return showing(emas_in(self.optimizer))
 
     def skip_batches(self, request: Rollback) -> None:
-        self._position.leave_out(request)
+        self._position.leave_out(request.skip_batches, replay=request.replay)

@@ -112,9 +112,9 @@ class EvalLoop:
     ) -> None:
         self._setup, self._step, self._reset_metrics = setup, step, reset_metrics
         self._undo, self._state = Undo(variables.eval), variables.train
-        self._feed = feed = setup.required_eval_feed(1)
-        self._use, self._packer = setup.driver.on_batch(self._score, feed), PackedResults()
-        signature = tf.data.IteratorSpec(feed.dataset.element_spec), tf.TensorSpec([2], tf.int64)
+        self._stream = stream = setup.required_eval_stream(1)
+        self._use, self._packer = setup.driver.on_batch(self._score, stream), PackedResults()
+        signature = tf.data.IteratorSpec(stream.dataset.element_spec), tf.TensorSpec([2], tf.int64)
         self._run = setup.driver.loop(self._loop, *signature)
 
     def __call__(self, iterator: tf.data.Iterator, steps: int, *, interruptible: bool) -> Scored:
@@ -135,7 +135,7 @@ class EvalLoop:
 
         def step(done: tf.Tensor, _: tf.Tensor, __: tf.Tensor, sums: tf.Tensor) -> list[tf.Tensor]:
             stop = self._setup.interrupted.read_value() & (interruptible > 0)
-            added, has_data, stopped = self._feed.with_next_batch(iterator, stop, self._use, nothing)
+            added, has_data, stopped = self._stream.with_next_batch(iterator, stop, self._use, nothing)
             return [done + tf.cast(has_data, tf.int64), has_data, stopped, sums + added]
 
         state = [tf.constant(0, tf.int64), tf.constant(True), tf.constant(False), nothing]
@@ -148,7 +148,7 @@ class EvalLoop:
 
     def _use_saved_statistics(self) -> None:
         """Each replica has BatchNorm statistics of its own. What is scored has to be what an export holds."""
-        replicas = self._feed.replicas
+        replicas = self._stream.replicas
         for variable in self._undo.variables if replicas.count > 1 else ():
             if variable.dtype.is_floating and variable.aggregation != tf.VariableAggregation.SUM:
                 value = replicas.saved_value(variable)
@@ -157,7 +157,7 @@ class EvalLoop:
 
     def _score(self, shards: Shards) -> tf.Tensor:
         """The batch's rows, and its loss times that."""
-        replicas = self._feed.replicas
+        replicas = self._stream.replicas
 
         def on_replica(batch: Any, share: Any) -> tf.Tensor:
             with self._setup.scope.entered(share):

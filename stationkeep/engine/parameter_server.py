@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from stationkeep._compat import parameter_servers as compat
 from stationkeep._compat.tracing import traced
+from stationkeep.data.stream import Stream
 from stationkeep.distribute.replicas import Replicas, Shards, when
 from stationkeep.engine.drivers import Driver, UseBatch
 from stationkeep.engine.guarded_step import GuardedStep
-from stationkeep.engine.input.feed import Feed
 
 # How far the chief reads ahead of the oldest step that has not ended. A signal waits for these steps.
 _STEPS_PER_WORKER = 4
@@ -46,18 +46,18 @@ class CoordinatedDriver(Driver):
         self._under_way: collections.deque[Any] = collections.deque()
         self._step = self._applied = 0
 
-    def check(self, feed: Feed) -> None:
-        if compat.predates_the_cluster(feed.dataset):
+    def check(self, stream: Stream) -> None:
+        if compat.predates_the_cluster(stream.dataset):
             raise ValueError(
-                f"`{feed.name}` was made before the ParameterServerStrategy, on a device that is gone since. "
+                f"`{stream.name}` was made before the ParameterServerStrategy, on a device that is gone since. "
                 "Build the strategy first, or pass a function that returns the dataset."
             )
 
     def dry_run(self) -> contextlib.AbstractContextManager[Any]:
         return compat.as_if_scheduled(self.replicas.strategy)
 
-    def on_batch(self, use: UseBatch, feed: Feed) -> UseBatch:
-        run = self._traced(lambda batch: use(self.replicas.split(batch)), feed.dataset.element_spec)
+    def on_batch(self, use: UseBatch, stream: Stream) -> UseBatch:
+        run = self._traced(lambda batch: use(self.replicas.split(batch)), stream.dataset.element_spec)
         return lambda shards: run(shards.batches[0])
 
     def _traced(self, function: Any, *signature: Any) -> Any:
@@ -65,7 +65,7 @@ class CoordinatedDriver(Driver):
             return traced(function, *signature)
 
     def train_step(
-        self, take: UseBatch, feed: Feed, guarded: GuardedStep, metrics: Iterable[tf.Variable]
+        self, take: UseBatch, stream: Stream, guarded: GuardedStep, metrics: Iterable[tf.Variable]
     ) -> UseBatch:
         self._guarded, self._adapter = guarded, guarded.calls[0].adapter
         _refuse(
@@ -76,7 +76,7 @@ class CoordinatedDriver(Driver):
                 and "another worker could change it between a step's scaling and unscaling",
             }
         )
-        on_worker = self._isolated(take, feed.dataset.element_spec, set(map(id, metrics)))
+        on_worker = self._isolated(take, stream.dataset.element_spec, set(map(id, metrics)))
 
         def hand_out(shards: Shards) -> tf.Tensor:
             if len(self._under_way) >= self._window:

@@ -9,6 +9,8 @@ from stationkeep import _checks
 from stationkeep._compat import data, group_keys
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.variables import host_variable, plain
+from stationkeep.data.pulse import Pulse
+from stationkeep.data.stream import Data, Stream
 from stationkeep.distribute.placement import LogicalDeviceStrategy
 from stationkeep.distribute.replicas import Replicas, UnsplitReplicas
 from stationkeep.distribute.spmd import SPMDStrategy
@@ -16,8 +18,6 @@ from stationkeep.distribute.team import team_of
 from stationkeep.distribute.tpu import is_tpu
 from stationkeep.engine.drivers import Driver, GraphDriver, MeshDriver, TpuDriver
 from stationkeep.engine.guarded_step import PerThreadScope, ReplicaScope
-from stationkeep.engine.input.feed import Data, Feed
-from stationkeep.engine.input.pulse import Pulse
 from stationkeep.engine.parameter_server import CoordinatedDriver
 from stationkeep.optimization.adapters import Adapter, adapt, is_optimizer
 
@@ -67,8 +67,8 @@ class Setup:
         )
         self.interrupted = host_variable(False)
         self.pulse = Pulse()
-        self.train_feed: Feed | None = None
-        self.eval_feed: Feed | None = None
+        self.train_stream: Stream | None = None
+        self.eval_stream: Stream | None = None
         self.driver = self._driver(strategy)
         self._check_versions()
         self._check_compilation(strategy)
@@ -149,25 +149,27 @@ class Setup:
         self, train: Data, held_out: Data, names: tuple[str, str] = ("train_data", "eval_data")
     ) -> None:
         with team_of(self.replicas.strategy).together():  # One worker's data may be missing.
-            self.train_feed = None if train is None else Feed(names[0], train, self.replicas, self.pulse)
-            self.eval_feed = None if held_out is None else Feed(names[1], held_out, self.replicas, self.pulse)
-        for feed in filter(None, (self.train_feed, self.eval_feed)):
-            self.driver.check(feed)
+            self.train_stream = None if train is None else Stream(names[0], train, self.replicas, self.pulse)
+            self.eval_stream = (
+                None if held_out is None else Stream(names[1], held_out, self.replicas, self.pulse)
+            )
+        for stream in filter(None, (self.train_stream, self.eval_stream)):
+            self.driver.check(stream)
 
-    def required_train_feed(self) -> Feed:
-        if self.train_feed is None:
+    def required_train_stream(self) -> Stream:
+        if self.train_stream is None:
             raise ValueError("There is nothing to train on: the trainer has no `train_data`.")
-        return self.train_feed
+        return self.train_stream
 
-    def required_eval_feed(self, steps: int) -> Feed:
-        if self.eval_feed is None:
+    def required_eval_stream(self, steps: int) -> Stream:
+        if self.eval_stream is None:
             raise ValueError("There is nothing to evaluate on: the trainer has no `eval_data`.")
-        if steps == -1 and data.is_endless(self.eval_feed.dataset):
+        if steps == -1 and data.is_endless(self.eval_stream.dataset):
             raise ValueError(
-                f"`{self.eval_feed.name}` repeats endlessly, so an evaluation of all of it would never end. Remove "
+                f"`{self.eval_stream.name}` repeats endlessly, so an evaluation of all of it would never end. Remove "
                 "its `.repeat()`, or give a number of steps."
             )
-        return self.eval_feed
+        return self.eval_stream
 
     def trainable_variables(self) -> list[Any]:
         """Those that exist so far."""

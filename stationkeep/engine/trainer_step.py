@@ -45,7 +45,7 @@ class TrainerStep(Step):
         train = self._users("train_step") if self._overrides_step else lambda batch: self._loss(batch, True)
         self._find_metrics(dry_runs, train, "train")
         self._reported["eval"] = set(map(id, self.metrics.comparing()))
-        if setup.eval_feed and self._overrides_loss:
+        if setup.eval_stream and self._overrides_loss:
             self._find_metrics(dry_runs, lambda batch: self._loss(batch, False), "eval")
         calls = dry_runs.calls
         if not self._overrides_step:

@@ -96,9 +96,6 @@ class StepVariables:
         listed = [*statistics.values(), *seeds.values(), *metrics.values()]
         of_optimizers = [variable for adapter in setup.adapters.values() for variable in adapter.variables()]
         saved = distinct([*variables_by_path(checkpoint).values(), *of_optimizers])
-        self.checkpoint_bytes = sum(
-            (v.shape.num_elements() or 0) * v.dtype.size for v in saved if v.dtype.is_floating
-        )
         # On a parameter server, a dry run sees the variable inside the one that the model holds.
         by_handle = {id(copies(v)[0].handle): v for v in (*saved, *listed)}
         written = [by_handle.get(id(copies(v)[0].handle), v) for v in distinct(written)]

@@ -14,6 +14,7 @@ from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.manager import ManagerPolicy
 from stationkeep.checkpoints.optimizer_state import OptimizerState
 from stationkeep.checkpoints.protocols import NullCheckpointer
+from stationkeep.data.position import Kept
 from stationkeep.distribute.team import team_of
 from stationkeep.engine.orbit_runner.engine import GuardedRunnerEngine
 from stationkeep.engine.protocol import Engine, Hooks
@@ -69,6 +70,7 @@ class Guarding:
     on_change: str
     signals: tuple[Any, ...]
     saving: list[Action]
+    kept: Kept
 
 
 class ControllerParts:
@@ -88,7 +90,7 @@ class ControllerParts:
             with team_of(controller.strategy).together(), controller.strategy.scope():
                 unread = runner_data.of_python_data(controller) if controller.checkpoint_manager else Part()
                 check = functools.partial(self._check_early, unread)
-                self._engine = GuardedRunnerEngine(controller, self._runners, log.warn, check)
+                self._engine = GuardedRunnerEngine(controller, self._runners, log.warn, check, guarding.kept)
         self.session = Session(
             self._engine,
             NullCheckpointer(),

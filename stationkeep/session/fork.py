@@ -14,7 +14,9 @@ from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE
 
 
-def fork(model_dir: paths.PathLike, new_dir: paths.PathLike, step: int | None = None) -> int:
+def fork(
+    model_dir: paths.PathLike, new_dir: paths.PathLike, step: int | None = None, *, keep_data: bool = False
+) -> int:
     """Starts `new_dir` from a kept step of a run, with all its state, its exports and its history. Returns the step.
 
     The same call in `new_dir` ends bit for bit as the parent does. The parent is only read, and may be training.
@@ -26,6 +28,7 @@ def fork(model_dir: paths.PathLike, new_dir: paths.PathLike, step: int | None = 
     Args:
         new_dir: It must be empty, or not exist.
         step: By default that of the newest checkpoint.
+        keep_data: True also copies the training rows that a run with `keep_data=True` has saved.
     """
     source, target = paths.normalize(model_dir), paths.normalize(new_dir)
     if not DEFAULT_STORAGE.exists(source):
@@ -33,7 +36,9 @@ def fork(model_dir: paths.PathLike, new_dir: paths.PathLike, step: int | None = 
     home, is_ours = os.path.join(source, ""), DEFAULT_STORAGE.exists(os.path.join(source, paths.PRIVATE))
     found = Overview(RunDirectory(source)).exports if is_ours else ()
     exports = [path.removeprefix(home) for path in found if path.startswith(home)]
-    return copy_run(source, target, step, exports, lambda chosen: _copy_log(source, target, chosen))
+    return copy_run(
+        source, target, step, exports, lambda chosen: _copy_log(source, target, chosen), keep_data
+    )
 
 
 def _copy_log(source: str, target: str, chosen: Entry) -> None:

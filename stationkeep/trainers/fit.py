@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import inspect
-import secrets
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -20,6 +19,9 @@ from stationkeep.actions.recovery import Recovery
 from stationkeep.actions.registry import ActionFn, Registry
 from stationkeep.actions.saving import SaveWhenDue
 from stationkeep.actions.triggers import Every, When
+from stationkeep.data.position import kept_of
+from stationkeep.data.python_source import PythonSource
+from stationkeep.data.source import default_seed
 from stationkeep.distribute.team import team_of
 from stationkeep.distribute.tpu import is_tpu
 from stationkeep.engine.foreign_updates import optimizers_on
@@ -69,6 +71,7 @@ def fit(
     seed: int | None = None,
     checkpoint_interval: int | When = None,
     max_to_keep: int | None = 5,
+    keep_data: bool = False,
     on_change: str = "raise",
     signals: Iterable[int] | None = None,
     **kwargs: Any,
@@ -87,11 +90,14 @@ def fit(
         model_dir: Where the run is kept. With None, nothing outlasts the call.
         actions: Functions of the output, or `Action`s. They may name a metric as Keras does.
         default_actions: False leaves out `Recovery` and `Diagnose`, which are added unless `actions` has them.
-        seed: Decides the order of arrays, a `PyDataset` or a `Sequence`. By default it is that of
+        seed: Decides the order of arrays, a `PyDataset`, a `Sequence` or an unseeded shuffle.
+            By default it is that of
             `keras.utils.set_random_seed`, or else random. A resumed run keeps its own.
         checkpoint_interval: Saves at multiples of this step, or on a trigger. By default it saves after each epoch,
             and at least every 10 minutes. The last step is always saved.
         max_to_keep: How many checkpoints to keep. None keeps all.
+        keep_data: True saves the buffers of a `tf.data` pipeline, rows included, so that a resume need not read up to
+            its position again. Only their owner can read those files.
         on_change: What happens if the directory holds another experiment. "raise" refuses, and "restart" sets the
             old run aside. "warn" goes on from it, and "apply" also lets the code's learning rate and optimizer win.
         signals: Those that save and end the call. By default SIGTERM and SIGINT. Another that would kill the
@@ -153,6 +159,7 @@ def _run(
     seed: int | None,
     checkpoint_interval: int | When,
     max_to_keep: int | None,
+    keep_data: bool,
     on_change: str,
     signals: Iterable[int] | None,
 ) -> Any:
@@ -174,7 +181,14 @@ def _run(
     log, registry = directory.log, directory.actions
     setup = _setup(model, keras, log)
     described = FitArguments(given, seed, is_kept=model_dir is not None)
-    _set_data(setup, keras, given, epochs, team.from_chief(_seed(seed)), cleanup)
+    _set_data(
+        setup,
+        keras,
+        given,
+        epochs,
+        team.from_chief(default_seed() if seed is None else _checks.integer("seed", seed, minimum=0)),
+        cleanup,
+    )
     callbacks = _without_backups(given["callbacks"], log)
     _add_actions(registry, actions, default_actions, setup)
     listed = callbacks.callbacks if keras_of(callbacks, "CallbackList") else tf.nest.flatten(callbacks or [])
@@ -196,7 +210,8 @@ def _run(
         with setup.replicas.strategy.scope():
             engine = KerasEngine(
                 setup, epochs, make_callbacks, log.warn,
-                is_resumable=model_dir is not None, shows_progress=verbose in (1, "auto"), on_traced=describe,
+                is_resumable=model_dir is not None, kept=kept_of(keep_data),
+                shows_progress=verbose in (1, "auto"), on_traced=describe,
             )  # fmt: skip
         session = directory.session(engine)
     directory.ending = lambda _: f"after epoch {engine.state.epoch}"
@@ -224,12 +239,6 @@ def _epochs(given: dict[str, Any]) -> Epochs:
         count("validation_steps"),
         list(every) if isinstance(every, Iterable) else _checks.integer("validation_freq", every, minimum=1),
     )
-
-
-def _seed(seed: int | None) -> int:
-    if seed is not None:
-        return _checks.integer("seed", seed, minimum=0)
-    return secrets.randbits(31) if (seed := compat.global_seed()) is None else seed % 2**63
 
 
 def _setup(model: Any, keras: Any, log: RunLog) -> Setup:
@@ -262,16 +271,16 @@ def _set_data(
         )
         held_out = source_of(keras, arrays, size, epochs.validation_steps, None, **workers)
     setup.set_data(train, held_out, names=("x", "validation_data"))
-    assert setup.train_feed is not None
-    if given["steps_per_epoch"] is None and data_compat.is_endless(setup.train_feed.dataset):
+    assert setup.train_stream is not None
+    if given["steps_per_epoch"] is None and data_compat.is_endless(setup.train_stream.dataset):
         raise ValueError("`x` repeats endlessly, so an epoch would never end. Give `steps_per_epoch`.")
     if held_out is not None:
-        setup.required_eval_feed(epochs.validation_steps or -1)
-    if train.first_batch is not None and not (setup.model.built or compat.is_keras3(keras)):
+        setup.required_eval_stream(epochs.validation_steps or -1)
+    if isinstance(train, PythonSource) and not (setup.model.built or compat.is_keras3(keras)):
         with (
             setup.replicas.strategy.scope()
         ):  # The shapes of its data are open, and a layer needs them to build.
-            setup.model(keras.utils.unpack_x_y_sample_weight(train.first_batch)[0], training=False)
+            setup.model(keras.utils.unpack_x_y_sample_weight(train.first_batch())[0], training=False)
 
 
 def _without_backups(callbacks: Any, log: RunLog) -> Any:
@@ -290,7 +299,7 @@ def _add_actions(
 ) -> None:
     for action in _checks.actions(actions):
         added = registry.add(action)
-        if setup.eval_feed is None:
+        if setup.eval_stream is None:
             added.refuse_if_eval_only("`fit` has no validation data")
     defaults = [Recovery, *[Diagnose] * setup.driver.can_replay] if default_actions else []
     for kind in defaults:

@@ -9,6 +9,7 @@ from stationkeep._compat.variables import is_variable
 from stationkeep.actions.registry import ActionFn
 from stationkeep.actions.saving import SaveWhenDue
 from stationkeep.actions.triggers import When
+from stationkeep.data.position import kept_of
 from stationkeep.engine.orbit_runner.engine import GuardedRunnerEngine
 from stationkeep.engine.orbit_runner.finding import strategy_of_runner
 from stationkeep.session.controller_parts import ControllerParts, Guarding
@@ -31,6 +32,8 @@ class GuardedController(Controller):
     Args:
         actions: Each runs after the loops or the evaluations, as its own `on` says, and after those in
             `train_actions` and `eval_actions`. The arguments before it are `Controller`'s.
+        keep_data: True saves the buffers of a `tf.data` pipeline, rows included, so that a resume need not read up to
+            its position again. Only their owner can read those files.
         on_change: What happens if the directory holds another experiment. "raise" refuses, and "restart" sets the
             old run aside. "warn" goes on from it, and "apply" also lets the code's learning rate and optimizer win.
         signals: Those that save and end the call. By default SIGTERM and SIGINT. Another that would kill the
@@ -42,13 +45,16 @@ class GuardedController(Controller):
         self,
         *,
         actions: Iterable[ActionFn] = (),
+        keep_data: bool = False,
         on_change: str = "raise",
         signals: Iterable[int] | None = None,
         checkpoint_interval: When = None,
         **arguments: Any,
     ) -> None:
         saving: list[Any] = [] if checkpoint_interval is None else [SaveWhenDue(checkpoint_interval)]
-        self._guarding = Guarding(checked_on_change(on_change), checked_signals(signals), saving)
+        self._guarding = Guarding(
+            checked_on_change(on_change), checked_signals(signals), saving, kept_of(keep_data)
+        )
         self.actions = _checks.actions(actions)
         trainer, step, manager = map(arguments.get, ("trainer", "global_step", "checkpoint_manager"))
         if arguments.get("strategy") is None and trainer is not None and is_variable(step):

@@ -13,9 +13,10 @@ from stationkeep._compat.tracing import with_autograph
 from stationkeep.actions.registry import ActionFn
 from stationkeep.actions.saving import SaveWhenDue
 from stationkeep.actions.triggers import When, next_multiple
+from stationkeep.data.position import Kept, kept_of
+from stationkeep.data.stream import Data
 from stationkeep.distribute.team import team_of
 from stationkeep.engine.guarded_engine import GuardedEngine
-from stationkeep.engine.input.feed import Data
 from stationkeep.engine.scoring import outputs
 from stationkeep.engine.scoring.objective import Objective
 from stationkeep.engine.setup import Setup
@@ -67,8 +68,10 @@ class Trainer:
         jit_compile: Compiles the step with XLA: all of it on one device, and else the forward and gradient pass.
         run_eagerly: Runs steps as plain Python, for debugging.
         progress: False prints nothing but warnings.
-        save_data_position: False keeps shuffle buffers out of checkpoints. A resumed run then starts its data
-            again, and a rollback goes on with the next batch.
+        save_data_position: False is for data that cannot be read twice, such as a live stream. A resumed run then
+            starts its data again, and a rollback goes on with the next batch.
+        keep_data: True saves the buffers of a `tf.data` pipeline, rows included, so that a resume need not read up to
+            its position again. Only their owner can read those files.
         on_change: What happens if the directory holds another experiment. "raise" refuses, and "restart" sets the
             old run aside. "warn" goes on from it, and "apply" also lets the code's learning rate and optimizer win.
         signals: Those that save and end the call. By default SIGTERM and SIGINT. Another that would kill the
@@ -101,6 +104,7 @@ class Trainer:
         run_eagerly: bool = False,
         progress: bool = True,
         save_data_position: bool = True,
+        keep_data: bool = False,
         on_change: str = "raise",
         signals: Iterable[int] | None = None,
     ) -> None:
@@ -141,11 +145,12 @@ class Trainer:
             init_checkpoint=init_checkpoint,
             display=lambda: [Progress(is_kept=model_dir is not None)] if progress else [],
         )
-        self.model_dir, self._registry, self._saves_position = (
-            self._model_dir.path,
-            self._model_dir.actions,
-            save_data_position,
-        )
+        self.model_dir, self._registry = self._model_dir.path, self._model_dir.actions
+        if keep_data and not save_data_position:
+            raise ValueError(
+                "`keep_data=True` saves the position in the data, which `save_data_position=False` forbids."
+            )
+        self._kept: Kept = kept_of(keep_data) if save_data_position else "nothing"
         self._has_begun_to_fit = False
         for action in [*_checks.actions(actions), *saving]:
             self.add_action(action)
@@ -159,15 +164,15 @@ class Trainer:
             with self.strategy.scope():
                 self._engine = GuardedEngine(
                     self._setup, self._trainer_step, directory.log.warn,
-                    is_resumable=self.model_dir is not None, saves_position=self._saves_position,
+                    is_resumable=self.model_dir is not None, kept=self._kept,
                     on_traced=describe,
                 )  # fmt: skip
             return directory.session(self._engine)
 
     def _data(self) -> Part:
         setup = self._setup
-        training = data.of_feeds([setup.train_feed], is_cut_by_steps=True)
-        return training | data.of_feeds([setup.eval_feed], is_cut_by_steps=False) | self._python_data
+        training = data.of_streams([setup.train_stream], is_cut_by_steps=True)
+        return training | data.of_streams([setup.eval_stream], is_cut_by_steps=False) | self._python_data
 
     def add_action(
         self,
@@ -186,7 +191,7 @@ class Trainer:
         """
         registry = self._registry
         added = registry.registration(action, on=on, when=when, name=name)
-        if self._setup.eval_feed is None:
+        if self._setup.eval_stream is None:
             added.refuse_if_eval_only("the trainer has no `eval_data`")
         registry.replace([*registry.registrations, added])
 
@@ -204,13 +209,13 @@ class Trainer:
         )
         eval_interval = _positive_or_none("eval_interval", eval_interval)
         setup, intervals = self._setup, list(filter(None, self._loop_ends))
-        setup.required_train_feed()
-        if setup.eval_feed or eval_interval:
-            setup.required_eval_feed(eval_steps)
+        setup.required_train_stream()
+        if setup.eval_stream or eval_interval:
+            setup.required_eval_stream(eval_steps)
         loop_end = lambda step: min(next_multiple(step, interval) for interval in intervals)  # noqa: E731
         self._has_begun_to_fit = True
         outcome = self._session.train(
-            StepPlan(steps, loop_end, eval_steps if setup.eval_feed else None, eval_interval)
+            StepPlan(steps, loop_end, eval_steps if setup.eval_stream else None, eval_interval)
         )
         state = self._session.state
         return Result(outcome, state.step, dict(state.boundary.metrics), self._model_dir.history())
@@ -220,7 +225,7 @@ class Trainer:
 
         Before any `fit` it first restores the newest checkpoint, without the lock, so the run may be live.
         """
-        self._setup.required_eval_feed(steps := _checks.batches("steps", steps))
+        self._setup.required_eval_stream(steps := _checks.batches("steps", steps))
         return self._session.evaluate(steps)
 
     def as_orbit(self) -> Any:

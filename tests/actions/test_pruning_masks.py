@@ -16,7 +16,7 @@ def pruned(model, sparsity=None, *, steps=(0,), **arguments):
     """Runs the action over `steps` of a run in which nothing trains, and returns the last `sparsity`."""
     action = actions.MagnitudePruning(sparsity, **{"begin_step": 0, "end_step": 0, **arguments})
     run = action.run = types.SimpleNamespace(
-        model=model, optimizer={}, step=0, phase="train", is_training=True, warn=warnings.warn
+        model=model, optimizer={}, step=0, phase="train", is_training=True, last_step=None, warn=warnings.warn
     )
     action.build(run)
     action.begin(run)

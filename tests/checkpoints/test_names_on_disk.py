@@ -8,11 +8,11 @@ import pathlib
 import re
 
 import tensorflow as tf
+from stationkeep.engine.input.anchor import Anchor
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 import stationkeep as sk
 from stationkeep import actions
-from stationkeep.engine.input.anchor import Anchor
 from tests import toy
 from tests.faults import ways
 from tests.trainers.controller.jobs import Job

@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
+from stationkeep.engine.input import pipeline
 
 import stationkeep as sk
 from stationkeep import actions
-from stationkeep.engine.input import pipeline
 from tests import toy
 from tests.faults.test_inexact_resume import KERAS3, quick, warned
 

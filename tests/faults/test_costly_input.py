@@ -6,11 +6,11 @@ import threading
 import numpy as np
 import pytest
 import tensorflow as tf
+from stationkeep.engine.input import anchor
+from stationkeep.engine.input.release import release
 
 import stationkeep as sk
 from stationkeep._compat import data as compat
-from stationkeep.engine.input import anchor
-from stationkeep.engine.input.release import release
 from tests import runners, toy
 
 KERAS3 = toy.KERAS["keras3"]

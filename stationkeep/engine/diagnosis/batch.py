@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from stationkeep.data.stream import Stream, paths_in
 from stationkeep.distribute.replicas import Shards
 from stationkeep.distribute.team import Team
-from stationkeep.engine.input.feed import Feed, paths_in
 
 _LABEL_KEY = re.compile("label|target")
 
@@ -50,9 +50,9 @@ class Batch:
         positions: For each of `shards`, and in it for each replica by its id, those of its rows.
     """
 
-    def __init__(self, shards: list[Shards], feed: Feed, team: Team) -> None:
+    def __init__(self, shards: list[Shards], stream: Stream, team: Team) -> None:
         self.shards, self._team = shards, team
-        pieces = [(index, *piece) for index, each in enumerate(shards) for piece in feed.pieces(each)]
+        pieces = [(index, *piece) for index, each in enumerate(shards) for piece in stream.pieces(each)]
         own: list[Any] = [
             [source, index, draw, replica, rows] for index, source, draw, replica, rows, _ in pieces
         ]

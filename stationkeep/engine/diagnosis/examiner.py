@@ -65,7 +65,7 @@ class Examiner:
             self._undo.restore(before)
 
     def batch(self, shards: list[Shards]) -> Batch:
-        return Batch(shards, self._setup.required_train_feed(), self.team)
+        return Batch(shards, self._setup.required_train_stream(), self.team)
 
     def replay(self, batch: Batch, scale: Callable[[Any], Any] = lambda same: same) -> Replay:
         """`scale` changes each dynamic loss scale."""
@@ -76,7 +76,7 @@ class Examiner:
                 warnings.simplefilter("ignore")  # The step has given its own before.
                 for variable in self._loss_scales:
                     variable.assign(scale(variable.read_value()))
-                with functions_inlined(), probe.attached(), setup.required_train_feed().held():
+                with functions_inlined(), probe.attached(), setup.required_train_stream().held():
                     for shards, probe.positions in zip(batch.shards, batch.positions, strict=True):
                         setup.replicas.run(
                             functools.partial(self._on_replica, probe, len(batch.shards)), shards, ()

@@ -15,6 +15,7 @@ from stationkeep._compat.variables import is_variable
 from stationkeep.actions import state
 from stationkeep.actions.callback_memory import CallbackMemory
 from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.data import randomness
 from stationkeep.optimization.variables import Undo
 from stationkeep.reporting import values
 from stationkeep.reporting.events import with_floats
@@ -70,7 +71,8 @@ class Callbacks(Saveable):
     def repeating(self) -> Iterator[None]:
         """Frames a hook whose effects the restored checkpoint holds already."""
         before = self._undo.read()
-        yield
+        with randomness.undisturbed():
+            yield
         self._undo.restore(before)
         self._recall()
 

@@ -2,16 +2,21 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from stationkeep import _checks
 from stationkeep._compat import data as data_compat
 from stationkeep._compat import keras_fit as compat
 from stationkeep._compat.layers import keras_of
-from stationkeep.distribute.replicas import rows_in
-from stationkeep.engine.input.sources import ArraySource, Source, python_source
+from stationkeep.data.array_source import ArraySource, InPlace
+from stationkeep.data.dataset_source import DatasetSource
+from stationkeep.data.python_source import python_source
+from stationkeep.data.source import Source
 
 _DEFAULT_BATCH_SIZE = 32
+# A smaller array is copied into a tensor, from which a batch comes without Python.
+_LARGEST_COPIED_BYTES = 32 << 20
 
 
 def source_of(
@@ -33,21 +38,43 @@ def source_of(
         rows = _rows_of(x)
         if not rows:
             raise ValueError("The data is empty: its arrays have no rows.")
-        whole = next(iter(data_compat.untuned(compat.dataset_of(keras, x, y, weights, class_weight, rows))))
+        whole = _converted(keras, arrays, class_weight, rows)
         size = batch_size or (-(-rows // steps) if steps else _DEFAULT_BATCH_SIZE)
-        return ArraySource(whole, int(rows_in(whole)), size)
+        return ArraySource(whole, rows, size)
     if y is not None or weights is not None:
         raise ValueError(
             f"Leave out `y` and `sample_weight`: the batches of a {type(x).__name__} hold the targets and weights."
         )
     weigh = compat.class_weighting(keras, class_weight) if class_weight else None
     if isinstance(x, tf.data.Dataset):
-        return Source(x.map(weigh) if weigh else x)
+        return DatasetSource(x.map(weigh) if weigh else x)
     if keras_of(x, "DatasetCreator") or callable(x):
-        return Source((lambda context: x(context).map(weigh)) if weigh else x)
+        return DatasetSource((lambda context: x(context).map(weigh)) if weigh else x)
     prepare = (lambda batch: weigh(*batch)) if weigh else lambda batch: batch
     source = python_source(x, prepare, any_shape=not compat.is_keras3(keras), **workers)
-    return source or Source(compat.dataset_of(keras, x, None, None, class_weight, None))
+    return source or DatasetSource(compat.dataset_of(keras, x, None, None, class_weight, None))
+
+
+def _converted(keras: Any, arrays: tuple[Any, Any, Any], class_weight: Any, rows: int) -> Any:
+    """Returns what Keras makes of the arrays. For a large one it gets an empty stand-in, whose shape is its number."""
+    large: list[np.ndarray] = []
+
+    def stand_in(array: Any) -> Any:
+        is_numeric = isinstance(array, np.ndarray) and array.dtype.kind in "biuf"
+        if not (is_numeric and array.ndim > 1 and array.nbytes > _LARGEST_COPIED_BYTES):
+            return array
+        large.append(array)
+        return np.empty([len(array), 0, len(large), 0], array.dtype)
+
+    def put_back(part: Any) -> Any:
+        is_stand_in = large and isinstance(part, tf.Tensor) and part.shape.as_list()[1::2] == [0, 0]
+        return InPlace(large[part.shape[2] - 1], part.dtype) if is_stand_in else part
+
+    x, y, weights = arrays
+    x = tf.nest.map_structure(stand_in, x)
+    y = y if class_weight or weights is not None else tf.nest.map_structure(stand_in, y)
+    whole = next(iter(data_compat.untuned(compat.dataset_of(keras, x, y, weights, class_weight, rows))))
+    return tf.nest.map_structure(put_back, whole)
 
 
 def _rows_of(x: Any) -> int:

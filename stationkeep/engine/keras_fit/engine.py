@@ -14,9 +14,10 @@ from stationkeep._compat.layers import keras_of
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
 from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.data.array_source import ArraySource
+from stationkeep.data.position import Kept
+from stationkeep.data.python_source import IndexedSource
 from stationkeep.engine.guarded_engine import GuardedEngine
-from stationkeep.engine.input.passes import Passes
-from stationkeep.engine.input.sources import ArraySource, IndexedSource
 from stationkeep.engine.keras_fit.callbacks import Callbacks
 from stationkeep.engine.keras_fit.step import LOGS, KerasStep, as_logs
 from stationkeep.engine.protocol import Hooks, TrainResult
@@ -98,7 +99,6 @@ class KerasEngine(GuardedEngine):
     """
 
     _step: KerasStep
-    _position: Passes
 
     def __init__(
         self,
@@ -108,15 +108,16 @@ class KerasEngine(GuardedEngine):
         warn: Callable[[str], None],
         *,
         is_resumable: bool,
+        kept: Kept,
         shows_progress: bool,
         on_traced: Callable[[TracedStep], None],
     ) -> None:
         super().__init__(
-            setup, KerasStep(setup), warn, is_resumable=is_resumable, saves_position=True, on_traced=on_traced
+            setup, KerasStep(setup), warn, is_resumable=is_resumable, kept=kept, on_traced=on_traced
         )
         self.epochs, self.state, self._is_keras3 = epochs, EpochState(), compat.is_keras3(setup.keras)
         self._per_execution = compat.steps_per_execution(self.model)
-        self._position.repeats = False
+        self._position.leave_passes_to_the_caller()
         self.steps_per_epoch = epochs.steps or self._position.source.length()
         self.callbacks = make_callbacks(self._variables.all, self.steps_per_epoch)
         # Workers have to make the same calls, whatever their clocks say.
@@ -278,7 +279,7 @@ class KerasEngine(GuardedEngine):
         logs = as_logs(state.logs)
         if self._is_keras3:  # Not before the guards have run: a rollback cannot undo the data's own hook.
             self._position.end_epoch()
-        validates = self._setup.eval_feed is not None and self.epochs.validates(state.epoch)
+        validates = self._setup.eval_stream is not None and self.epochs.validates(state.epoch)
         with contextlib.ExitStack() as scored_weights:
             if validates:
                 scored_weights.enter_context(self.averaged_weights())
@@ -309,15 +310,13 @@ class KerasEngine(GuardedEngine):
         return KerasOutput({"validation_loss" if k == "loss" else k: _as_json(v) for k, v in logs.items()})
 
     def _validate(self, steps: int, *, is_epochs: bool) -> Output | None:
-        feed, hooks = self._setup.required_eval_feed(steps), self.callbacks.hooks
+        stream, hooks = self._setup.required_eval_stream(steps), self.callbacks.hooks
         by_batch, done = is_epochs and self.callbacks.by_batch["test"], 0
         if is_epochs:
             hooks.on_test_begin()
         self.model.reset_metrics()
-        with feed.evaluation_pass(self._warn, is_whole=steps == -1) as iterator, self._scoring() as score:
-            lengths = [
-                n for n in (steps, feed.source.length() if feed.source else None) if n is not None and n >= 0
-            ]
+        with stream.evaluation_pass(self._warn, is_whole=steps == -1) as iterator, self._scoring() as score:
+            lengths = [n for n in (steps, stream.source.length()) if n is not None and n >= 0]
             end = min(lengths, default=None)
             while True:
                 count = -1 if end is None else end - done
@@ -334,7 +333,7 @@ class KerasEngine(GuardedEngine):
                 if scored.batches != count or done == end:
                     break
         if not done:
-            raise feed.empty_error()
+            raise stream.empty_error()
         logs = self._step.epoch_logs("eval", logs)
         if is_epochs:
             hooks.on_test_end(dict(logs))

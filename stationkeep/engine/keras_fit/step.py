@@ -36,10 +36,10 @@ class KerasStep(Step):
         self._returned_names: dict[str, set[str]] = {}
 
     def build(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> list[Call]:
-        keras_fit.build_metrics(self._model, self._setup.required_train_feed().dataset.element_spec)
+        keras_fit.build_metrics(self._model, self._setup.required_train_stream().dataset.element_spec)
         self._updates.dry_run(dry_runs, self.train)
         self._updates.keep_used_optimizers(dry_runs, warn)
-        if self._setup.eval_feed:
+        if self._setup.eval_stream:
             dry_runs.run(functools.partial(self._run, "eval"), "eval", keeps_changes=True)
         for phase, size in self._sizes.items():
             self._logs[phase] = tf.Variable(

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,13 +10,15 @@ import tensorflow as tf
 from stationkeep._compat import runners as compat
 from stationkeep._compat.layers import replaced
 from stationkeep.actions.base import Output
+from stationkeep.actions.run import Rollback
 from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.data.position import Kept
 from stationkeep.engine.discovery import DryRuns
 from stationkeep.engine.drivers import Driver
 from stationkeep.engine.guarded_engine import GuardedEngine
 from stationkeep.engine.inner_loops import NextStep
 from stationkeep.engine.orbit_runner import finding
-from stationkeep.engine.orbit_runner.input import Positions, RunnerFeed
+from stationkeep.engine.orbit_runner.input import RunnerStream
 from stationkeep.engine.orbit_runner.step import RunnerStep, Unguardable
 from stationkeep.engine.protocol import Hooks, TrainResult
 from stationkeep.engine.runner_engine import RunnerEngine
@@ -66,6 +67,7 @@ class GuardedRunnerEngine(GuardedEngine):
         runners: RunnerEngine,
         warn: Callable[[str], None],
         on_traced: Callable[[TracedStep], None],
+        kept: Kept,
     ) -> None:
         self._controller, self._runner, self._runners = controller, controller.trainer, runners
         manager = controller.checkpoint_manager
@@ -78,37 +80,31 @@ class GuardedRunnerEngine(GuardedEngine):
             setup.driver = Driver(setup.replicas)
         super().__init__(
             setup, RunnerStep(self._runner, setup, models), warn,
-            is_resumable=manager is not None, saves_position=manager is not None,
+            is_resumable=manager is not None, kept="nothing" if manager is None else kept,
             checkpoint=checkpoint or tf.train.Checkpoint(), on_traced=on_traced,
         )  # fmt: skip
         self.model, runners.optimizer = model or None, self.optimizer
         self.evaluations, self._loop_fn, self._state = Evaluations(), None, Undo(self._variables.train)
         self._before_loop_end: Callable[[], None] | None = None
-        self._use_feed()
+        self._use_stream()
 
-    @functools.cached_property
-    def _position(self) -> Any:
-        return Positions(
-            self._variables.checkpoint_bytes, self._warn_of_resume, is_saved=self._saves_position
-        )
-
-    def _use_feed(self) -> None:
-        feed = self._setup.train_feed
-        assert isinstance(feed, RunnerFeed)
-        self._position.use(feed)
+    def _use_stream(self) -> None:
+        stream = self._setup.train_stream
+        assert isinstance(stream, RunnerStream)
         # Out of sight of a checkpoint that holds the runner.
-        vars(self._runner)[compat.ITERATORS], self._feed, self._train_loop = feed.iterators, feed, None
+        vars(self._runner)[compat.ITERATORS], self._stream, self._train_loop = stream.iterators, stream, None
 
     def _follow_dataset(self) -> None:
         """A runner may be given another dataset at any time, or start its own again."""
         if (
-            self._runner.train_dataset is not self._feed.datasets
+            self._runner.train_dataset is not self._stream.datasets
             or vars(self._runner)[compat.ITERATORS] is None
         ):
             with self.strategy.scope():
-                self._setup.train_feed = finding.feed_of(self._runner, self._setup)
+                self._setup.train_stream = finding.stream_of(self._runner, self._setup)
                 DryRuns(self._setup).run(self._step.train, "train")  # To count its draws.
-                self._use_feed()
+                self._position.use(self._setup.train_stream)
+                self._use_stream()
 
     def saveables(self, *, training: bool) -> dict[str, Saveable]:
         if self._controller.trainer is not self._runner:
@@ -117,6 +113,14 @@ class GuardedRunnerEngine(GuardedEngine):
             )
         self._follow_dataset()
         return {**super().saveables(training=training), "evaluations": self.evaluations}
+
+    def skip_batches(self, request: Rollback) -> None:
+        if not self._stream.is_drawn_ahead and (request.skip_batches or not request.replay):
+            self._warn(
+                "`train_step` draws batches in a loop or a branch, so a rollback cannot count them. It leaves out one "
+                "for each step and each `next` in the code."
+            )
+        super().skip_batches(request)
 
     def pulse(self) -> int:
         return super().pulse() + 2 * self._runners.evaluated

@@ -9,7 +9,7 @@ from stationkeep._compat.layers import keras_of, layers_in
 from stationkeep._compat.variables import plain, strategy_of
 from stationkeep.distribute.spmd import SPMDStrategy
 from stationkeep.engine.foreign_updates import optimizers_on
-from stationkeep.engine.orbit_runner.input import RunnerFeed
+from stationkeep.engine.orbit_runner.input import RunnerStream
 from stationkeep.engine.orbit_runner.step import Unguardable
 from stationkeep.engine.setup import Setup
 from stationkeep.optimization.adapters import adapt, is_optimizer
@@ -72,12 +72,12 @@ def setup_of(
         model, optimizers, strategy, global_step,
         owns_update=True, is_foreign=True, runs_replicas=True, run_eagerly=is_eager,
     )  # fmt: skip
-    setup.train_feed = feed_of(runner, setup)
+    setup.train_stream = stream_of(runner, setup)
     return setup
 
 
-def feed_of(runner: Any, setup: Setup) -> RunnerFeed:
+def stream_of(runner: Any, setup: Setup) -> RunnerStream:
     try:
-        return RunnerFeed(runner.train_dataset, setup.replicas, setup.pulse)
+        return RunnerStream(runner.train_dataset, setup.replicas, setup.pulse)
     except ValueError as error:
         raise Unguardable(str(error).rstrip(".")) from error

@@ -10,47 +10,54 @@ import tensorflow as tf
 
 from stationkeep._compat import runners as compat
 from stationkeep._compat.layers import replaced
-from stationkeep._compat.variables import HOST, is_on_tpu_core
-from stationkeep.actions.run import Rollback
-from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep._compat.variables import HOST, host_variable, is_on_tpu_core
+from stationkeep.data.dataset_source import DatasetSource
+from stationkeep.data.pulse import Pulse
+from stationkeep.data.python_source import python_source
+from stationkeep.data.reader import Reader
+from stationkeep.data.source import Source
+from stationkeep.data.stream import Stream, paths_in
 from stationkeep.distribute.replicas import Replicas, Shards, on_host, rows_in
-from stationkeep.engine.input.feed import Feed, paths_in
-from stationkeep.engine.input.position import Position
-from stationkeep.engine.input.pulse import Pulse
-from stationkeep.engine.input.sources import python_source
+from stationkeep.distribute.team import team_of
 
 _as_written = tf.autograph.experimental.do_not_convert
 
 
-class Batches(Feed):
+def _source_of(name: str, data: Any, worker: int) -> Source:
+    if isinstance(data, tf.distribute.DistributedDataset):
+        datasets, pipeline = compat.worker_datasets(data)
+        if len(datasets) > 1:
+            raise ValueError(f"`{name}` is read on {len(datasets)} hosts or devices, not by this process.")
+        (own := DatasetSource(datasets[0], pipeline)).worker = worker
+        return own
+    if isinstance(data, tf.data.Dataset):
+        return DatasetSource(data)
+    if isinstance(data, Iterable) and (source := python_source(iter(data))):
+        return source
+    raise ValueError(f"`{name}` is not a dataset or a generator. Received: {data!r}")
+
+
+class Batches(Reader):
     """Takes the place of one dataset's iterator in `train_step`. It gives the batches that TensorFlow's would.
 
     A step's batches are drawn ahead of it, so that it does not begin when the data has ended. That takes
-    knowing their number, so those that it draws in a loop or a branch of the graph are not.
+    knowing their number, so those that it draws in a loop or a branch of the graph are not, and are counted instead.
     """
 
     def __init__(self, name: str, data: Any, replicas: Replicas) -> None:
-        self.name, self.replicas, self.source, self._data = name, replicas, None, data
+        self.replicas, self._data = replicas, data
         self._is_distributed = isinstance(data, tf.distribute.DistributedDataset)
-        if self._is_distributed:
-            datasets, self.pipeline = compat.worker_datasets(data)
-            if len(datasets) > 1:
-                raise ValueError(
-                    f"`{name}` is read on {len(datasets)} hosts or devices, not by this process."
-                )
-            [self.dataset] = datasets
-        elif isinstance(data, tf.data.Dataset):
-            self.dataset = self.pipeline = data
-        elif isinstance(data, Iterable) and (source := python_source(iter(data))):
-            self.dataset, self.pipeline, self.source = source.dataset, source.dataset, source
-        else:
-            raise ValueError(f"`{name}` is not a dataset or a generator. Received: {data!r}")
-        self.iterator = iter(self.dataset)
-        self.is_from_function = self._is_distributed and self.pipeline is self.dataset
         self.is_per_replica = self._is_distributed and replicas.count > 1
         self._parts = len(replicas.ids) if self._is_distributed else 1
+        source = _source_of(name, data, team_of(replicas.strategy).index)
+        counts = [replicas.workers, replicas.count] if self.is_per_replica else None
+        super().__init__(name, source, lambda: max(1, self.draws) * self._parts, counts)
+        pipeline = getattr(source, "pipeline", source.dataset)
+        self.is_from_function = self._is_distributed and pipeline is source.dataset
+        # The elements that have been read, for where the steps do not tell.
+        self._counted = host_variable(tf.constant(0, tf.int64), "elements")
         self._pads = self.is_per_replica and compat.takes_partial_steps(data)
-        self._never_ends = int(self.pipeline.cardinality()) == tf.data.INFINITE_CARDINALITY
+        self._never_ends = int(pipeline.cardinality()) == tf.data.INFINITE_CARDINALITY
         # The draws of the step that was last traced or run, and whether they can be made ahead of it.
         self.draws, self.is_ahead = 0, True
         self._ready: collections.deque[list[Any]] = collections.deque()
@@ -59,11 +66,30 @@ class Batches(Feed):
 
     @property
     def element_spec(self) -> Any:
-        return getattr(self._data, "element_spec", self.dataset.element_spec)
+        return getattr(self._data, "element_spec", self.source.dataset.element_spec)
 
     @property
-    def is_drawn_ahead(self) -> bool:  # type: ignore[override]
-        return self.draws > 0 and self.is_ahead and not self._draws_on_demand
+    def _is_counted(self) -> bool:
+        return not (self.draws > 0 and self.is_ahead) or self._draws_on_demand
+
+    def elements(self, batches: int) -> int:
+        if not self._is_counted:
+            return super().elements(batches)
+        return int(self._counted.numpy()) - len(self._ready) * self._parts
+
+    def set_elements(self, elements: int, batches: int) -> None:
+        super().set_elements(elements, batches)
+        self._counted.assign(elements + len(self._ready) * self._parts)
+
+    def close(self) -> None:
+        super().close()
+        self._counted.assign_sub(len(self._ready) * self._parts)
+        self._ready.clear()
+
+    def count(self, elements: int) -> None:
+        """A graph that draws ahead is spared it."""
+        if elements and (self._is_counted or tf.executing_eagerly()):
+            self._counted.assign_add(elements, read_value=False)
 
     def begin_step(self, drawn: list[list[Any]] | None) -> None:
         """`drawn` is None in a dry run."""
@@ -87,7 +113,7 @@ class Batches(Feed):
             self.draws += 1
             self.is_ahead &= tf.compat.v1.get_default_graph() is self._graph
         if self._is_dry_run and tf.executing_eagerly():
-            parts = [self.first_batch()] * self._parts
+            parts = [self.source.first_batch()] * self._parts
         elif self._ready:
             parts = self._ready.popleft()
         elif self.is_held:
@@ -97,6 +123,7 @@ class Batches(Feed):
         else:
             self._draws_on_demand |= not self._is_dry_run
             parts = [self.iterator.get_next() for _ in range(self._parts)]
+            self.count(0 if self._is_dry_run else self._parts)
         is_spread = self._is_distributed and not is_on_tpu_core()
         return compat.per_replica(parts, self.replicas.strategy) if is_spread else parts[0]
 
@@ -115,7 +142,9 @@ class Batches(Feed):
 
     def draw_ahead(self) -> list[list[Any]]:
         draw = self.iterator.get_next if self._always_has_data else self.iterator.get_next_as_optional
-        return [[draw() for _ in range(self._parts)] for _ in range(self.draws if self.is_ahead else 0)]
+        drawn = [[draw() for _ in range(self._parts)] for _ in range(self.draws if self.is_ahead else 0)]
+        self.count(len(drawn) * self._parts)
+        return drawn
 
     def unpacked(
         self, drawn: list[list[Any]]
@@ -135,11 +164,6 @@ class Batches(Feed):
         with tf.device(HOST):
             return tf.cond(optional.has_value(), optional.get_value, empty)
 
-    def drop_one(self, iterator: tf.data.Iterator) -> tf.Tensor:
-        """A step's worth."""
-        drawn = [iterator.get_next_as_optional() for _ in range(max(1, self.draws) * self._parts)]
-        return drawn[0].has_value()
-
 
 def by_name(name: str, datasets: Any) -> dict[str, Any]:
     """Returns each of a runner's nest of datasets, under the name that messages have for it."""
@@ -147,16 +171,18 @@ def by_name(name: str, datasets: Any) -> dict[str, Any]:
     return {name if len(flat) == 1 else f"{name}[{index}]": data for index, data in enumerate(flat)}
 
 
-class RunnerFeed(Feed):
+class RunnerStream(Stream):
     """The whole nest of a runner's datasets. A step's batch is a list of the draws from each."""
 
     name = "train_dataset"
     element_spec = ()
+    iterator = None
 
     def __init__(self, datasets: Any, replicas: Replicas, pulse: Pulse) -> None:
         self._pulse = pulse
         self.datasets, self.replicas = datasets, replicas
         self.parts = [Batches(name, data, replicas) for name, data in by_name(self.name, datasets).items()]
+        self.readers = list(self.parts)
         self.iterators = tf.nest.pack_sequence_as(datasets, self.parts)
 
     def first_batch(self) -> Any:
@@ -213,89 +239,7 @@ class RunnerFeed(Feed):
         has_data = tf.reduce_min(tf.stack(totals) - [needed for _, needed in counts]) >= 0
         return tf.cond(has_data, take, lambda: tf.convert_to_tensor(otherwise)), has_data, stops > 0
 
-
-class Positions(Saveable):
-    """One position in each of a runner's datasets. They count steps, so they move together."""
-
-    iterator = None
-
-    def __init__(self, state_bytes: int, warn: Callable[[str], None], *, is_saved: bool) -> None:
-        self._state_bytes, self._warn, self._is_saved = state_bytes, warn, is_saved
-
-    def use(self, feed: RunnerFeed) -> None:
-        self._feed = feed
-        self._parts = [
-            Position(part, self._state_bytes, self._warn, is_saved=self._is_saved) for part in feed.parts
-        ]
-
-    @property
-    def drawn(self) -> int:
-        return self._parts[0].drawn
-
-    @drawn.setter
-    def drawn(self, count: int) -> None:
-        for part in self._parts:
-            part.drawn = count
-
-    def batches_before_gap(self) -> int | None:
-        return [part.batches_before_gap() for part in self._parts][-1]
-
-    @property
-    def can_return(self) -> bool:
-        return all(part.can_return for part in self._parts)
-
-    @contextlib.contextmanager
-    def returning(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for part in self._parts:
-                stack.enter_context(part.returning())
-            yield
-
-    def lose_place(self) -> None:
-        for part in self._parts:
-            part.lose_place()
-
-    def lose_count(self) -> None:
-        for part in self._parts:
-            part.lose_count()
-
-    def rows_in_arrays(self, positions: list[int]) -> list[int]:
-        return []
-
-    def goes_on(self) -> bool:
-        return False
-
-    def leave_out(self, request: Rollback) -> None:
-        if not self._feed.is_drawn_ahead and (request.skip_batches or not request.replay):
-            self._warn(
-                "`train_step` draws batches in a loop or a branch, so a rollback cannot count them. It leaves out one "
-                "for each step and each `next` in the code."
-            )
-        for part in self._parts:
-            part.leave_out(request)
-
-    def save_to(self, extras: Extras) -> None:
-        self._parts[0].save_to(extras)
-        for index, part in enumerate(self._parts[1:], 1):
-            part.save_to(own := Extras())
-            extras.values[f"input/{index}"] = own.values
-            extras.positions |= {f"input/{index}/{key}": value for key, value in own.positions.items()}
-            extras.unencoded |= {f"input/{index}/{key}": value for key, value in own.unencoded.items()}
-
-    def restore_from(self, extras: Extras) -> None:
-        self._parts[0].restore_from(extras)
-        for index, part in enumerate(self._parts[1:], 1):
-            prefix = f"input/{index}/"
-            own = {
-                k.removeprefix(prefix): value for k, value in extras.positions.items() if k.startswith(prefix)
-            }
-            part.restore_from(
-                Extras(extras.values.get(f"input/{index}", {}), positions=own, changed=extras.changed)
-            )
-
-    def carried(self) -> Any:
-        return self._parts[0].carried()
-
-    def set_carried(self, carried: Any) -> None:
-        for part in self._parts:
-            part.set_carried(carried)
+    def drop_batch(self) -> tf.Tensor:
+        for part in self.parts:
+            part.count(part.per_batch())
+        return super().drop_batch()

@@ -13,7 +13,7 @@ from stationkeep._compat.tracing import functions_inlined, with_autograph
 from stationkeep.engine.discovery import DryRuns
 from stationkeep.engine.foreign_updates import ForeignUpdates
 from stationkeep.engine.guarded_step import Call
-from stationkeep.engine.orbit_runner.input import RunnerFeed
+from stationkeep.engine.orbit_runner.input import RunnerStream
 from stationkeep.engine.setup import Setup
 from stationkeep.engine.step import Step
 from stationkeep.optimization.update import HOW_TO_SHOW_THE_LOSS
@@ -75,7 +75,7 @@ class RunnerStep(Step):
         """What keeps XLA from compiling the whole step in place of a part."""
         if not self._setup.is_on_one_device:
             return "the step spans several devices"
-        if not self._setup.required_train_feed().is_drawn_ahead:
+        if not self._setup.required_train_stream().is_drawn_ahead:
             return "the step draws batches in a loop or a branch"
         draws = [
             node for node in dry_runs.nodes if node.op == "IteratorGetNext"
@@ -97,17 +97,17 @@ class RunnerStep(Step):
         return not dry_runs.calls or (has_counter and bool(self.updates.unguarded(dry_runs)))
 
     def train(self, batch: Any) -> None:
-        feed, method = self._setup.train_feed, self._method
-        assert isinstance(feed, RunnerFeed)
+        stream, method = self._setup.train_stream, self._method
+        assert isinstance(stream, RunnerStream)
         with contextlib.ExitStack() as stack:
-            for index, part in enumerate(feed.parts):
+            for index, part in enumerate(stream.parts):
                 part.begin_step(batch[index] if batch else None)
                 stack.callback(part.end_step)
             stack.enter_context(self.updates.diverted())
             if self._inlines:
                 stack.enter_context(functions_inlined())
             with tf.name_scope(""):  # The loop's own would stand before the tag of every summary.
-                with_autograph(getattr(method, "python_function", method))(feed.iterators)
+                with_autograph(getattr(method, "python_function", method))(stream.iterators)
 
     def metric_variables(self) -> dict[str, tf.Variable]:
         return {}

@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from stationkeep._compat.variables import HOST
 from stationkeep.checkpoints.description import Setting, Settings
+from stationkeep.data.array_source import InPlace
 from stationkeep.session.experiment import files
 from stationkeep.session.experiment.code import digest
 
-_BYTES_PER_READ = 32 << 20
+_BYTES_PER_READ = 8 << 20
 # Of an array on the disk that is larger than this, as many bytes are read, in evenly spread rows.
 _BYTES_FROM_DISK = 256 << 20
 _ELEMENTS_SUMMARIZED, _LAST_BITS = 1 << 14, 8
@@ -73,7 +74,7 @@ def _of_column(column: Any, reads_files: bool | None) -> tuple[Setting, Any]:
     if not (len(column.shape) and math.prod(column.shape)):
         return Setting(text, (digest_of(column),)), None
     salt = ""
-    if column.dtype == tf.string if tf.is_tensor(column) else column.dtype.kind in "OSU":
+    if column.dtype == tf.string if isinstance(column.dtype, tf.DType) else column.dtype.kind in "OSU":
         text, column, salt = _as_strings(column, reads_files)
     rows = _row_hashes(column)
     if salt:
@@ -110,7 +111,8 @@ def _as_bytes(item: Any) -> bytes:
 def _row_hashes(column: Any) -> np.ndarray:
     count, item_bytes = column.shape[0], getattr(column.dtype, "itemsize", 8)
     row_bytes = max(1, math.prod(column.shape[1:]) * item_bytes)
-    is_on_disk = isinstance(column, np.memmap) or not isinstance(column, np.ndarray | tf.Tensor)
+    held = column.array if isinstance(column, InPlace) else column
+    is_on_disk = isinstance(held, np.memmap) or not isinstance(held, np.ndarray | tf.Tensor)
     stride = -(-count * row_bytes // _BYTES_FROM_DISK) if is_on_disk else 1
     length = max(1, _BYTES_PER_READ // row_bytes) * stride
     with tf.device(HOST):

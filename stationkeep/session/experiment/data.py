@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from stationkeep._compat.layers import keras_of
 from stationkeep.checkpoints.description import Setting
-from stationkeep.engine.input.feed import Feed, paths_in
-from stationkeep.engine.input.sources import ArraySource, Source
+from stationkeep.data.array_source import ArraySource, InPlace
+from stationkeep.data.dataset_source import DatasetSource
+from stationkeep.data.stream import paths_in
 from stationkeep.session.experiment import arrays, datasets
 from stationkeep.session.experiment.part import Part
 from stationkeep.session.experiment.values import Values
@@ -26,13 +27,13 @@ def of_python_data(name: str, data: Any) -> Part:
     return Part(values.settings, values=[values])
 
 
-def of_feeds(feeds: Iterable[Feed | None], *, is_cut_by_steps: bool) -> Part:
-    """Describes the datasets that feeds read, but for those that Python code or arrays fill."""
+def of_streams(streams: Iterable[Any], *, is_cut_by_steps: bool) -> Part:
+    """Describes the datasets that streams read, but for those that Python code or arrays fill."""
     part = Part()
-    for feed in filter(None, feeds):
-        if feed.source is None or type(feed.source) is Source:
+    for stream in filter(None, streams):
+        if isinstance(stream.source, DatasetSource):
             part |= of_dataset(
-                feed.name, feed.pipeline, is_cut_by_steps, is_per_replica=feed.is_from_function
+                stream.name, stream.source.pipeline, is_cut_by_steps, is_per_replica=stream.is_from_function
             )
     return part
 
@@ -66,6 +67,7 @@ def of_arrays(names: list[str | None], source: ArraySource, *, any_order: bool) 
 def all_arrays_as_one(source: ArraySource) -> Setting:
     """Returns the digest that a run with no description has stored of its arrays."""
     parts = (part for part in tf.nest.flatten(source.arrays, expand_composites=True) if part is not None)
+    parts = (tf.constant(part[:]) if isinstance(part, InPlace) else part for part in parts)
     digests = [
         (part.shape.as_list(), tf.fingerprint(tf.reshape(part, [1, -1])).numpy().tobytes())
         if part.shape.num_elements()

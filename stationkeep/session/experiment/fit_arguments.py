@@ -6,7 +6,7 @@ from typing import Any
 
 from stationkeep._compat.layers import keras_of
 from stationkeep.checkpoints.description import ARRAYS, Setting
-from stationkeep.engine.input.sources import ArraySource
+from stationkeep.data.array_source import ArraySource
 from stationkeep.engine.setup import Setup
 from stationkeep.session.experiment import data
 from stationkeep.session.experiment.part import Part
@@ -40,11 +40,11 @@ class FitArguments:
             {"validation_freq": given["validation_freq"]} if isinstance(given["validation_freq"], int) else {}
         )
         values |= {} if self._seed is None else {"seed": self._seed}
-        part = Part({_HELD_OUT: Setting("None")} if setup.eval_feed is None else {})
-        part |= data.of_feeds([setup.train_feed], is_cut_by_steps=counts["steps_per_epoch"] is not None)
-        part |= data.of_feeds([setup.eval_feed], is_cut_by_steps=counts["validation_steps"] is not None)
-        source = setup.required_train_feed().source
-        if source is not None and source.can_seek:
+        part = Part({_HELD_OUT: Setting("None")} if setup.eval_stream is None else {})
+        part |= data.of_streams([setup.train_stream], is_cut_by_steps=counts["steps_per_epoch"] is not None)
+        part |= data.of_streams([setup.eval_stream], is_cut_by_steps=counts["validation_steps"] is not None)
+        source = setup.required_train_stream().source
+        if source.can_seek:
             values["shuffle"] = given["shuffle"]
         if isinstance(source, ArraySource):
             values["batch_size"] = source.batch_size
@@ -53,7 +53,7 @@ class FitArguments:
             part |= data.of_arrays(names, source, any_order=given["shuffle"] is True)
             part.settings |= {} if has_own_weights else {"sample_weight": Setting("None")}
             part.on_request[ARRAYS] = lambda: data.all_arrays_as_one(source)
-        if setup.eval_feed and isinstance(held_out := setup.eval_feed.source, ArraySource):
+        if setup.eval_stream and isinstance(held_out := setup.eval_stream.source, ArraySource):
             whole = "the rows of validation_split" if is_split else _HELD_OUT
             names = [f"{whole}/{name}" for name in ("inputs", "targets", "weights")]
             part |= data.of_arrays(list(names), held_out, any_order=counts["validation_steps"] is None)

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import runners
-from stationkeep.engine.orbit_runner.input import RunnerFeed, by_name
+from stationkeep.engine.orbit_runner.input import RunnerStream, by_name
 from stationkeep.engine.step import TracedStep
 from stationkeep.session.experiment import data
 from stationkeep.session.experiment.part import Part
@@ -18,16 +18,16 @@ def _of_evaluator(controller: Any) -> dict[str, Any]:
 def of_python_data(controller: Any) -> Part:
     """Describes their generators and the like. Call it before the first batch is read."""
     part = Part()
-    training = by_name(RunnerFeed.name, getattr(controller.trainer, "train_dataset", None))
+    training = by_name(RunnerStream.name, getattr(controller.trainer, "train_dataset", None))
     for name, each in (training | _of_evaluator(controller)).items():
         part |= data.of_python_data(name, each)
     return part
 
 
 def of_datasets(controller: Any, traced: TracedStep) -> Part:
-    feed = traced.setup.train_feed
-    assert isinstance(feed, RunnerFeed)
-    part = data.of_feeds(feed.parts, is_cut_by_steps=True)
+    stream = traced.setup.train_stream
+    assert isinstance(stream, RunnerStream)
+    part = data.of_streams(stream.parts, is_cut_by_steps=True)
     for name, each in _of_evaluator(controller).items():
         is_per_replica = False
         if isinstance(each, tf.distribute.DistributedDataset):

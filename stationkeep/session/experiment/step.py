@@ -57,7 +57,7 @@ def _trackable(roots: dict[str, Any]) -> dict[str, Any]:
 
 def _environment(traced: TracedStep) -> dict[str, str]:
     setup = traced.setup
-    feeds = filter(None, (setup.train_feed, setup.eval_feed))
+    streams = filter(None, (setup.train_stream, setup.eval_stream))
     scales = [adapter.is_built for adapter in setup.adapters.values() if adapter.has_loss_scale]
     accelerators = sorted({device.device_type for device in tf.config.list_logical_devices()})
     return {
@@ -69,7 +69,7 @@ def _environment(traced: TracedStep) -> dict[str, str]:
         "replicas": str(setup.replicas.count),
         "devices": f"{type(setup.replicas.strategy).__name__} {accelerators} {setup.jit_compile}",
         # The shapes of a `Sequence`'s batches are guessed from its first, which may be drawn at random.
-        "batches": str([tf.nest.map_structure(str, feed.element_spec) for feed in feeds][:1]),
+        "batches": str([tf.nest.map_structure(str, stream.element_spec) for stream in streams][:1]),
         # Keras reads the scale from a variable only once the optimizer is built.
         "loss scale": str(scales),
     }

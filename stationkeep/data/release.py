@@ -10,14 +10,18 @@ from stationkeep._compat import data as compat
 _PATIENCE_SECONDS = 0.5
 
 
+def nothing_like(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    return compat.untuned(dataset.take(0))
+
+
 def release(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
-    """Frees the pipeline of an iterator over `dataset`, if that could block.
+    """Frees the pipeline of an iterator over `dataset`, and leaves the iterator at an end.
 
     TensorFlow can miss the wake-up of the tuning thread, and then waits for up to a minute to join it.
     """
+    nothing = nothing_like(dataset)
     if not compat.is_tuned(dataset):
-        return
-    nothing = compat.untuned(dataset.take(0))
+        return compat.restart(iterator, nothing)
     thread = threading.Thread(target=compat.restart, args=(iterator, nothing), name="stationkeep-release")
     thread.start()
     thread.join(_PATIENCE_SECONDS)
@@ -28,14 +32,8 @@ def release(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
 def _reads(iterator: tf.data.Iterator, nothing: tf.data.Dataset) -> bool:
     """TensorFlow puts the new pipeline in place before it frees the old one."""
     try:
-        position = compat.save_position(iterator, exact=False)
+        state = compat.read_state(iterator)
     except tf.errors.OpError:
         return False
-    return bool(position == compat.save_position(iter(nothing), exact=False))
-
-
-def rewind(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
-    """Precedes `load_position`, which then has no running pipeline to free."""
-    if compat.is_tuned(dataset):
-        release(iterator, dataset)
-        compat.restart(iterator, dataset)
+    empty = compat.read_state(iter(nothing))
+    return state.shape == empty.shape and bool(tf.io.serialize_tensor(state) == tf.io.serialize_tensor(empty))

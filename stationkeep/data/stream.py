@@ -1,4 +1,4 @@
-"""A dataset as a trainer's replicas receive it."""
+"""Any kind of data, as the batches that a step's replicas receive."""
 
 import contextlib
 import dataclasses
@@ -11,32 +11,42 @@ import tensorflow as tf
 
 from stationkeep._compat import data as compat
 from stationkeep._compat.variables import HOST
+from stationkeep.data.dataset_source import DatasetSource
+from stationkeep.data.pulse import Pulse
+from stationkeep.data.python_source import python_source
+from stationkeep.data.reader import Reader
+from stationkeep.data.release import release
+from stationkeep.data.shuffles import seeded
+from stationkeep.data.source import Source
 from stationkeep.distribute.replicas import Replicas, Shards, rows_in
-from stationkeep.engine.input.pulse import Pulse
-from stationkeep.engine.input.release import release
-from stationkeep.engine.input.sources import Source, python_source
+from stationkeep.distribute.team import team_of
 
 # A dataset, a function from an `InputContext` to one, a `PyDataset` or `Sequence`, a generator, or a `Source`.
 Data: TypeAlias = Any
 
 
-class Feed:
-    """A dataset's batches are split between the replicas. A function's dataset gives each a whole batch."""
+class Stream:
+    """A dataset's batches are split between the replicas. A function's dataset gives each a whole batch.
+
+    Attributes:
+        readers: What training draws from, and a `Position` moves.
+    """
 
     # Whether every batch is drawn before its step begins, so that the steps taken tell how many were.
     is_drawn_ahead = True
 
     def __init__(self, name: str, data: Data, replicas: Replicas, pulse: Pulse) -> None:
         self.name, self.replicas, self._pulse = name, replicas, pulse
-        # None for a dataset that is read once.
-        self.source = data if isinstance(data, Source) else python_source(data)
-        data = data if self.source is None else self.source.dataset
+        self.source = source = (
+            data if isinstance(data, Source) else python_source(data) or DatasetSource(data)
+        )
         self._evaluations = 0
-        self.is_from_function = callable(data)
+        self.is_from_function = callable(source.dataset)
         self.is_per_replica = self.is_from_function and replicas.count > 1
-        self.dataset = data(replicas.input_context()) if callable(data) else data
-        # As the user built it, where `dataset` is TensorFlow's copy for one worker.
-        self.pipeline = self.dataset
+        if isinstance(source, DatasetSource) and self.is_from_function:
+            source.dataset = source.pipeline = source.dataset(replicas.input_context())
+            source.worker = team_of(replicas.strategy).index
+        self.dataset = source.dataset
         if not isinstance(self.dataset, tf.data.Dataset):
             raise TypeError(
                 f"`{name}` must be a batched `tf.data.Dataset`, not a distributed one; a function of an "
@@ -44,14 +54,16 @@ class Feed:
                 f"Received a {type(self.dataset).__name__}. For arrays, use "
                 "`tf.data.Dataset.from_tensor_slices((x, y)).batch(size)`."
             )
-        if self.source is not None:
-            self.source.dataset = self.dataset
         _check_batched(name, self.dataset.element_spec)
-        cardinality = int(self.dataset.cardinality())
-        if cardinality == 0:
+        if source.length() == 0:
             raise self.empty_error()
-        self._never_ends = cardinality == tf.data.INFINITE_CARDINALITY and replicas.workers == 1
+        self._never_ends = (
+            int(self.dataset.cardinality()) == tf.data.INFINITE_CARDINALITY and replicas.workers == 1
+        )
         self._stand_in = self.first_batch() if self.is_per_replica and not self._never_ends else None
+        parts = len(replicas.ids) if self.is_per_replica else 1
+        counts = [replicas.workers, replicas.count] if self.is_per_replica else None
+        self.readers = [Reader(name, source, lambda: parts, counts)]
 
     @property
     def element_spec(self) -> Any:
@@ -62,49 +74,45 @@ class Feed:
             f"`{self.name}` is empty: it gave no batch. With `drop_remainder=True`, it needs at least a full one."
         )
 
-    @functools.cached_property
+    @property
     def iterator(self) -> tf.data.Iterator:
         """The one that training reads."""
-        return iter(self.dataset)
+        return self.readers[0].iterator
 
     def first_batch(self) -> Any:
-        """A look ahead. A second iterator would change the order that a seeded shuffle gives the first."""
-        if self.source is not None and self.source.first_batch is not None:
-            return self.source.first_batch
-        try:
-            position = compat.save_position(self.iterator, exact=False)
-        except tf.errors.OpError:
-            position = None
-        for batch in self.dataset if position is None else self.iterator:
-            if position is not None:
-                compat.load_position(self.iterator, position)
-            return batch
-        raise self.empty_error()
+        if (batch := self.source.first_batch()) is None:
+            raise self.empty_error()
+        return batch
 
     @contextlib.contextmanager
     def evaluation_pass(self, warn: Callable[[str], None], *, is_whole: bool) -> Iterator[tf.data.Iterator]:
-        if self.source is None or not self.source.can_seek:
-            dataset = self._first_pass(warn, is_whole=is_whole)
+        source, self._evaluations = self.source, self._evaluations + 1
+        source.call_hooks(2 * self._evaluations - 1)
+        with contextlib.closing(source):
+            is_dataset = isinstance(source, DatasetSource)
+            dataset = (
+                self._first_pass(warn, is_whole) if is_dataset else source.open(0, 0, source.origin(0), None)
+            )
             yield (iterator := iter(dataset))
             release(iterator, dataset)
-            return
-        self._evaluations += 1
-        self.source.call_hooks(2 * self._evaluations - 1)
-        with contextlib.closing(self.source):
-            yield iter(self.source.open(0, 0))
-        self.source.call_hooks(2 * self._evaluations)
+        source.call_hooks(2 * self._evaluations)
 
-    def _first_pass(self, warn: Callable[[str], None], *, is_whole: bool) -> tf.data.Dataset:
+    @functools.cached_property
+    def _seeded(self) -> tf.data.Dataset | None:
+        return seeded(self.dataset, [0])
+
+    def _first_pass(self, warn: Callable[[str], None], is_whole: bool) -> tf.data.Dataset:
         """The dataset in the order of its first pass, so that every evaluation scores the same batches."""
         varies = f"Each evaluation scores other batches, also after a resume, because `{self.name}`"
-        if not is_whole and any(map(compat.is_unseeded, compat.stages(self.dataset))):
+        dataset = self.dataset if is_whole or self._seeded is None else self._seeded
+        if not is_whole and self._seeded is None:
             warn(f"{varies} has an unseeded shuffle. Pass `seed=` to it, or remove it.")
         try:
-            return compat.first_pass(self.dataset)
+            return compat.first_pass(dataset)
         except (tf.errors.OpError, ValueError):
             if not is_whole:
                 warn(f"{varies} is shuffled and cannot be copied. Pass `reshuffle_each_iteration=False`.")
-            return self.dataset
+            return dataset
 
     def with_next_batch(
         self, iterator: tf.data.Iterator, stop: tf.Tensor, use: Callable[[Shards], Any], otherwise: Any
@@ -157,9 +165,9 @@ class Feed:
         """Frames a step that is run again, and must draw nothing."""
         return contextlib.nullcontext()
 
-    def drop_one(self, iterator: tf.data.Iterator) -> tf.Tensor:
-        """Returns whether there was one."""
-        drawn = [iterator.get_next_as_optional() for _ in (self.replicas.ids if self.is_per_replica else [0])]
+    def drop_batch(self) -> tf.Tensor:
+        """Draws what a step would, and returns whether there was any."""
+        drawn = [r.iterator.get_next_as_optional() for r in self.readers for _ in range(r.per_batch())]
         return drawn[0].has_value()
 
 

@@ -2,16 +2,16 @@
 
 import collections
 import concurrent.futures
+import functools
 import itertools
 import multiprocessing
 import os
-import random
 import signal
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
+from stationkeep.data import randomness
 
 _in_worker: Any = None
 
@@ -26,14 +26,14 @@ class Workers:
         )
         self._pool: concurrent.futures.Executor | None = None
 
-    def batches(self, indices: Iterable[int]) -> Iterator[Any]:
+    def batches(self, indices: Iterable[int], seed: list[int]) -> Iterator[Any]:
         """Processes are started anew, so that they see what `on_epoch_end` has changed."""
         self.close()
         if self._in_processes and self._count > 0:
             self._pool = concurrent.futures.ProcessPoolExecutor(
                 self._count, None, _start_worker, (self._data,)
             )
-            return self._read_ahead(self._pool, _read_in_worker, iter(indices))
+            return self._read_ahead(self._pool, functools.partial(_read_in_worker, seed), iter(indices))
         if self._count > 1:
             self._pool = concurrent.futures.ThreadPoolExecutor(self._count, "stationkeep-input")
             return self._read_ahead(self._pool, self._data.__getitem__, iter(indices))
@@ -66,11 +66,10 @@ def _start_worker(data: Any) -> None:
     _in_worker, parent = data, multiprocessing.parent_process()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    np.random.seed()  # Or all would draw the same augmentations.
-    random.seed()
     assert parent is not None
     threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()  # type: ignore[func-returns-value]
 
 
-def _read_in_worker(index: int) -> Any:
+def _read_in_worker(seed: list[int], index: int) -> Any:
+    randomness.seed_globals([*seed, index])  # A batch is then the same whichever process reads it.
     return _in_worker[index]

@@ -53,26 +53,28 @@ def _paths_in(tensor: tf.Tensor, reads_files: bool) -> list[str]:
     return names if len(names) <= _PATHS_RECORDED else [os.path.commonprefix(names)]  # noqa: RUF071
 
 
-def moves(saved: dict[str, Any], present: list[str]) -> dict[str, str]:
-    """Returns the new start of each path that has moved, by the old. `saved` is stored with a position."""
+def paths_saved_in(about: dict[str, Any]) -> list[str]:
     by_stage = (
-        start for stage in saved.get("details", ()) for each in stage["files"] for start in each["starts"]
+        start for stage in about.get("details", ()) for each in stage["files"] for start in each["starts"]
     )
-    before = saved.get("paths", list(by_stage))
-    return {
-        old: new
-        for old, new in zip(before, present, strict=False)
-        if old != new and len(before) == len(present)
-    }
+    return about.get("paths", list(by_stage))
 
 
-def has_other_rows(name: str, changed: Collection[str], present: Outline) -> bool:
-    """Returns whether the settings that have `changed` leave a position in the data called `name` no meaning."""
+def moves(before: list[str], present: list[str]) -> dict[str, str]:
+    """Returns the new start of each path that has moved, by the old."""
+    pairs = zip(before, present, strict=True) if len(before) == len(present) else ()
+    return {old: new for old, new in pairs if old != new}
+
+
+def edits_of(name: str, changed: Collection[str]) -> list[str]:
+    """Returns which of the settings that have `changed` are those of the data called `name`."""
     matches = (re.fullmatch(rf"(worker \d+/)?{re.escape(name)}(/.*)?", each) for each in changed)
-    own = [match[2] or "" for match in matches if match]
-    # A position brings a cache's contents back, which would hide an edit for the rest of the run.
-    has_cache = any(stage == "Cache" for stage, _ in present["stages"])
-    return any(has_cache or not setting or _OF_THE_ROWS.search(setting) for setting in own)
+    return [match[2] or "" for match in matches if match]
+
+
+def has_other_rows(edits: list[str]) -> bool:
+    """Returns whether they leave a position no meaning."""
+    return any(not setting or _OF_THE_ROWS.search(setting) for setting in edits)
 
 
 def obstacle(saved: Outline, present: Outline, *, ignoring_speed: bool = False) -> str | None:

@@ -29,6 +29,10 @@ class Pulse:
     def _beat(self) -> Any:
         return self._variable.assign_add(1, read_value=False)
 
+    def advance(self) -> None:
+        """Shows progress outside a loop."""
+        self._variable.assign_add(2)
+
     def has_failed_draw(self) -> bool:
         """Follows an error, and makes the count even again."""
         if is_odd := bool(self.read() % 2):

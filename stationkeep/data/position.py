@@ -1,0 +1,255 @@
+"""A run's place in its training data: saving it, returning to it, and the batches that rollbacks leave out."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from stationkeep import _checks
+from stationkeep._compat.layers import replaced
+from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.data import outline
+from stationkeep.data.buffers import Buffers
+from stationkeep.data.dataset_source import DatasetSource
+from stationkeep.data.randomness import GlobalState
+from stationkeep.data.reader import Reader
+from stationkeep.data.replay import Replay
+from stationkeep.data.stream import Stream
+from stationkeep.distribute.team import team_of
+
+# What a checkpoint holds of the data: nothing, the integers and seeds of its place, or its buffers too.
+Kept = Literal["nothing", "place", "buffers"]
+
+
+def kept_of(keep_data: bool) -> Kept:
+    return "buffers" if _checks.one_of("keep_data", keep_data, (False, True)) else "place"
+
+
+class Position(Saveable):
+    """A count of batches and of passes, for all of a stream's readers. They get there when a loop needs them.
+
+    Args:
+        model: The run's. NumPy's and Python's global random state is saved with the position.
+
+    Attributes:
+        drawn: The batches since the start of the run, those left out included.
+        repeats: Goes on with the next pass by itself, and takes each for an epoch.
+    """
+
+    def __init__(
+        self, stream: Stream, model: Any, replay: Replay, warn: Callable[[str], None], kept: Kept
+    ) -> None:
+        self._replay, self._warn, self._kept = replay, warn, kept
+        self._team, self._randomness = team_of(stream.replicas.strategy), GlobalState(model)
+        self.use(stream)
+
+    def use(self, stream: Stream) -> None:
+        """Starts at the beginning of other data."""
+        self._stream, self._readers, self.source = stream, stream.readers, stream.readers[0].source
+        self.repeats = self._has_passes = self.source.can_seek
+        self.drawn = self._drawn_before_rollback = 0
+        self._has_arrived = False
+        # The number of the present pass, the count of batches at its start, and the calls of its source's hooks.
+        self._number = self._start = self._hooks = 0
+        self._left_out: list[list[int]] = []  # From, and up to.
+        self._drop = self._replay.dropping(stream.drop_batch, is_watched=False)
+        self._inexact: list[str] = []
+        for reader in self._readers:
+            source = reader.source
+            reader.keeps_buffers = (
+                self._kept == "buffers" and isinstance(source, DatasetSource) and source.can_save_buffers
+            )
+            if isinstance(source, DatasetSource) and (
+                obstacle := source.obstacle(replays=not reader.keeps_buffers)
+            ):
+                self._inexact.append(f"`{reader.name}` {obstacle}")
+        for cause in self._inexact if self._kept != "nothing" else ():
+            self._warn(
+                f"A resumed or rolled-back run will not see the same batches as an unbroken one, because {cause}"
+            )
+
+    def leave_passes_to_the_caller(self) -> None:
+        """It will call `begin_epoch`, `end_epoch` and `next_pass`, whatever the data."""
+        self.repeats, self._has_passes = False, True
+
+    @property
+    def in_pass(self) -> int:
+        return self.drawn - self._start
+
+    def left_in_pass(self) -> int | None:
+        length = self.source.length()
+        return None if length is None else max(0, length - self.in_pass)
+
+    def begin_epoch(self) -> None:
+        self._hooks |= 1
+        self.source.call_hooks(self._hooks)
+
+    def end_epoch(self) -> None:
+        self._hooks += self._hooks % 2
+        self.source.call_hooks(self._hooks)
+
+    def next_pass(self) -> None:
+        self._number, self._start, self._has_arrived = self._number + 1, self.drawn, False
+        for reader in self._readers:
+            reader.begin_pass(self._number)
+
+    def goes_on(self) -> bool:
+        """Follows the end of the data. Returns whether there is more after all."""
+        if not (self.repeats and self.in_pass):
+            return False
+        self.end_epoch()
+        self.next_pass()
+        return True
+
+    def rows_in_arrays(self, positions: list[int]) -> list[int]:
+        """Returns which rows of the user's arrays are at these positions of the last batch; none for other data."""
+        rows = self.source.rows_of(self._number, self.in_pass - 1) if self.in_pass and positions else None
+        return [] if rows is None else rows[positions].tolist()
+
+    def lose_place(self) -> None:
+        """Follows an error in a loop, which may have used up batches that no step has taken."""
+        self._has_arrived = False
+        for reader in self._readers:
+            reader.is_open &= self._kept == "nothing"
+
+    def arrive(self) -> bool:
+        """Takes the readers to the position. Returns False if a signal has cut that short on any worker."""
+        self._randomness.note_training()
+        if self._has_arrived:
+            return True
+        for reader in self._readers:
+            if not reader.is_open:
+                if self.repeats:
+                    self.begin_epoch()
+                reader.open(self.in_pass, self._replay)
+        self._has_arrived = not self._team.any(not all(reader.is_open for reader in self._readers))
+        return self._has_arrived
+
+    def batches_before_gap(self) -> int | None:
+        """Passes over what is left out here, and returns how many batches come before the next such stretch."""
+        for start, end in sorted(self._left_out):
+            if start > self.drawn:
+                return start - self.drawn
+            if end > self.drawn:
+                self.drawn += self._drop(end - self.drawn)
+        return None
+
+    @property
+    def can_return(self) -> bool:
+        """Whether the same batches come again after a rollback."""
+        can_rewind = all(reader.source.can_rewind for reader in self._readers)
+        return can_rewind and self._kept != "nothing" and not self._inexact
+
+    @contextlib.contextmanager
+    def returning(self) -> Iterator[None]:
+        """Comes back here afterwards."""
+        self.save_to(here := Extras())
+        here.encode_positions()
+        before_rollback = self._drawn_before_rollback
+        try:
+            with replaced(self, repeats=self._has_passes):
+                yield
+        finally:
+            self.restore_from(here)
+            self._drawn_before_rollback = before_rollback
+
+    def leave_out(self, batches: int, *, replay: bool) -> None:
+        """Follows a rollback. A later one that goes further back leaves these batches out again."""
+        end = max(self.drawn + batches, 0 if replay else self._drawn_before_rollback)
+        if end > self.drawn:
+            self._left_out.append([self.drawn, end])
+
+    def carried(self) -> list[list[int]]:
+        return self._left_out[:]
+
+    def set_carried(self, carried: list[list[int]]) -> None:
+        self._left_out = list(carried)
+
+    def save_to(self, extras: Extras) -> None:
+        worker = self._team.index
+        extras.positions[f"{worker}/random"] = tf.constant(json.dumps(self._randomness.save()))
+        extras.values["passes"] = {"number": self._number, "batch": self.in_pass, "hooks": self._hooks}
+        for index, reader in enumerate(self._readers):
+            record = {"drawn": self.drawn, "pipeline": reader.outline, "left_out": self._left_out[:]}
+            extras.values |= {f"input/{index}": {"input": record}} if index else {"input": record}
+            if self._kept != "nothing":
+                reader.save_to(extras, _prefix(index, worker), self.in_pass)
+
+    def restore_from(self, extras: Extras) -> None:
+        record, batches_before = extras.values.get("input"), self.in_pass
+        passes = extras.values.get("passes") or {
+            "number": 0,
+            "batch": record["drawn"] if record else 0,
+            "hooks": 0,
+        }
+        self._drawn_before_rollback, self._has_arrived = self.drawn, False
+        moves = [self._move(index, extras, passes, batches_before) for index in range(len(self._readers))]
+        # After the readers have stopped, since their threads may draw.
+        if (states := extras.positions.get(f"{self._team.index}/random")) is not None:
+            self._randomness.restore(json.loads(states.numpy()))
+        if record and any(moves):
+            self.drawn, self._left_out = record["drawn"], list(record["left_out"])
+        else:  # The data goes on from where it is, so no old count may point into it.
+            ends = [end for _, end in self._left_out + (record["left_out"] if record else [])]
+            self.drawn = max([self.drawn, record["drawn"] if record else 0, *ends])
+        self._number, self._start, self._hooks = (
+            passes["number"],
+            self.drawn - passes["batch"],
+            passes["hooks"],
+        )
+        self.source.call_hooks(self._hooks, is_restore=True)
+        for move in filter(None, moves):
+            move()
+
+    def _move(
+        self, index: int, extras: Extras, passes: dict[str, int], batches_before: int
+    ) -> Callable[[], None] | None:
+        """Closes a reader that has to move. Returns what finishes that, or None if it goes on from where it is."""
+        reader, batches = self._readers[index], passes["batch"]
+        record = (extras.values.get(f"input/{index}", {}) if index else extras.values).get("input")
+        has_own = any(key.startswith(f"{_prefix(index, self._team.index)}/") for key in extras.positions)
+        prefix = _prefix(index, self._team.index if has_own else 0)
+        place, edits = (
+            reader.saved_place(extras, prefix, batches),
+            outline.edits_of(reader.name, extras.changed),
+        )
+        if record and passes["number"] == reader.number and reader.is_at(place, batches_before):
+            reader.set_elements(place["elements"], batches)
+            return lambda: None
+        if not (record and self._can_reach(reader, record, place, edits)):
+            if not (record or self.drawn or self._kept == "nothing"):
+                self._warn(
+                    f"The checkpoint holds no position in `{reader.name}`, so the data starts from its beginning."
+                )
+            reader.set_elements(reader.elements(batches_before), batches)
+            return None
+        reader.close()
+        reader.source.seed = place["seed"]
+        # Buffers would bring back the rows from before an edit, and a cache would keep them for the rest of the run.
+        fits = reader.outline and not edits and not outline.obstacle(record["pipeline"], reader.outline)
+        elements_at = lambda behind: place["elements"] - behind * reader.per_batch()  # noqa: E731
+        buffers = Buffers.saved_in(extras, prefix, elements_at, record.get("behind", 0)) if fits else None
+        return lambda: reader.go_to(place, passes["number"], batches, buffers)
+
+    def _can_reach(
+        self, reader: Reader, record: dict[str, Any], place: dict[str, Any], edits: list[str]
+    ) -> bool:
+        if self._kept == "nothing" or not reader.source.can_reach(place["origin"] or {}, place["elements"]):
+            return False
+        obstacle = (
+            "it is other data" if outline.has_other_rows(edits) and not reader.source.can_seek else None
+        )
+        if reader.outline and record["pipeline"]:
+            obstacle = obstacle or outline.obstacle(record["pipeline"], reader.outline, ignoring_speed=True)
+        if obstacle:
+            self._warn(
+                f"The saved position in `{reader.name}` does not carry over, because {obstacle}. The data starts "
+                "from its beginning; all else is restored."
+            )
+        return obstacle is None
+
+
+def _prefix(reader: int, worker: int) -> str:
+    return f"input/{reader}/{worker}" if reader else str(worker)

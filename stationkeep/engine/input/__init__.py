@@ -1,1 +1,0 @@
-"""Batches for the replicas, and the position in them."""
