@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from stationkeep import _checks
 from stationkeep.actions.base import Action, Output
-from stationkeep.actions.run import SKIP_LIMIT, Run
+from stationkeep.actions.divergence import Divergence, Ruin
+from stationkeep.actions.run import SKIP_LIMIT, Rollback, Run
 from stationkeep.optimization.adapters import Adapter, rate_holders_in
 
 # The loops that a loss is compared with, and how many of them it takes to judge a spike.
@@ -18,10 +19,12 @@ _HEALTHY_LOOPS = 10
 
 
 class Recovery(Action):
-    """A guard that rolls back on non-finite weights, on 50 skipped steps in a row, or on too high a loss.
+    """A guard that rolls back on ruined or non-finite weights, on 50 skipped steps in a row, or on a high loss.
 
-    The first rollback replays the same batches, since the cause may have been passing. If the run fails again
-    without getting past that point, it goes back one more checkpoint and leaves out the batches since then.
+    Ruined weights have grown since the last healthy checkpoint, and do far worse than its own on the same batch. The
+    run goes back there, and on without the batches that were out of line. After any other fault, the first rollback
+    replays the same batches, since the cause may have been passing. If the run fails again without getting past that
+    point, it goes back one more checkpoint and leaves out the batches since then.
 
     ```python
     actions.Recovery(loss_upper_bound=10.0, learning_rate_factor=0.5)
@@ -30,7 +33,7 @@ class Recovery(Action):
     Args:
         loss_upper_bound: The highest `training_loss` that is not a divergence.
         spike_threshold: How many standard deviations above the last 32 loops' a loss may be, once 5 are known.
-        begin_step: The two tests of the loss apply from this step on.
+        begin_step: The tests of the loss apply from this step on.
         max_trials: How many rollbacks it makes, across restarts, before it raises RuntimeError. The trials are
             refilled after 10 healthy loops beyond the last failure.
         min_steps_back: Goes back at least this far, as far as checkpoints are kept.
@@ -67,6 +70,8 @@ class Recovery(Action):
         self._course = _Course()
         self.nested_actions = (self._course,)
         self._adapters: list[Adapter] = []
+        # The error that is raised once the ruined checkpoints are gone.
+        self._giving_up: RuntimeError | None = None
 
     def build(self, run: Run) -> None:
         if run.optimizer is None and self.learning_rate_factor != 1:
@@ -74,16 +79,28 @@ class Recovery(Action):
                 "`learning_rate_factor` needs the runner or the checkpoint to have an `optimizer`."
             )
         self._adapters = rate_holders_in(run.optimizer)
+        run._keep_last_batch()
         self._schedule_scale = tf.Variable(1.0, trainable=False, name="learning_rate_scale")
         for adapter in self._adapters:
             if self.learning_rate_factor != 1 and adapter.learning_rate_variable is None:
                 adapter.scale_schedule(self._schedule_scale)
 
+    @property
+    def _divergence(self) -> Divergence:
+        return Divergence(self.run, self._course.state.setdefault("divergence", {}))
+
     def begin(self, run: Run) -> None:
         self._lower_learning_rates()
+        if run.is_training:
+            self._divergence.begin()
 
     def after_rollback(self, run: Run) -> None:
-        self._lower_learning_rates()
+        error, self._giving_up = self._giving_up, None
+        if error:
+            raise error
+        self.begin(run)
+        if run._has_left_out_culprits():
+            self.state["is_cured"] = True
 
     def _lower_learning_rates(self) -> None:
         """A checkpoint holds the rate of its own time, which later rollbacks have not lowered yet."""
@@ -97,8 +114,9 @@ class Recovery(Action):
     def __call__(self, output: Output) -> None:
         loss = self._loss_in(output)
         if fault := self._fault(loss):
-            self._roll_back(fault)
-            return
+            return self._roll_back(fault)
+        if ruin := self._ruin(loss):
+            return self._roll_back(ruin.fault, ruin)
         recent = self._course.state["losses"]
         if loss is not None and self.spike_threshold is not None:
             recent[:] = [*recent[1 - _RECENT_LOOPS :], loss]
@@ -106,6 +124,13 @@ class Recovery(Action):
             self.state["healthy_loops"] += 1
             if self.state["healthy_loops"] >= _HEALTHY_LOOPS:
                 self.state.update(trials=0, healthy_loops=0)
+
+    def _ruin(self, reported: float | None) -> Ruin | None:
+        if (loss := self.run._loss()) is None:  # A runner's own may differ between workers.
+            loss = self.run._from_chief(reported)
+        if loss is None or not math.isfinite(loss):
+            return None
+        return self._divergence.look(loss, may_doubt=self.run.step >= self.begin_step)
 
     def _loss_in(self, output: Output) -> float | None:
         if "training_loss" in output:
@@ -136,16 +161,23 @@ class Recovery(Action):
                 return f"the loss {loss:.4g} is a spike above the recent {mean:.4g}"
         return None
 
-    def _roll_back(self, fault: str) -> None:
+    def _roll_back(self, fault: str, ruin: Ruin | None = None) -> None:
         state, step, rollbacks = self.state, self.run.step, self.run.rollbacks
+        steps_back = max(self.min_steps_back, step - ruin.healthy_step if ruin else 0)
+        # A bad row comes again in each epoch, and each time that it is found the run gets further.
+        if state.pop("is_cured", False) and step > state["failed_at"]:
+            state["trials"] = 0
         if state["trials"] >= self.max_trials:
-            raise RuntimeError(
+            error = RuntimeError(
                 f"Training diverged at step {step}: {fault}. `Recovery` has used its trials "
                 f"(`max_trials={self.max_trials}`). The checkpoints from before the divergence are intact."
             )
+            if not ruin:
+                raise error
+            self._giving_up = error  # The model, and the newest checkpoint, are left healthy.
+            return self.run.request_rollback(fault, min_steps_back=step - ruin.healthy_step)
         is_repeat = state["trials"] > 0 and step <= state["failed_at"]
-        steps_back = self.min_steps_back
-        if is_repeat and state["rollback"] < len(rollbacks):
+        if is_repeat and state["rollback"] < len(rollbacks) and not ruin:
             steps_back = max(steps_back, step - rollbacks[state["rollback"]] + 1)
         state.update(
             trials=state["trials"] + 1,
@@ -154,9 +186,7 @@ class Recovery(Action):
             healthy_loops=0,
             rate_scale=state["rate_scale"] * self.learning_rate_factor,
         )
-        self.run.request_rollback(
-            fault, min_steps_back=steps_back, skip_batches=self.skip_batches, replay=not is_repeat
-        )
+        self.run._request_rollback(Rollback(fault, steps_back, self.skip_batches, not is_repeat, bool(ruin)))
 
 
 class _Course(Action):

@@ -18,6 +18,8 @@ class Rollback:
     min_steps_back: int = 0
     skip_batches: int = 0
     replay: bool = True
+    # Leaves out the batches that the restored weights find out of line. Where that cannot be told, `replay` holds.
+    finds_culprits: bool = False
 
     def merged_with(self, other: "Rollback") -> "Rollback":
         """One rollback that satisfies both."""
@@ -26,6 +28,7 @@ class Rollback:
             max(self.min_steps_back, other.min_steps_back),
             max(self.skip_batches, other.skip_batches),
             self.replay and other.replay,
+            self.finds_culprits or other.finds_culprits,
         )
 
 
@@ -140,6 +143,37 @@ class Run:
         return list(
             itertools.takewhile(lambda other: other is not action, self._session.actions.stateful.values())
         )
+
+    def _loss(self) -> float | None:
+        """Returns the last loop's mean loss as the guarded step saw it, whatever a runner calls it."""
+        return self._session.state.loss
+
+    def _from_chief(self, value: Any) -> Any:
+        return self._session.team.from_chief(value)
+
+    def _trained_weights(self) -> list[Any]:
+        return [weight for weight in self._session.checkpointer.watched_weights() if weight.trainable]
+
+    def _saved_weights(self, step: int) -> tuple[int, list[tuple[Any, Any]]]:
+        """Returns the step of the newest sound checkpoint up to `step`, and each trained variable's value there."""
+        return self._session.checkpointer.saved_weights(step)
+
+    def _keep_checkpoint(self, step: int | None) -> None:
+        """Spares the newest checkpoint up to `step` from rotation, in place of any earlier choice."""
+        self._session.checkpointer.keep(step)
+
+    def _keep_last_batch(self) -> None:
+        self._session.engine.keep_last_batch()
+
+    def _losses_on_last_batch(self, weights: list[tuple[Any, Any]]) -> tuple[float, float] | None:
+        """Returns its loss with these values and with the present ones, or None if it cannot be scored again."""
+        return self._session.engine.losses_on_last_batch(weights)
+
+    def _request_rollback(self, request: Rollback) -> None:
+        self._session.state.request(rollback=request)
+
+    def _has_left_out_culprits(self) -> bool:
+        return self._session.state.culprits > 0
 
     def non_finite(self) -> list[str]:
         """Names the weights that have become NaN or infinite; after a refused save, slots and averages too."""

@@ -76,6 +76,24 @@ class DirectoryCheckpointer(Checkpointer):
     def watched_weights(self) -> list[tf.Variable]:
         return self.store.watched_weights()
 
+    def saved_weights(self, step: int) -> tuple[int, list[tuple[tf.Variable, tf.Tensor]]]:
+        self.report_writes(wait=True)
+        earlier = lambda directory: [entry for entry in directory.entries if entry.step <= step][::-1]  # noqa: E731
+        if (loaded := self._choose(earlier, with_input=False)) is None:
+            return step, []
+        entry, match, _ = loaded
+        trained = {id(weight) for weight in self.watched_weights() if weight.trainable}
+        pairs = [
+            (v.variable, match.partner(v)) for v in match.live.values.values() if id(v.variable) in trained
+        ]
+        keys = {saved.keys[0]: variable for variable, saved in pairs if saved}
+        return entry.step, list(
+            zip(keys.values(), match.bundle.read(list(keys)) if keys else (), strict=True)
+        )
+
+    def keep(self, step: int | None) -> None:
+        self.store.kept_step = step
+
     def non_finite_weights(self) -> list[str]:
         return self.store.non_finite_weights(self._team)
 

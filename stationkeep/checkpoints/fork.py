@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -126,12 +127,14 @@ def _copy_extras(source: CheckpointDirectory, entry: Entry, folder: str, keep_da
     tensors = {
         key: value for prefix in filter(is_there, inputs) for key, value in bundles.Bundle(prefix).items()
     }
+    positions: Any
+    rows: Any
     positions, rows = apart_from_rows(tensors)
     if tensors:  # The mark is there since a bundle cannot be empty.
         bundles.write(os.path.join(folder, f"input.{entry.name}"), {**positions, "forked": tf.constant(True)})
     if rows and keep_data:
         with privately(folder):
-            bundles.write(os.path.join(folder, f"{BUFFERS}.{entry.name}"), {**rows})
+            bundles.write(os.path.join(folder, f"{BUFFERS}.{entry.name}"), rows)
 
 
 def _copy_bundle(prefix: str, folder: str) -> None:

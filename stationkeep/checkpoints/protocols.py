@@ -133,6 +133,14 @@ class Checkpointer(Protocol):
         """Makes a return to the present step permanent."""
         return None
 
+    def saved_weights(self, step: int) -> tuple[int, list[tuple[tf.Variable, tf.Tensor]]]:
+        """Returns the step of the newest sound checkpoint up to `step`, and each trained variable's value there."""
+        return step, []
+
+    def keep(self, step: int | None) -> None:
+        """Spares the newest checkpoint up to `step` from rotation."""
+        return None
+
     def watched_weights(self) -> list[tf.Variable]:
         """The model's variables that have to stay finite."""
         return []

@@ -61,6 +61,8 @@ class CheckpointStore:
         self._in_flight: concurrent.futures.Future[Written] | None = None
         self._finished: list[Written] = []
         self.step_in_flight: int | None = None
+        # The newest checkpoint up to this step is the last that is known to be healthy, while later ones are in doubt.
+        self.kept_step: int | None = None
         # False where the optimizer's state will not be used.
         self.trains = True
         self._weights_are_finite: Callable[[], Any] | None = None
@@ -171,11 +173,18 @@ class CheckpointStore:
         directory = self.directory
         with contextlib.suppress(*_FAILURES):
             kept = next(filter(self._verifies, reversed(directory.listed)), None)
-            spare = [e for e in directory.entries if e is not kept and not (e.foreign or e.preserved)]
+            needed = {kept and kept.name, self._kept_among(directory.entries)}
+            spare = [e for e in directory.entries if not (e.name in needed or e.foreign or e.preserved)]
             if kept and spare and not directory.ledger.publishing:
                 directory.commit([entry for entry in directory.entries if entry is not spare[0]])
                 return spare[0].name
         return None
+
+    def _kept_among(self, entries: list[Entry]) -> str | None:
+        step = self.kept_step
+        return next(
+            (e.name for e in reversed(entries) if step is not None and e.step <= step and not e.damaged), None
+        )
 
     def _verifies(self, entry: Entry) -> bool:
         try:
@@ -198,6 +207,7 @@ class CheckpointStore:
             if self._keep_every_n_hours and entry.time - last_preserved >= 3600 * self._keep_every_n_hours:
                 entry.preserved, last_preserved = True, entry.time
         gone = {entry.name for entry in expired if not entry.preserved} | ({START} if expired else set())
+        gone -= {self._kept_among(entries)}
         return [entry for entry in entries if entry.name not in gone], last_preserved
 
     def wait(self) -> None:

@@ -155,8 +155,9 @@ class Position(Saveable):
             self.restore_from(here)
             self._drawn_before_rollback = before_rollback
 
-    def leave_out(self, batches: int, *, replay: bool) -> None:
+    def leave_out(self, batches: int, culprits: list[range], *, replay: bool) -> None:
         """Follows a rollback. A later one that goes further back leaves these batches out again."""
+        self._left_out += [[each.start, each.stop] for each in culprits]
         end = max(self.drawn + batches, 0 if replay else self._drawn_before_rollback)
         if end > self.drawn:
             self._left_out.append([self.drawn, end])

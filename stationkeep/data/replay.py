@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from stationkeep._compat.variables import host_variable
 from stationkeep.data.pulse import Pulse
+from stationkeep.optimization.variables import compiled
 
 _as_written = tf.autograph.experimental.do_not_convert
 _QUIET_SECONDS, _SECONDS_BETWEEN_LOOKS = 2.0, 0.1
@@ -70,7 +71,7 @@ class Replay:
             has_data = drop_one()
             return [done + tf.cast(has_data, tf.int64), has_data, count]
 
-        @tf.function(autograph=False)
+        @compiled
         def loop(count: tf.Tensor) -> tf.Tensor:
             return tf.while_loop(may_go_on, drop, [count * 0, True, count], parallel_iterations=1)[0]
 

@@ -48,7 +48,11 @@ def uses_per_pass(stage: Any, *, is_cut: bool = False) -> dict[int, float]:
     factor: float = int(is_cut) if kind == "Cache" else 1
     if kind == "Repeat":  # TensorFlow begins one pass more than it reads, unless it fuses the two stages.
         repeats = int(compat.stage_arguments(stage)["count"])
-        factor = np.nan if repeats < 0 else repeats + (repeats > 1 and compat.stage_kind(compat.input_of(stage)) != "Shuffle")
+        factor = (
+            np.nan
+            if repeats < 0
+            else repeats + (repeats > 1 and compat.stage_kind(compat.input_of(stage)) != "Shuffle")
+        )
     for source in stages.inputs_of(stage):
         own = uses_per_pass(source, is_cut=is_cut or kind in ("Take", "TakeWhile"))
         uses.update({key: count * factor if count and factor else 0 for key, count in own.items()})

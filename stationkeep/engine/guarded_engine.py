@@ -101,6 +101,7 @@ class GuardedEngine(Engine):
         # The step at which the call of the loop began that is under way.
         self._piece_began: int | None = None
         self._incidents: Incidents | None = None
+        self._keeps_last_batch = False
         self._rehearsal_loop: TrainLoop | None = None
         self._pause: tuple[int, Callable[[], None]] | None = None
 
@@ -161,7 +162,10 @@ class GuardedEngine(Engine):
                 f"No step can be diagnosed under {type(self.strategy).__name__}, which cannot run one eagerly."
             )
             hooks = dataclasses.replace(hooks, on_incident=())
-        if hooks.on_incident and self._incidents is None:
+        if (
+            hooks.on_incident or (self._keeps_last_batch and self._setup.driver.can_replay)
+        ) and not self._incidents:
+            self._train_loop = None
             with self.strategy.scope():
                 self._incidents = Incidents(
                     self._setup, self._guarded, self._variables.all, self._position.rows_in_arrays
@@ -332,7 +336,8 @@ class GuardedEngine(Engine):
             output = {
                 k: v for k, v in output.items() if k.startswith("learning_rate") or k == "skipped_steps"
             }
-        return dataclasses.replace(result, output=output, has_data=has_data)
+        loss = result.loss if all(call.has_loss for call in self._guarded.calls) else None
+        return dataclasses.replace(result, output=output, has_data=has_data, loss=loss)
 
     def evaluate(self, steps: int, *, interruptible: bool) -> Output | None:
         stream = self._setup.required_eval_stream(steps)
@@ -360,5 +365,19 @@ class GuardedEngine(Engine):
     def averaged_weights(self) -> contextlib.AbstractContextManager[Any]:
         return showing(emas_in(self.optimizer))
 
-    def skip_batches(self, request: Rollback) -> None:
-        self._position.leave_out(request.skip_batches, replay=request.replay)
+    def keep_last_batch(self) -> None:
+        self._keeps_last_batch = True
+
+    def losses_on_last_batch(
+        self, weights: list[tuple[tf.Variable, tf.Tensor]]
+    ) -> tuple[float, float] | None:
+        return self._incidents.losses_on_last_batch(weights) if self._incidents else None
+
+    def culprits(self, end: int, keeping_actions: Callable[[], Any]) -> list[range] | None:
+        if self._incidents is None:
+            return None
+        ends = self._incidents.culprits(end, self._rehearsal, keeping_actions, lambda: self._position.drawn)
+        return None if ends is None else [range(drawn - self.batches_per_step, drawn) for drawn in ends]
+
+    def skip_batches(self, request: Rollback, culprits: list[range]) -> None:
+        self._position.leave_out(request.skip_batches, culprits, replay=request.replay)

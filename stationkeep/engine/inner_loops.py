@@ -63,7 +63,9 @@ class TrainLoop:
             [bool(results.pop(key)) for key in (_HAS_DATA, _STOPPED, _FINITE)],
         )
         means, skipped, in_a_row = self._sums.unpack(results.pop(_SUMS))
-        return TrainResult({**means, **results, "skipped_steps": skipped}, step, in_a_row, *flags)
+        has_data, interrupted, known_finite = flags
+        output, loss = {**means, **results, "skipped_steps": skipped}, means.get("training_loss")
+        return TrainResult(output, step, in_a_row, has_data, interrupted, known_finite, loss=loss)
 
     def _start_loop(self) -> None:
         self._sums.start_loop()

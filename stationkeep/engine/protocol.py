@@ -36,6 +36,8 @@ class TrainResult:
     known_finite: bool = False
     # The engine cannot give this output again, so the actions have to get it even after a signal.
     is_final: bool = False
+    # The mean of the steps that a guarded loop has applied.
+    loss: float | None = None
 
 
 class Engine(Protocol):
@@ -86,7 +88,21 @@ class Engine(Protocol):
         """Takes note of a divergence. Returns what tells the actions of it, once the checkpoint is restored."""
         return lambda: None
 
-    def skip_batches(self, request: Rollback) -> None:
+    def keep_last_batch(self) -> None:
+        """Precedes `prepare_training`, where `losses_on_last_batch` or `culprits` will be needed."""
+        return None
+
+    def losses_on_last_batch(
+        self, weights: list[tuple[tf.Variable, tf.Tensor]]
+    ) -> tuple[float, float] | None:
+        """Returns its loss with these values, and with the present ones. None if it cannot be scored again."""
+        return None
+
+    def culprits(self, end: int, keeping_actions: Callable[[], Any]) -> list[range] | None:
+        """Returns the batches of each step up to `end` that is out of line for the present weights. None if unknown."""
+        return None
+
+    def skip_batches(self, request: Rollback, culprits: list[range]) -> None:
         """Leaves out data after a rollback."""
 
     def set_interrupted(self, value: bool) -> None:

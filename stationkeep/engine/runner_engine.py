@@ -112,7 +112,7 @@ class RunnerEngine(Engine):
     def is_before(self, step: int) -> bool:
         return int(self.global_step.numpy()) < step
 
-    def skip_batches(self, request: Rollback) -> None:
+    def skip_batches(self, request: Rollback, culprits: list[range]) -> None:
         if request.skip_batches:
             self._warn(
                 "`skip_batches` has no effect, since a runner owns its input. It needs `stationkeep.GuardedController`."

@@ -22,6 +22,7 @@ class Notices(Sink):
             "skip",
             "diagnosis",
             "rollback",
+            "left_out",
             "signal",
         ):
             for told in filter(None, (self._restore, event)):

@@ -47,6 +47,8 @@ def describe(event: Event) -> str | None:
             text = f"passed over the damaged checkpoint {field('path')}"
         case "skip":
             text = f"skipped {field('count')} step{'' if field('count') == 1 else 's'}"
+        case "left_out" if "batches" in event:
+            text = f"left out {field('batches')} batch{'' if field('batches') == 1 else 'es'} with outsize gradients"
         case "rollback":
             text = f"rolled back to step {field('to_step')}"
         case "diagnosis" if diagnoses.is_diagnosis(event):

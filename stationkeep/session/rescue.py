@@ -44,7 +44,7 @@ class Rescue:
         state, start = self._state, self._state.step
         if (result := self._engine.recover_from_input()) is None:
             return False
-        state.step, state.output, state.non_finite = result.step, result.output, None
+        state.step, state.output, state.loss, state.non_finite = result.step, result.output, result.loss, None
         if state.step != start:
             state.boundary.evaluated_at, self.needs_guards = None, True
             state.boundary.loop_start = (

@@ -184,7 +184,7 @@ class Session:
             result = self.engine.train(start, max(0, end - start), is_new_loop=boundary.loop_start is None)
         self._rescue.forget()
         state.step, state.output, state.skipped_in_a_row = result.step, result.output, result.skipped_in_a_row
-        state.non_finite = [] if result.known_finite else None
+        state.loss, state.non_finite = result.loss, [] if result.known_finite else None
         for after_due_step in self.actions.hooks_due_at("after_due_step", end):
             after_due_step(self.run)
         if result.step != start:
@@ -265,7 +265,7 @@ class Session:
         return self.checkpointer.save()
 
     def _roll_back(self, request: Rollback | None, *, is_divergence: bool) -> None:
-        state = self.state
+        state, failed_at = self.state, self.state.step
         state.count_rollback(request)
         state.requests, state.non_finite = state.requests.only_interruptions(), None
         tell = self.engine.before_rollback(state.step, self.actions.kept) if is_divergence else lambda: None
@@ -274,7 +274,11 @@ class Session:
 
         def adjust() -> None:
             tell()
-            self.engine.skip_batches(own)
+            culprits = self.engine.culprits(failed_at, self.actions.kept) if own.finds_culprits else None
+            state.culprits = len(culprits or ())
+            self.engine.skip_batches(
+                own if culprits is None else dataclasses.replace(own, replay=True), culprits or []
+            )
 
         if request:
             self.checkpointer.roll_back(own.reason, own.min_steps_back, adjust)
@@ -282,6 +286,8 @@ class Session:
             adjust()
             self.checkpointer.abandon_later(own.reason)
         self.read_step()
+        if state.culprits:
+            self.log.emit("left_out", batches=state.culprits * self.engine.batches_per_step)
         for after_rollback in self.actions.hooks("after_rollback"):
             after_rollback(self.run)
 

@@ -154,9 +154,12 @@ class RunState(Saveable):
     furthest_step: int = 0
     pause_reason: str | None = None
     replays: int = 0
+    # The steps whose data the last rollback has found out of line.
+    culprits: int = 0
     # Of the boundary that is under way.
     phase: str = "train"
     output: Output = dataclasses.field(default_factory=dict)
+    loss: float | None = None
     skipped_in_a_row: int = 0
     # The variables that are not finite, where that is known without a look.
     non_finite: list[str] | None = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterator
@@ -15,13 +16,14 @@ from stationkeep.actions.incident import Diagnosis, Incident
 from stationkeep.actions.run import SKIP_LIMIT
 from stationkeep.distribute.replicas import Shards
 from stationkeep.engine.diagnosis.examiner import Examiner
-from stationkeep.engine.diagnosis.onset import Measured, onset
+from stationkeep.engine.diagnosis.onset import Measured, onset, outliers
 from stationkeep.engine.diagnosis.probe import name_of
 from stationkeep.engine.diagnosis.recent import RecentBatches
 from stationkeep.engine.guarded_step import GuardedStep
 from stationkeep.engine.protocol import TrainResult
 from stationkeep.engine.setup import Setup
 from stationkeep.optimization.update import Update, norm_of, total_of
+from stationkeep.optimization.variables import Undo
 
 _STEPS_BETWEEN_SAMPLES, _NORMS_LOGGED = 50, 8
 # From a further rule in the step, a context in which steps are taken and then undone. It yields None if they cannot.
@@ -90,13 +92,51 @@ class Incidents:
         """Takes note of the failed state. Its `diagnose` is for when the checkpoint has been restored."""
         # An action that has restored a checkpoint by itself has left nothing to compare with.
         failed = self._fingerprint() if int(self._setup.global_step.numpy()) == step else None
-
-        @contextlib.contextmanager
-        def rehearsing() -> Iterator[Any]:
-            with keeping_actions(), self._examiner.leaving_no_trace(), rehearsal(self._measure) as take:
-                yield take
-
+        rehearsing = functools.partial(self._rehearsing, rehearsal, keeping_actions)
         return Incident("rollback", step, lambda: self._why_it_diverged(step, failed, rehearsing))
+
+    @contextlib.contextmanager
+    def _rehearsing(self, rehearsal: Rehearsal, keeping_actions: Keeping) -> Iterator[Any]:
+        with keeping_actions(), self._examiner.leaving_no_trace(), rehearsal(self._measure) as take:
+            yield take
+
+    def losses_on_last_batch(
+        self, weights: list[tuple[tf.Variable, tf.Tensor]]
+    ) -> tuple[float, float] | None:
+        """Returns its loss with these values, and with the present ones. None if the step cannot be run again."""
+        examiner, shards = self._examiner, self.recent.read()
+        if not (shards and all(call.has_loss for call in self._guarded.calls)):
+            return None
+        try:
+            now = examiner.replay(batch := examiner.batch(shards)).loss
+            with Undo(variable for variable, _ in weights).restoring():
+                for variable, value in weights:
+                    for copy in copies(variable):
+                        copy.assign(value)
+                before = examiner.replay(batch).loss
+        except (RuntimeError, ValueError):
+            return None
+        return (before, now) if math.isfinite(before) else None
+
+    def culprits(
+        self, end: int, rehearsal: Rehearsal, keeping_actions: Keeping, drawn: Callable[[], int]
+    ) -> list[int] | None:
+        """Returns what is `drawn` after each step up to `end` that is out of line. None if the data is gone.
+
+        Each step is undone, so that a ruinous rate, or an earlier culprit, puts no blame on the batches after it.
+        """
+        steps = {}
+        with self._rehearsing(rehearsal, keeping_actions) as take:
+            if take is None:
+                return None
+            for _ in range(end - int(self._setup.global_step.numpy())):
+                with self._examiner.leaving_no_trace():
+                    result, measured = self._measured(take)
+                if result.interrupted or not result.has_data:
+                    break
+                if not result.skipped_in_a_row:
+                    steps[drawn()] = measured
+        return outliers(steps)
 
     def _fingerprint(self) -> float:
         return float(total_of([tf.abs(copies(plain(variable))[0]) for variable in self._trained]))

@@ -43,3 +43,11 @@ def onset(steps: list[Measured], before: Measured | None) -> tuple[Measured, lis
     while index and judged[index - 1][0] > 1:
         index -= 1
     return steps[index], judged[index][1], judged[index][0] > 1
+
+
+def outliers(steps: dict[int, Measured]) -> list[int]:
+    """Returns the keys of the steps whose gradient is far larger than most, for the same weights."""
+    if not (norms := sorted(each.norm for each in steps.values())):
+        return []
+    limit = max(_NORM_FACTOR * norms[len(norms) // 4], norms[-1] / _NORM_FACTOR**3)
+    return [key for key, each in steps.items() if each.norm > limit]

@@ -172,8 +172,8 @@ class KerasEngine(GuardedEngine):
         self._announced = True
         return state.began_at
 
-    def skip_batches(self, request: Rollback) -> None:
-        super().skip_batches(request)
+    def skip_batches(self, request: Rollback, culprits: list[range]) -> None:
+        super().skip_batches(request, culprits)
         self._announced = self.model.stop_training = False
 
     def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:

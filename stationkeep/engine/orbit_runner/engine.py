@@ -114,13 +114,13 @@ class GuardedRunnerEngine(GuardedEngine):
         self._follow_dataset()
         return {**super().saveables(training=training), "evaluations": self.evaluations}
 
-    def skip_batches(self, request: Rollback) -> None:
+    def skip_batches(self, request: Rollback, culprits: list[range]) -> None:
         if not self._stream.is_drawn_ahead and (request.skip_batches or not request.replay):
             self._warn(
                 "`train_step` draws batches in a loop or a branch, so a rollback cannot count them. It leaves out one "
                 "for each step and each `next` in the code."
             )
-        super().skip_batches(request)
+        super().skip_batches(request, culprits)
 
     def pulse(self) -> int:
         return super().pulse() + 2 * self._runners.evaluated
