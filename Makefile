@@ -4,7 +4,7 @@ FAULTS ?= 150
 CASES ?= 150
 FORTUNES ?= /usr/share/games/fortunes
 
-.PHONY: demo test test-interop test-wheel lint sweep chaos bench fine-tune docs
+.PHONY: demo test test-interop test-wheel lint sweep divergence chaos bench fine-tune docs
 
 demo: .venv/.examples
 	.venv/bin/python examples/quickstart.py
@@ -22,6 +22,9 @@ test-wheel: .venv/.test
 
 sweep: .venv/.test
 	CASES=$(CASES) .venv/bin/python -m pytest -n 2 tests -k same_as_fit
+
+divergence: .venv/.test
+	.venv/bin/python -m benchmarks.divergence
 
 chaos: .venv/.examples
 	.venv/bin/python benchmarks/chaos.py --faults $(FAULTS)

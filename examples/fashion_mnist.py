@@ -87,7 +87,7 @@ def _scaled(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]
 
 
 def train_batches(split: Split, seed: int) -> tf.data.Dataset:
-    """Endless. Each epoch permutes the indices: a checkpoint would have to hold all of a shuffle buffer."""
+    """Endless. Each epoch permutes the indices, which is cheaper than a shuffle buffer of the images."""
     images, labels = map(tf.constant, split)
 
     def order(epoch: tf.Tensor) -> tf.Tensor:

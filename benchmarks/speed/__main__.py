@@ -7,13 +7,14 @@ import tempfile
 
 import tensorflow as tf
 
-from benchmarks.speed import comparing, diagnosis, fit, large, scaling, steps, weights
+from benchmarks.speed import comparing, data, diagnosis, fit, large, scaling, steps, weights
 from benchmarks.speed.rounds import table
 
 PARTS = {
     "steps": steps,
     "fit": fit,
     "comparing": comparing,
+    "data": data,
     "diagnosis": diagnosis,
     "weights": weights,
     "large": large,

@@ -127,7 +127,7 @@ def _load(path: str) -> Any:
     try:
         text = content.decode(json.detect_encoding(content))
         return json.loads(text) if text.strip() else None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(
             f"{path} is not valid JSON ({error}). Correct it, or delete it to reset it."
         ) from None

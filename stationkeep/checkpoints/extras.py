@@ -11,7 +11,7 @@ import tensorflow as tf
 from stationkeep.checkpoints import bundles, ledger
 from stationkeep.checkpoints.directory import CheckpointDirectory
 
-_STATE, _INPUT, BUFFERS = "state", "input", "buffers"
+_STATE, _INPUT, BUFFERS, RESTORED = "state", "input", "buffers", "restored"
 # The end of the key of a position that holds training rows.
 ROWS = "iterator"
 _JSON_KEY = "json"

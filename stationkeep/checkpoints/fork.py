@@ -10,7 +10,7 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep.checkpoints import bundles, description
 from stationkeep.checkpoints.directory import CheckpointDirectory
-from stationkeep.checkpoints.extras import BUFFERS, Extras, apart_from_rows
+from stationkeep.checkpoints.extras import BUFFERS, RESTORED, Extras, apart_from_rows
 from stationkeep.checkpoints.ledger import Entry, Ledger
 from stationkeep.checkpoints.lineage import Lineage, best_last
 from stationkeep.storage import paths
@@ -122,8 +122,8 @@ def _copy_extras(source: CheckpointDirectory, entry: Entry, folder: str, keep_da
         source.extras_prefix(entry, part) for part in ("state", "input", *[BUFFERS] * keep_data)
     )
     is_there = lambda prefix: source.storage.exists(f"{prefix}.index")  # noqa: E731
-    if is_there(state):
-        _copy_bundle(state, folder)
+    for prefix in filter(is_there, (state, source.extras_prefix(entry, RESTORED))):
+        _copy_bundle(prefix, folder)
     tensors = {
         key: value for prefix in filter(is_there, inputs) for key, value in bundles.Bundle(prefix).items()
     }

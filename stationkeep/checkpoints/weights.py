@@ -14,6 +14,7 @@ from stationkeep._compat.optimizers import BUILT_FOR, BUILT_IN_AVERAGES
 from stationkeep.checkpoints import bundles, provenance
 from stationkeep.checkpoints.choosing import choose, newest_first
 from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.extras import RESTORED
 from stationkeep.checkpoints.graph import SLOT_OWNER, LiveGraph, Value
 from stationkeep.checkpoints.ledger import Entry
 from stationkeep.checkpoints.lineage import Lineage, best_last
@@ -47,7 +48,8 @@ def load_weights(
             checkpoint in either, such as "runs/mlp/best/ckpt-500".
         which: "latest", "best" (what `ExportBest` kept), or the step of a checkpoint.
         averaged: True, or an average's name, loads that average in place of the live weights.
-            "best" always loads the weights that were scored.
+            "best" always loads the weights that were scored. Where a callback has ended `fit` by restoring its best
+            weights, True loads those, and so does "best" if there is no export.
 
     Returns:
         The step of the weights.
@@ -63,6 +65,10 @@ def load_weights(
         directory, name = CheckpointDirectory(os.path.dirname(run.path)), os.path.basename(run.path)
         candidates = lambda found: [entry for entry in found.entries if entry.name == name]  # noqa: E731
         absent = f"{run.path} is not one of a run's checkpoints."
+    elif restored := _restored(run, which, averaged):
+        load_prefix(model, restored)
+        provenance.note_loaded(model, run.path)
+        return newest_first(run)[0].step
     elif which == "best":
         directory, averaged = CheckpointDirectory(os.path.join(run.path, BEST)), False
         candidates = _best_first
@@ -89,6 +95,16 @@ def load_weights(
         raise FileNotFoundError(absent)
     provenance.note_loaded(model, run.path if DEFAULT_STORAGE.exists(run.path) else directory.path)
     return loaded
+
+
+def _restored(run: CheckpointDirectory, which: str | int, averaged: bool | str) -> str | None:
+    """Returns the prefix of the weights that a callback has left in the model, if these are the ones asked for."""
+    if which == "best":
+        is_wanted = not _best_first(CheckpointDirectory(os.path.join(run.path, BEST)))
+    else:
+        is_wanted = which == "latest" and averaged is True
+    prefixes = [run.extras_prefix(entry, RESTORED) for entry in newest_first(run)[:1] if is_wanted]
+    return next((prefix for prefix in prefixes if DEFAULT_STORAGE.exists(f"{prefix}.index")), None)
 
 
 def _available(directory: CheckpointDirectory) -> list[Entry]:

@@ -14,10 +14,6 @@ from stationkeep.data.replay import Replay
 Origin = dict[str, Any]
 
 
-def default_seed() -> int:
-    return secrets.randbits(31) if (seed := global_seed()) is None else seed % 2**63
-
-
 class Source:
     """The defaults are those of data that can begin at any batch.
 
@@ -34,7 +30,7 @@ class Source:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.seed = default_seed()
+        self.seed = secrets.randbits(31) if (seed := global_seed()) is None else seed % 2**63
 
     @property
     def generators(self) -> list[Any]:

@@ -51,7 +51,7 @@ def tidy_tf_config() -> dict[str, Any]:
         return {}
     try:
         config = json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(
             f"TF_CONFIG is not valid JSON ({error}). It looks like {_EXAMPLE}. Received: {text!r}"
         ) from None

@@ -155,6 +155,10 @@ class Setup:
             )
         for stream in filter(None, (self.train_stream, self.eval_stream)):
             self.driver.check(stream)
+        if self.train_stream:  # Workers that split each batch need the same order.
+            self.train_stream.source.seed = team_of(self.replicas.strategy).from_chief(
+                self.train_stream.source.seed
+            )
 
     def required_train_stream(self) -> Stream:
         if self.train_stream is None:

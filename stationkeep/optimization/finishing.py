@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from stationkeep._compat.mesh_values import to_host
 from stationkeep._compat.variables import copies
 from stationkeep.optimization.ema import averages_in
 from stationkeep.optimization.variables import Undo
@@ -19,11 +20,17 @@ _BEFORE: weakref.WeakKeyDictionary[Any, tuple[Callable[[], None], list[tf.Tensor
 
 
 def _values(weights: list[tf.Variable]) -> list[tf.Tensor]:
-    return [copies(weight)[0].read_value() for weight in weights]
+    return [to_host(copies(weight)[0].read_value()) for weight in weights]
 
 
 def _are_same(first: list[tf.Tensor], second: list[tf.Tensor]) -> bool:
     return all(np.array_equal(one, other) for one, other in zip(first, second, strict=True))
+
+
+def watching(weights: list[tf.Variable]) -> Callable[[], bool]:
+    """Returns what tells whether they have changed since."""
+    before = _values(weights)
+    return lambda: not _are_same(before, _values(weights))
 
 
 @contextlib.contextmanager
@@ -35,11 +42,11 @@ def finishing(ema: Any) -> Iterator[None]:
     averages = averages_in(ema)[0]
     put_back = Undo([*averages.weights, *averages.values]).snapshot()
     ema.assign_average_vars(averages.weights)
-    shown = _values(averages.weights)
+    have_changed = watching(averages.weights)
     yield
-    if not _are_same(shown, left := _values(averages.weights)):
+    if have_changed():
         averages.reset()
-    _BEFORE[ema] = put_back, left
+    _BEFORE[ema] = put_back, _values(averages.weights)
 
 
 def go_on_from_live_weights(ema: Any) -> None:

@@ -104,6 +104,6 @@ def read_sweep(run: RunDirectory) -> Sweep | None:
         return Sweep(int(fields["step"]), str(fields["metric"]), fields["mode"], sorted(points))
     except FileNotFoundError:
         return None
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{paths.SWEEP_FILE} cannot be read: {cause}") from error

@@ -18,6 +18,8 @@ FILE_NAME = "events.jsonl"
 
 # A line that nests deeper than this is damage. Python itself gives up at about a thousand levels.
 DEEPEST = 100
+# So is a line of more characters than this.
+LONGEST = 16 << 20
 _STRINGS, _BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*"?'), re.compile(r"[][{}]")
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # Any line but a `train` or `save` one as `EventLog` writes it, with the newline before it.
@@ -83,7 +85,12 @@ def read_events(
         storage.open(path) as binary,
         io.TextIOWrapper(binary, encoding="utf-8-sig", errors="replace") as text,
     ):
-        while block := text.read(1 << 18) + text.readline():
+        while block := text.read(1 << 18) + text.readline(LONGEST):
+            if len(block) - (start := block.rfind("\n", 0, -1) + 1) > LONGEST:
+                on_garbled(block[start : start + 200])
+                rest, block = block[-1], f"{block[:start]}\n"
+                while rest and not rest.endswith("\n"):
+                    rest = text.readline(LONGEST)
             lines = _skimmed(f"\n{block}") if skim else block.split("\n")
             lines = [line for line in lines if line and not line.isspace()]
             for line, event in zip(lines, _parse(lines), strict=True):

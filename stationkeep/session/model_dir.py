@@ -95,14 +95,14 @@ class ModelDir(Policy):
             engine.checkpoint, self._directory, max_to_keep=self._max_to_keep, complete=True
         )
         checkpointer = DirectoryCheckpointer(store, self, engine.global_step, self._team, log, self.path)
-        checkpointer.saveables["actions"], self._engine, self._checkpointer = actions, engine, checkpointer
+        checkpointer.saveables["actions"], self._engine, self.checkpointer = actions, engine, checkpointer
         checkpointer.experiment = self._experiment or checkpointer.experiment
         adapts = self._on_change == "apply"
         checkpointer.optimizer_state = OptimizerState(engine.adapters, engine.checkpoint, adapts=adapts)
         return Session(engine, checkpointer, self.storage, actions, log, self._sinks, signals=self._signals)
 
     def prepare(self, *, training: bool) -> bool:
-        checkpointer = self._checkpointer
+        checkpointer = self.checkpointer
         if not training and times_loaded(self._engine.model) != self._own_loads:
             return False
         # With no directory, or after a `fit` that only an evaluation follows, memory has the latest state.

@@ -51,7 +51,7 @@ class Leases:
             with contextlib.suppress(FileNotFoundError):
                 try:
                     found[name] = float(json.loads(self._storage.read(os.path.join(self._folder, name))))
-                except (ValueError, TypeError):
+                except (ValueError, TypeError, RecursionError):
                     found[name] = 0.0
         return found
 

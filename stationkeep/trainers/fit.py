@@ -19,9 +19,9 @@ from stationkeep.actions.recovery import Recovery
 from stationkeep.actions.registry import ActionFn, Registry
 from stationkeep.actions.saving import SaveWhenDue
 from stationkeep.actions.triggers import Every, When
+from stationkeep.checkpoints.restored import keep_restored
 from stationkeep.data.position import kept_of
 from stationkeep.data.python_source import PythonSource
-from stationkeep.data.source import default_seed
 from stationkeep.distribute.team import team_of
 from stationkeep.distribute.tpu import is_tpu
 from stationkeep.engine.foreign_updates import optimizers_on
@@ -186,7 +186,7 @@ def _run(
         keras,
         given,
         epochs,
-        team.from_chief(default_seed() if seed is None else _checks.integer("seed", seed, minimum=0)),
+        None if seed is None else _checks.integer("seed", seed, minimum=0),
         cleanup,
     )
     callbacks = _without_backups(given["callbacks"], log)
@@ -220,7 +220,8 @@ def _run(
     state = session.state
     if outcome not in ("preempted", "paused"):
         try:
-            engine.end_training()
+            if team.from_chief(engine.end_training()) and model_dir is not None:
+                keep_restored(directory.checkpointer, model, is_chief=team.is_chief)
         finally:  # It may have put averages, or the best weights, into the model.
             session.checkpointer.experiment.end_call()
     model.history.result = Result(outcome, state.step, dict(state.boundary.metrics), directory.history())
@@ -255,14 +256,19 @@ def _setup(model: Any, keras: Any, log: RunLog) -> Setup:
 
 
 def _set_data(
-    setup: Setup, keras: Any, given: dict[str, Any], epochs: Epochs, seed: int, cleanup: contextlib.ExitStack
+    setup: Setup,
+    keras: Any,
+    given: dict[str, Any],
+    epochs: Epochs,
+    seed: int | None,
+    cleanup: contextlib.ExitStack,
 ) -> None:
     arrays, validation = (given["x"], given["y"], given["sample_weight"]), given["validation_data"]
     if given["validation_split"] and validation is None:
         arrays, validation = compat.split_off_validation(keras, arrays, given["validation_split"])
     workers, size = {name: given[name] for name in _WORKER_OPTIONS}, given["batch_size"]
     train, held_out = source_of(keras, arrays, size, epochs.steps, given["class_weight"], **workers), None
-    train.shuffle, train.seed = given["shuffle"], seed
+    train.shuffle, train.seed = given["shuffle"], train.seed if seed is None else seed
     cleanup.callback(train.close)
     if validation is not None:
         arrays, size = (

@@ -1,6 +1,6 @@
 """Every file name and key that a run writes is in names_on_disk.txt, so that a rename in the code cannot change one.
 
-A line there is part of the format. Add lines; to change or remove one takes a new format version.
+A line there is part of the format. Add lines. One may go only if what holds it is still read: see tests/fixtures/.
 """
 
 import json
@@ -8,7 +8,6 @@ import pathlib
 import re
 
 import tensorflow as tf
-from stationkeep.engine.input.anchor import Anchor
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 import stationkeep as sk
@@ -98,15 +97,11 @@ def train(directory):
 
 
 def train_large(directory):
-    """A table, a frozen layer and a shuffle buffer that are each worth a shortcut."""
+    """A table and a frozen layer that are each worth a shortcut, and a shuffle buffer that is kept."""
     keras = toy.KERAS["tf_keras"]
     layers = [keras.layers.Embedding(2**15, 2), keras.layers.Dense(2**20, trainable=False)]
     model = keras.Sequential([keras.Input((), dtype="int32"), *layers, keras.layers.Dense(toy.CLASSES)])
-    data = (
-        tf.data.Dataset.range(50_000, output_type=tf.int32)
-        .shuffle(50_000, seed=0)
-        .map(lambda i: (i % 9, i % 3))
-    )
+    data = tf.data.Dataset.range(50, output_type=tf.int32).shuffle(50, seed=0).map(lambda i: (i % 9, i % 3))
     optimizer = sk.optimization.ExponentialMovingAverage(keras.optimizers.legacy.Adagrad())
     toy.trainer(
         keras,
@@ -115,10 +110,11 @@ def train_large(directory):
         optimizer=optimizer,
         train_data=toy.untuned(data.batch(1)),
         eval_data=None,
+        keep_data=True,
     ).fit(2)
 
 
-def test_they_are_the_pinned_ones(tmp_path, monkeypatch):
+def test_they_are_the_pinned_ones(tmp_path):
     train(tmp_path / "trainer")
     Job(tmp_path / "controller", actions=lambda job: [actions.Recovery()]).controller.train_and_evaluate(10)
     for way in ("fit", "runner"):
@@ -126,6 +122,5 @@ def test_they_are_the_pinned_ones(tmp_path, monkeypatch):
             ways.run(ways.Script(way, "tf_keras", steps=10, actions=()), tmp_path / way).outcome
             == "completed"
         )
-    monkeypatch.setattr(Anchor, "is_worth_keeping", lambda *_: True)
     train_large(tmp_path / "large")
     assert sorted(names_in(tmp_path)) == PINNED.read_text().splitlines()

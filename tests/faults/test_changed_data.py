@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
-from stationkeep.engine.input import pipeline
 
 import stationkeep as sk
 from stationkeep import actions
+from stationkeep.data import outline
 from tests import toy
 from tests.faults.test_inexact_resume import KERAS3, quick, warned
 
@@ -51,7 +51,7 @@ def reading(reader, directory):
 def test_moved_files_keep_the_position_and_other_files_are_named(reader, tmp_path, monkeypatch):
     if reader == "very many":
         reader = "shuffled names"
-        monkeypatch.setattr(pipeline, "_PATHS_RECORDED", 2)
+        monkeypatch.setattr(outline, "_PATHS_RECORDED", 2)
     old, other = write_files(tmp_path / "old"), write_files(tmp_path / "other", seed=5)
     first = quick(tmp_path / "unbroken", train_data=reading(reader, old))
     first.fit(10)

@@ -114,6 +114,22 @@ def test_the_best_weights_that_are_restored_are_the_average_too(keras, tmp_path)
         assert score(model, Y[::-1]) == pytest.approx(min(losses), rel=1e-5) != losses[-1]
         with model.optimizer.averaged_weights():
             assert score(model, Y[::-1]) == pytest.approx(min(losses), rel=1e-5)
+        for asked in ({"averaged": True}, {"which": "best"}):
+            sk.load_weights(loaded := toy.model(keras), tmp_path, **asked)
+            assert_same_weights(loaded, model)
+
+
+def test_a_swap_at_each_epoch_leaves_the_live_weights_and_the_averages_in_their_places(tmp_path):
+    def fit(directory, callbacks):
+        model = compiled(keras3, optimizer=keras3.optimizers.Adam(0.1, use_ema=True, ema_momentum=0.8))
+        sk.fit(model, X, Y, epochs=2, callbacks=callbacks, model_dir=tmp_path / directory, **IN_ORDER)
+
+    fit("swapped", [keras3.callbacks.SwapEMAWeights(swap_on_epoch=True)])
+    fit("plain", [])
+    for averaged in (False, True):
+        for name, model in (models := {name: toy.model(keras3) for name in ("swapped", "plain")}).items():
+            sk.load_weights(model, tmp_path / name, averaged=averaged)
+        assert_same_weights(*models.values())
 
 
 @pytest.mark.parametrize("swap_on_epoch", [False, True])

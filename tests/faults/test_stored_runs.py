@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep.checkpoints.ledger import FORMAT
@@ -56,3 +57,20 @@ def test_a_run_that_lacks_its_layers_constants_and_the_state_found_in_its_step(t
     (fresh := make_runs.adapted_trainer(tmp_path / "new")).fit(20)
     x = toy.arrays()[0]
     np.testing.assert_allclose(resumed.model(x), fresh.model(x), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_forked"), [("described", False), ("buffered", False), ("buffered", True)]
+)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_run_that_was_stored_in_the_middle_of_a_shuffled_pass(name, is_forked, tmp_path):
+    old = shutil.copytree(FIXTURES / "format1" / name, tmp_path / "old")
+    if is_forked:
+        assert sk.fork(old, old := tmp_path / "fork") == 7
+    keys = tf.train.load_checkpoint(f"{old}/_stationkeep/extras/input.ckpt-7").get_variable_to_shape_map()
+    assert ("0/iterator" in keys) == (name == "buffered" and not is_forked)
+    for ours, fresh in zip(
+        *(make_runs.shuffled_fit(each).get_weights() for each in (old, None)), strict=True
+    ):
+        np.testing.assert_allclose(ours, fresh, rtol=1e-4, atol=1e-6)
+    assert [event["step"] for event in toy.events(old, "restore")] == [7]

@@ -107,7 +107,7 @@ def test_a_full_disk_costs_one_checkpoint_unless_it_is_the_last(way, tmp_path):
     ending = way.fails(
         tmp_path, "could not", failing_saves=(("ckpt-20", "disk full"), ("ckpt-40", "disk full"))
     )
-    assert ending.step == 40 and "No space left" in ending.warnings[0]
+    assert ending.step == 40 and any("No space left" in each for each in ending.warnings)
     assert [event["step"] for event in toy.events(tmp_path, "save")] == [10, 30]
     way.finish(tmp_path)
 
@@ -122,10 +122,10 @@ def test_a_second_writer_is_refused_and_a_reader_is_not(way, tmp_path):
 @about_files
 def test_another_model_is_named_and_nothing_is_deleted(way, tmp_path):
     before = sorted(way.halfway(tmp_path / "a").glob("ckpt*"))
-    way.fails(tmp_path / "a", "hidden/kernel", model="wider")
+    way.fails(tmp_path / "a", "units was 8, and is now 9", model="wider")
     assert sorted((tmp_path / "a").glob("ckpt*")) == before
     way.run(tmp_path / "b", model="pq", steps=10)
-    way.fails(tmp_path / "b", "In another order", model="qp")
+    way.fails(tmp_path / "b", "In another order", model="qp", options=(("on_change", "warn"),))
 
 
 @about_steps

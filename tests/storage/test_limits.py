@@ -98,3 +98,13 @@ def test_a_fork_keeps_nested_exports_and_an_endless_line_is_damage(tmp_path, cap
     assert found["state"] == "completed" and "[[[[" in found["damage"][0]["reason"]
     (run / "_stationkeep/ledger.json").write_text("[" * 5000)
     assert len(inspected(capsys, run)["damage"]) == 2
+
+
+def test_a_line_past_the_limit_of_length_is_damage_and_the_next_is_read(tmp_path):
+    line = lambda size: f'{{"step": {size}, "kind": "mine", "text": "{"x" * size}"}}\n'  # noqa: E731
+    (path := tmp_path / "events.jsonl").write_text(
+        "".join(map(line, sizes := [1, 2 * events.LONGEST + 9, 1 << 20, 2]))
+    )
+    garbled = []
+    assert [event["step"] for event in events.read_events(path, on_garbled=garbled.append)] == [1, *sizes[2:]]
+    assert len(garbled) == 1

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import keras_fit as compat
-from stationkeep._compat.layers import keras_of
+from stationkeep._compat.layers import keras_of, replaced
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
 from stationkeep.checkpoints.extras import Extras, Saveable
@@ -25,8 +25,8 @@ from stationkeep.engine.setup import Setup
 from stationkeep.engine.step import TracedStep
 from stationkeep.optimization.adapters import adapters_in, showing
 from stationkeep.optimization.ema_config import UNNAMED
-from stationkeep.optimization.finishing import finishing
-from stationkeep.optimization.variables import Undo
+from stationkeep.optimization.finishing import finishing, watching
+from stationkeep.optimization.variables import Undo, distinct
 
 _SECONDS_BETWEEN_UPDATES = 0.25
 
@@ -286,8 +286,11 @@ class KerasEngine(GuardedEngine):
                 if not evaluate(self.epochs.validation_steps or -1):
                     return False
                 logs |= {f"val_{name}": value for name, value in self._validation_logs.items()}
+            if validates or any(each.swap_on_epoch for each in self._swaps):
                 # A callback that acts on a score gets the weights behind it.
-                scored_weights.enter_context(showing(self._swapped_only_to_validate()))
+                scored_weights.enter_context(showing(self._swapped_averages()))
+            for each in self._swaps:  # Its own swap would outlast the epoch, and so reach the checkpoint.
+                scored_weights.enter_context(replaced(each, swap_on_epoch=False))
             self.callbacks.hooks.on_epoch_end(state.epoch, logs)
         self._position.end_epoch()
         state.epoch, state.began_at, state.logs = state.epoch + 1, None, None
@@ -343,25 +346,26 @@ class KerasEngine(GuardedEngine):
         """Not those of `use_ema=True`, which Keras puts into the model only at the end."""
         return showing(adapter.ema for adapter in adapters_in(self.optimizer) if adapter.ema is not None)
 
-    def _swapped_only_to_validate(self) -> list[Any]:
-        """Returns the averages of `use_ema=True`, if `SwapEMAWeights` takes them out again ahead of an epoch's end."""
-        is_swapped_back = self._swaps and not any(each.swap_on_epoch for each in self._swaps)
+    def _swapped_averages(self) -> list[Any]:
+        """Returns the averages of `use_ema=True`, if a `SwapEMAWeights` has them scored."""
         averages = (adapter.built_in_average for adapter in adapters_in(self.optimizer))
-        return [each for each in averages if each is not None] if is_swapped_back else []
+        return [each for each in averages if each is not None] if self._swaps else []
 
-    def end_training(self) -> None:
-        """Leaves the model with the weights that were scored: the averages, or what a callback chooses."""
+    def end_training(self) -> bool:
+        """Leaves the model with the weights that were scored: the averages, or what a callback chooses.
+
+        Returns whether a callback has chosen.
+        """
         wrappers = [adapter.ema for adapter in adapters_in(self.optimizer) if adapter.ema is not None]
         with contextlib.ExitStack() as stack:
             for wrapper in wrappers if self.epochs.end > 0 else ():
                 stack.enter_context(finishing(wrapper))
-            self._end_as_keras_does()
-
-    def _end_as_keras_does(self) -> None:
-        for adapter in adapters_in(self.model.optimizer):
-            if adapter.optimizer is self.optimizer and adapter.built_in_average and self.epochs.end > 0:
-                adapter.optimizer.finalize_variable_values(self.model.trainable_variables)
-        self.callbacks.hooks.on_train_end(self.callbacks.last_logs())
+            for adapter in adapters_in(self.model.optimizer):
+                if adapter.optimizer is self.optimizer and adapter.built_in_average and self.epochs.end > 0:
+                    adapter.optimizer.finalize_variable_values(self.model.trainable_variables)
+            have_changed = watching(distinct(self.model.trainable_variables))
+            self.callbacks.hooks.on_train_end(self.callbacks.last_logs())
+            return have_changed()
 
 
 def _as_json(value: Any) -> Any:

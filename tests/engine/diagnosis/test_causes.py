@@ -23,7 +23,11 @@ def found(directory):
 def train(keras, directory, model, data, *added, steps=6, loss=squared, optimizer=None, **options):
     added = [
         *added,
-        *([] if any(isinstance(each, actions.Diagnose) for each in added) else [actions.Diagnose()]),
+        *(
+            []
+            if any(isinstance(each, actions.Diagnose) for each in added)
+            else [actions.Diagnose(save_batches=True)]
+        ),
     ]
     trainer = sk.Trainer(
         model, optimizer=optimizer or keras.optimizers.SGD(0.0), loss=loss, train_data=data, model_dir=directory,
@@ -50,7 +54,7 @@ def test_a_planted_fault(keras, name, tmp_path):
 
 def through_fit(keras, model, data, directory):
     model.compile(keras.optimizers.SGD(0.0), squared)
-    sk.fit(model, data, verbose=0, model_dir=directory)
+    sk.fit(model, data, verbose=0, model_dir=directory, actions=[actions.Diagnose(save_batches=True)])
 
 
 def through_a_runner(keras, model, data, directory):
@@ -60,7 +64,7 @@ def through_a_runner(keras, model, data, directory):
 
     data = runners.spread(tf.distribute.get_strategy(), data.unbatch().batch(8))
     runner = Runner(keras, model, keras.optimizers.SGD(0.0), data)
-    runners.controller(runner, directory, actions=[actions.Diagnose()]).train(6)
+    runners.controller(runner, directory, actions=[actions.Diagnose(save_batches=True)]).train(6)
 
 
 WAYS = {
@@ -174,12 +178,12 @@ def test_a_rollback_for_a_slot_that_overflows_and_one_that_does_not_recur(keras,
 def test_later_incidents_are_only_counted_and_batches_can_stay_off_the_disk(tmp_path, capsys):
     data, model = batches().map(lambda x, y: (x * np.nan, y)), sequential()(tf_keras)
     for steps in (1, 5):
-        train(tf_keras, tmp_path / "a", model, data, actions.Diagnose(2), steps=steps, progress=True)
+        train(tf_keras, tmp_path / "a", model, data, actions.Diagnose(2, True), steps=steps, progress=True)
     assert sorted(path.name for path in (tmp_path / "a/incidents").iterdir()) == ["step-1.npz", "step-2.npz"]
     assert [line for line in capsys.readouterr().out.splitlines() if line.startswith("Step")] == [
         f"Step {step} skipped: rows 0, 1, 2, 3, 4 and 3 more of input '0' are NaN" for step in (1, 2)
     ]
-    assert len(train(tf_keras, tmp_path / "b", model, data, actions.Diagnose(save_batches=False))) == 6
+    assert len(train(tf_keras, tmp_path / "b", model, data, actions.Diagnose())) == 6
     assert not (tmp_path / "b/incidents").exists()
 
 
@@ -203,7 +207,7 @@ def test_text_and_ragged_data_are_saved_without_pickle(tmp_path):
 
     batch = {"name": ["é", "<b>"], "sizes": tf.ragged.constant([[1.0], [2.0, np.nan]])}
     data = tf.data.Dataset.from_tensors(batch)
-    options = {"model_dir": tmp_path, "actions": [actions.Diagnose()], "progress": False}
+    options = {"model_dir": tmp_path, "actions": [actions.Diagnose(save_batches=True)], "progress": False}
     Ragged(sequential()(tf_keras), optimizer=tf_keras.optimizers.SGD(), train_data=data, **options).fit(1)
     assert found(tmp_path) == [(1, "input", "sizes", [1])]
     with np.load(tmp_path / "incidents/step-1.npz", allow_pickle=False) as saved:
