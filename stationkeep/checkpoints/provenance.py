@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.variables import copies, plain
+from stationkeep._compat.variables import copies, is_variable, plain
 from stationkeep.checkpoints.description import Setting
 from stationkeep.checkpoints.digests import digest
 from stationkeep.checkpoints.graph import read
@@ -63,6 +63,7 @@ def kept(variables: list[tf.Variable]) -> Iterator[None]:
 def note_loaded(model: Any, directory: str) -> None:
     """Follows a load from a run, which has replaced whatever the model had learnt."""
     parts: Iterable[Any] = tf.nest.flatten(model)
-    for variable in (plain(each) for part in parts for each in getattr(part, "variables", ())):
+    listed = (each for part in parts for each in getattr(part, "variables", ()))
+    for variable in map(plain, filter(is_variable, listed)):  # tf_keras lists its vocabularies too.
         records_of(variable).clear()
         note(variable, directory, Left(digest(value_of(variable)), is_loaded=True))

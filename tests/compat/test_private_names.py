@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from stationkeep._compat import checkpoints, data, layers, variables
+from stationkeep._compat import checkpoints, data, layers, stages, variables
 from stationkeep._compat.tracing import direct_call, is_plain_graph, with_autograph
 from tests import toy
 
@@ -14,7 +14,7 @@ def test_a_position_is_saved_loaded_and_restarted_in_place():
     iterator = iter(dataset)
     draw = tf.function(lambda: next(iterator))
     draw()
-    position = data.save_position(iterator, exact=True)
+    position = data.save_position(iterator)
     drawn = [draw(), draw()]
     data.load_position(iterator, position)
     drawn.append(draw())
@@ -22,11 +22,34 @@ def test_a_position_is_saved_loaded_and_restarted_in_place():
     assert [int(value) for value in (*drawn, draw())] == [1, 2, 1, 0]
 
 
-def test_a_random_map_can_be_saved_only_inexactly():
-    iterator = iter(tf.data.Dataset.range(9).map(lambda i: tf.random.normal([])))
-    assert data.save_position(iterator, exact=False).dtype == tf.string
-    with pytest.raises(tf.errors.FailedPreconditionError):
-        data.save_position(iterator, exact=True)
+def test_a_shuffles_count_of_passes_is_read_and_set():
+    shuffled = tf.data.Dataset.range(9).shuffle(9, seed=1)
+    orders = [list(shuffled.as_numpy_iterator()) for _ in range(3)]
+    assert stages.passes_seen_by(stages.probe(shuffled)) == 4
+    stages.set_passes(shuffled, 1)
+    assert list(shuffled.as_numpy_iterator()) == orders[1] != orders[2]
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda d: d.map(abs, 2).map(lambda x: x + 1).filter(lambda x: x > 1).take_while(lambda x: x < 8),
+        lambda d: d.flat_map(tf.data.Dataset.range).interleave(tf.data.Dataset.range, 2, 1, 2).shard(2, 1),
+        lambda d: d.interleave(tf.data.Dataset.range, 2).cache().repeat(2).skip(1).take(9).ignore_errors(),
+        lambda d: d.batch(2).padded_batch(2).unbatch().batch(2, True, 2).prefetch(1),
+        lambda d: tf.data.Dataset.zip(d, d.concatenate(d)).apply(tf.data.experimental.assert_cardinality(9)),
+        lambda d: tf.data.Dataset.sample_from_datasets([d, d.shuffle(3, seed=1)], seed=1),
+    ],
+)
+def test_a_copy_of_each_kind_of_stage_gives_what_it_does_over_other_rows(add):
+    def over(stage):
+        inputs = stages.inputs_of(stage)
+        if data.stage_name(stage) == "Range":
+            return tf.data.Dataset.range(1, 10)
+        return stages.copied(stage, list(map(over, inputs))) if stages.can_copy(stage) else stage
+
+    copy, expected = over(add(tf.data.Dataset.range(9))), add(tf.data.Dataset.range(1, 10))
+    np.testing.assert_equal(list(copy.as_numpy_iterator()), list(expected.as_numpy_iterator()))
 
 
 def test_the_stages_of_a_pipeline():

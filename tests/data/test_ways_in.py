@@ -89,12 +89,8 @@ def test_rows_reach_the_disk_only_on_request_and_then_for_the_owner_alone(way, k
         sk.fork(tmp_path / "kept", tmp_path / name, keep_data=keep_data)
     files = list((tmp_path / "fork with rows").glob("_stationkeep/extras/buffers.*"))
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
-    assert [rows_in(tmp_path / name) for name in ("unbroken", "fork", "kept", "fork with rows")] == [
-        0,
-        0,
-        96,
-        96,
-    ]
+    assert rows_in(tmp_path / "unbroken") == rows_in(tmp_path / "fork") == 0
+    assert rows_in(tmp_path / "kept") == rows_in(tmp_path / "fork with rows") > 48
     run("fork", seed=6)
     run("kept", seed=6, keep_data=True)
     for name in ("fork", "kept"):

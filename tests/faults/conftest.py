@@ -38,7 +38,8 @@ class Runs:
 def runs(request, tmp_path_factory):
     keras, root = toy.KERAS[request.param], tmp_path_factory.mktemp("runs")
     protected(keras, root / "unbroken").fit(40, eval_interval=10)
-    protected(keras, root / "halfway").fit(20, eval_interval=10)
+    with pytest.warns(UserWarning, match="`MagnitudePruning` ends at step 25"):
+        protected(keras, root / "halfway").fit(20, eval_interval=10)
     trainer = protected(keras, root / "resumed", seed=7)
     return Runs(
         request.param, keras, toy.saved_state(root / "unbroken"), root / "halfway", root / "resumed", trainer

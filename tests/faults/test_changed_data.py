@@ -59,9 +59,9 @@ def test_moved_files_keep_the_position_and_other_files_are_named(reader, tmp_pat
         shutil.copytree(tmp_path / "unbroken", tmp_path / name)
     first.fit(40)
 
-    changed = quick(tmp_path / "changed", train_data=reading(reader, other))
-    [message] = warned(changed.fit, 10)
-    assert "does not carry over" in message and str(other) in message and str(old) in message
+    changed = quick(tmp_path / "changed", train_data=reading(reader, other), on_change="apply")
+    [message] = warned(changed.fit, 12)
+    assert "does not carry over, because it is other data" in message
     new = old.rename(tmp_path / "new")
     assert changed.fit(15).step == 15  # So it has no file of the old ones open.
 
@@ -83,21 +83,21 @@ def halfway(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("change", "named", "starts_again"),
     [
-        ({}, None),
-        ({"seed": 1}, "does not carry over, because its TensorSlice stage holds other data"),
-        ({"batch": 4}, "its Batch stage has batch_size 4, not 8"),
-        ({"shuffle": 2}, "its Shuffle stage has seed"),
-        ({"scale": 2.0}, "its Map stage has another function"),
-        ({"words": ("b", "a")}, "its Map stage has another function"),
+        ({"seed": 1}, "from_tensor_slices/data", True),
+        ({"batch": 4}, "batch_size was 8, and is now 4", False),
+        ({"shuffle": 2}, "shuffle/seed", False),
+        ({"scale": 2.0}, "map/function", False),
+        ({"words": ("b", "a")}, "map/function", False),
     ],
 )
-def test_each_change_is_named(change, named, halfway, tmp_path):
-    messages = warned(
-        quick(shutil.copytree(halfway, tmp_path / "run"), train_data=in_memory(**change)).fit, 15
-    )
-    assert [named in message for message in messages] == ([True] if named else [])
+def test_each_change_is_named(change, named, starts_again, halfway, tmp_path):
+    run = shutil.copytree(halfway, tmp_path / "run")
+    with pytest.raises(ValueError, match=named):
+        quick(run, train_data=in_memory(**change)).fit(15)
+    messages = warned(quick(run, train_data=in_memory(**change), on_change="apply").fit, 15)
+    assert ["starts from its beginning" in message for message in messages] == [True] * starts_again
 
 
 def shuffled_for_evaluation(seed=4):
@@ -120,9 +120,12 @@ def test_a_shuffled_evaluation_scores_the_same_batches_after_a_resume(keras, tmp
     np.testing.assert_allclose(result.metrics["validation_loss"], expected, rtol=1e-5)
 
 
-def test_an_unseeded_one_is_named():
+def test_an_unseeded_one_does_too_or_is_named():
     tf.random.set_seed(None)
     trainer = quick(None, eval_data=shuffled_for_evaluation(seed=None))
+    assert warned(trainer.evaluate, 2) == [] and trainer.evaluate(2) == trainer.evaluate(2)
+    tf.random.set_seed(None)
+    trainer = quick(None, eval_data=shuffled_for_evaluation(seed=None).scan(0, lambda *both: both))
     assert warned(trainer.evaluate) == []
     [message] = warned(trainer.evaluate, 2)
     assert "`eval_data` has an unseeded shuffle" in message

@@ -32,10 +32,12 @@ def optimizer(family, name):
 def test_it_is_refused_with_both_names_and_the_way_on(family, old, new, tmp_path):
     trainer(family, tmp_path / "a", optimizer(family, old)).fit(5)
     before = jobs.contents(tmp_path / "a")
+    with pytest.raises(ValueError, match=f"`optimizer` was {old}, and is now {new}"):
+        trainer(family, tmp_path / "a", optimizer(family, new)).fit(10)
     with pytest.raises(
         ValueError, match=f"trained with {old}, and the optimizer is now {new}.*init_checkpoint"
     ):
-        trainer(family, tmp_path / "a", optimizer(family, new)).fit(10)
+        trainer(family, tmp_path / "a", optimizer(family, new), on_change="warn").fit(10)
     assert jobs.contents(tmp_path / "a") == before
     if old == "Adam":
         assert trainer(
@@ -64,6 +66,6 @@ def test_a_controller_refuses_too_unless_it_only_evaluates_and_a_subclass_is_no_
 def test_also_in_a_run_that_recorded_no_class(version, old, tmp_path):
     stored = shutil.copytree(pathlib.Path(make_runs.__file__).parent / "format1" / version, tmp_path / "run")
     keras = toy.KERAS[version]
-    other = sk.optimization.ExponentialMovingAverage(keras.optimizers.Adamax())
+    other = sk.optimization.ExponentialMovingAverage(keras.optimizers.Adamax(0.01))
     with pytest.raises(ValueError, match=f"trained with {old}, and the optimizer is now Adamax"):
         toy.trainer(keras, stored, optimizer=other).fit(30)

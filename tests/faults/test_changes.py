@@ -28,7 +28,7 @@ WAYS = [
     Script("runner", "tf_keras"),
 ]
 PLAIN = [dataclasses.replace(script, optimizer="plain", actions=(), evaluates=False) for script in WAYS]
-APPLY, RAISE = (("on_change", "apply"),), (("on_change", "raise"),)
+APPLY, RAISE, WARN = ((("on_change", each),) for each in ("apply", "raise", "warn"))
 
 
 def changes(directory):
@@ -41,13 +41,16 @@ def test_a_change_is_refused_or_logged_with_both_values(way, tmp_path):
     way.fails(tmp_path, "optimizer/weight_decay was None, and is now 0.5", optimizer="decayed", options=RAISE)
     assert jobs.contents(tmp_path) == before
     way.run(tmp_path, steps=30, seed=3, options=RAISE)
-    [warning] = way.run(tmp_path, optimizer="decayed").warnings
+    [warning] = way.run(tmp_path, optimizer="decayed", options=WARN).warnings
     assert "weight_decay" in warning and changes(tmp_path) == {"optimizer/weight_decay": ("None", "0.5")}
 
 
 @named(PLAIN)
 def test_a_new_rate_wins_only_if_it_is_applied_and_then_also_after_a_rollback(way, tmp_path):
-    assert 'on_change="apply"' in way.finish(way.halfway(tmp_path / "warned"), optimizer="slower").warnings[0]
+    assert (
+        'on_change="apply"'
+        in way.finish(way.halfway(tmp_path / "warned"), optimizer="slower", options=WARN).warnings[0]
+    )
     assert changes(tmp_path / "warned") == {"optimizer/learning_rate": ("0.01", "0.001")}
     faults = {"actions": ("recovery",), "faults": ((("train", 30), "poison"),)}
     applied = way.run(way.halfway(tmp_path / "applied"), optimizer="slower", options=APPLY, **faults)
@@ -71,8 +74,9 @@ def test_a_schedule_takes_over_with_the_slots_and_hands_back(way, tmp_path):
 
 @named(PLAIN)
 def test_an_added_average_starts_from_the_restored_weights(way, tmp_path):
-    ending = way.run(way.halfway(tmp_path), optimizer="averaged", options=APPLY, seed=3)
-    np.testing.assert_equal(ending.weights, way.unbroken.weights)
+    way.run(way.halfway(tmp_path), optimizer="averaged", options=APPLY, seed=3)
+    sk.load_weights(live := ways.model_of(way.script), tmp_path)
+    np.testing.assert_equal([weight.numpy() for weight in live.trainable_weights], way.unbroken.weights)
     kernels = []
     for step, averaged in ((20, False), (40, False), (40, True)):
         sk.load_weights(model := ways.model_of(way.script), tmp_path, step, averaged=averaged)
@@ -95,7 +99,7 @@ def test_freezing_keeps_the_other_slots_and_unfreezing_starts_its_own(way, tmp_p
     assert slots(20, (8, 3)) == slots(30, (8, 3)) == slots(40, (8, 3)) and min(slots(20, (8, 3))) > 0
     [kernel] = slots(30, (6, 8))
     assert slots(40, (6, 8)) == [0, 0, kernel] and kernel in slots(20, (6, 8))
-    assert way.run(tmp_path, steps=50).step == 50 and min(slots(50, (6, 8))) > 0
+    assert way.run(tmp_path, steps=50, options=APPLY).step == 50 and min(slots(50, (6, 8))) > 0
 
 
 def test_the_loss_an_activation_an_action_and_the_batch(keras, tmp_path):
@@ -108,7 +112,9 @@ def test_the_loss_an_activation_an_action_and_the_batch(keras, tmp_path):
             actions.EMACheckpointing(export),
         ]
         data = toy.train_data().unbatch().batch(batch)
-        return toy.trainer(keras, tmp_path, model=model, loss=loss, actions=added, train_data=data).fit(10)
+        return toy.trainer(
+            keras, tmp_path, model=model, loss=loss, actions=added, train_data=data, on_change="warn"
+        ).fit(10)
 
     first = fit("relu", lambda y, p: tf.reduce_mean(p**2), 0.5, 8, tmp_path / "a")
     assert fit("relu", lambda y, p: tf.reduce_mean(p**2), 0.5, 8, tmp_path / "b") == first and not changes(
@@ -121,9 +127,10 @@ def test_the_loss_an_activation_an_action_and_the_batch(keras, tmp_path):
         "model/Dense 1/activation",
         "loss",
         "actions/MagnitudePruning/sparsity",
-        "batch/size",
+        "train_data/batch 2/batch_size",
+        "the training step",
     }
-    assert (found["batch/size"], found["actions/MagnitudePruning/sparsity"]) == (("8", "4"), ("0.5", "0.6"))
+    assert (found["train_data/batch 2/batch_size"], found["actions/MagnitudePruning/sparsity"]) == (("8", "4"), ("0.5", "0.6"))
 
 
 def test_a_real_architecture_is_unfrozen_and_its_generated_names_are_no_change(tmp_path):
@@ -141,11 +148,13 @@ def test_a_real_architecture_is_unfrozen_and_its_generated_names_are_no_change(t
     np.testing.assert_array_equal(fit(2, True, "raise"), frozen)
     with pytest.warns(UserWarning, match="start fresh"):
         assert np.abs(fit(3, False, "apply") - frozen).max() < 0.01
-    assert {name.rpartition("/")[2] for name in changes(tmp_path)} == {"trainable"}
+    assert {name.rpartition("/")[2] for name in changes(tmp_path)} == {"trainable", "the training step"}
 
 
 def test_an_actions_secrets_and_collections_are_not_recorded(tmp_path):
     class Notify(sk.Action):
+        changes_training = True
+
         def __init__(self, level, api_key, seen, table):
             self.level, self.api_key, self.seen, self.table = level, api_key, seen, table
 
@@ -153,10 +162,8 @@ def test_an_actions_secrets_and_collections_are_not_recorded(tmp_path):
 
     toy.trainer(tf_keras, tmp_path, actions=[Notify(3, "hunter2", ["hunter2"], np.zeros(10**7))]).fit(5)
     assert not any(b"hunter2" in content for content in jobs.contents(tmp_path).values())
-    recorded = dict(json.loads((tmp_path / "_stationkeep/settings.json").read_text()))
-    assert recorded["actions/Notify/level"] == "3" and recorded["actions/Notify/table"].startswith(
-        "10000000 values"
-    )
+    recorded = dict(json.loads((settings := tmp_path / "_stationkeep/settings.json").read_text())["settings"])
+    assert recorded["actions/Notify/level"]["text"] == "3" and settings.stat().st_size < 50_000
 
 
 def test_the_other_settings_of_a_legacy_optimizer_are_applied_too(tmp_path):

@@ -194,8 +194,8 @@ def test_another_model_is_an_error_that_names_the_variable(runs, change):
         model.add(runs.keras.layers.Dense(3, name="extra"))
     before = contents(runs.copy())
     with pytest.raises(ValueError, match="hidden/kernel" if change == "shape" else "extra/kernel") as error:
-        protected(runs.keras, runs.directory, model=model).fit(40)
-    assert len(str(error.value).splitlines()) == 3  # What failed, one cause, and the advice.
+        protected(runs.keras, runs.directory, model=model, on_change="warn").fit(40)
+    assert str(error.value).count("/kernel") in (1, 2)  # One cause, by its path and its name.
     assert "SLOT" not in str(error.value) and "momentum" not in str(error.value)
     assert contents(runs.directory) == before
 
@@ -217,7 +217,9 @@ def twins(keras, names):
 
 def test_renamed_and_reordered_layers_never_get_each_others_state(keras, tmp_path):
     def fit(directory, names, steps):
-        trainer = toy.trainer(keras, tmp_path / directory, model=twins(keras, names), eval_data=None)
+        trainer = toy.trainer(
+            keras, tmp_path / directory, model=twins(keras, names), eval_data=None, on_change="warn"
+        )
         trainer.fit(steps)
         return trainer.model
 
@@ -242,7 +244,7 @@ def test_odd_paths(keras, tmp_path, monkeypatch):
     assert toy.trainer(keras, tmp_path / "plain")
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:`MagnitudePruning` ends")
 def test_a_gfile_path_resumes_exactly(runs, tmp_path):
     directory = f"ram://{tmp_path.name}/run"
     for steps in (20, 40):

@@ -25,22 +25,25 @@ def quick(model_dir, keras=KERAS3, rate=0.1, **arguments):
     return toy.trainer(keras, model_dir, stateful=False, **arguments)
 
 
-def from_generator():
-    return tf.data.Dataset.from_generator(
-        lambda: iter(toy.train_data()), output_signature=toy.train_data().element_spec
-    )
-
-
 def unseeded():
+    """No copy of its `scan` can be put over a seeded shuffle."""
     tf.random.set_seed(None)
-    return tf.data.Dataset.from_tensor_slices(toy.arrays()).shuffle(9).repeat().batch(8)
+    return (
+        tf.data.Dataset.from_tensor_slices(toy.arrays())
+        .shuffle(9)
+        .repeat()
+        .scan(0, lambda *both: both)
+        .batch(8)
+    )
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (from_generator, "a generator"),
-        (lambda: toy.train_data().map(lambda x, y: (x + tf.random.normal([]), y)), "stateful random op"),
+        (
+            lambda: toy.train_data().map(lambda x, y: (x + tf.random.normal([]), y), 2),
+            "RandomStandardNormal. Use `tf.random.stateless_normal`",
+        ),
         (unseeded, "unseeded shuffle. Pass `seed=`"),
     ],
 )
@@ -64,39 +67,28 @@ def test_an_exact_run_has_nothing_to_warn_of(keras, tmp_path):
         assert warned(toy.trainer(keras, tmp_path).fit, steps) == []
 
 
-def optimized_differently():
-    """It has the same stages, so only TensorFlow's restore finds the change."""
-    options = tf.data.Options()
-    options.autotune.enabled = True  # It makes the map a parallel one.
-    return toy.train_data(lambda i: i < 0).with_options(options)
-
-
-@pytest.mark.parametrize("changed", [lambda: toy.eval_data().repeat(), optimized_differently])
-def test_a_changed_pipeline_costs_only_the_position(changed, tmp_path):
-    first = quick(tmp_path, train_data=toy.train_data(lambda i: i < 0).with_options(tf.data.Options()))
-    first.fit(10)
-    second = quick(tmp_path, seed=4, train_data=changed())
-    [message] = warned(second.fit, 10)
-    assert "does not carry over" in message
-    np.testing.assert_array_equal(second.model.get_weights()[0], first.model.get_weights()[0])
-    assert second.fit(15).step == 15
-
-
-def test_a_large_shuffle_buffer_is_measured_and_can_be_left_out(tmp_path):
-    def data():
-        wide = tf.data.Dataset.from_tensor_slices(toy.arrays()).map(
-            lambda x, y: (tf.random.stateless_normal([90_000], [y, y]), y)
+@pytest.mark.parametrize("keep_data", [False, True])
+def test_a_pipeline_that_is_optimized_differently_keeps_the_position(keep_data, tmp_path):
+    def data(is_tuned):
+        options = tf.data.Options()
+        options.autotune.enabled = (
+            is_tuned  # It makes the map a parallel one, which cannot take the other's buffers.
         )
-        return wide.repeat().shuffle(100, seed=1).map(lambda x, y: (x[:6], y)).batch(8)
+        return toy.train_data(lambda i: i < 0).with_options(options)
 
-    [message] = warned(quick(tmp_path / "a", train_data=data()).fit, 20)
-    assert "takes 36 MB" in message and "save_data_position=False" in message
+    for name, steps, is_tuned in (("unbroken", 15, False), ("broken", 10, False), ("broken", 15, True)):
+        assert warned(quick(tmp_path / name, train_data=data(is_tuned), keep_data=keep_data).fit, steps) == []
+    toy.assert_same_state(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_without_a_position_the_data_starts_again(tmp_path):
     for steps in (10, 20):
-        assert warned(quick(tmp_path / "b", train_data=data(), save_data_position=False).fit, steps) == []
-    assert sum(path.stat().st_size for path in (tmp_path / "b").rglob("*")) < 1e6
+        assert warned((resumed := quick(tmp_path, save_data_position=False)).fit, steps) == []
+    (twice := quick(None, train_data=toy.train_data().take(10).concatenate(toy.train_data()))).fit(20)
+    np.testing.assert_equal(resumed.model.get_weights(), twice.model.get_weights())
 
 
-def test_a_resume_does_not_read_the_batches_before_it(tmp_path):
+def test_a_resume_does_not_map_the_batches_before_it(tmp_path):
     def failing_before(first):
         def read(index, batch):
             return tf.gather([batch[0]], tf.cast(index < first, tf.int32)), batch[1]
@@ -104,9 +96,10 @@ def test_a_resume_does_not_read_the_batches_before_it(tmp_path):
         return toy.train_data().enumerate().map(read)
 
     quick(tmp_path, train_data=failing_before(0)).fit(10)
-    assert quick(tmp_path, train_data=failing_before(10)).fit(20).step == 20
+    # One batch is drawn to carry out the skip.
+    assert quick(tmp_path, train_data=failing_before(9), on_change="apply").fit(20).step == 20
     with pytest.raises(tf.errors.InvalidArgumentError):
-        next(iter(failing_before(10)))
+        next(iter(failing_before(9)))
 
 
 def test_a_learning_rate_changed_in_code_is_named_with_its_cure(keras, tmp_path):
@@ -120,7 +113,7 @@ def test_a_learning_rate_changed_in_code_is_named_with_its_cure(keras, tmp_path)
     halve = toy.Once(5, lambda run: setattr(run.optimizer, "learning_rate", 0.05))
     quick(tmp_path, keras, actions=[halve]).fit(10)
     assert warned(quick(tmp_path, keras).fit, 10) == []
-    changed = quick(tmp_path, keras, rate=0.02)
+    changed = quick(tmp_path, keras, rate=0.02, on_change="warn")
     [message] = warned(changed.fit, 15)
     assert "0.05, overrides the 0.02" in message and "run.optimizer.learning_rate = 0.02" in message
     changed.add_action(SetRate())

@@ -127,6 +127,7 @@ FAULTS = {
 
 class FaultsBetweenLoops(sk.Action):
     on = ("train", "eval")
+    changes_training = False  # It stands for what happens to a run.
 
     def __init__(self, faults, seconds_per_step):
         self.plan, self.outcome, self.losses, self._seconds = dict(faults), "failed", [], seconds_per_step

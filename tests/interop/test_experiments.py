@@ -193,7 +193,7 @@ def test_guarded_it_equals_orbit_and_resumes_exactly(experiment):
     assert experiment.outputs == outputs[:2]
     back = toy.Once(6, lambda run: (toy.poison(run), run.request_rollback("test")))
     assert_same(experiment.run("ours", 8, sk.GuardedController, actions=[back]), expected)
-    assert [event["setting"] for event in toy.events(experiment.root / "ours", "changed")] == ["actions/Once"]
+    assert not toy.events(experiment.root / "ours", "changed")
     assert experiment.outputs == [outputs[2], *outputs[2:]]
 
 
@@ -211,7 +211,9 @@ def test_a_nan_batch_is_as_if_it_had_never_come(experiment):
 
 def test_it_is_pruned_with_no_change_to_the_task(experiment):
     added = [sk.actions.MagnitudePruning(0.5, begin_step=0, end_step=4, frequency=2), sk.actions.SkipSpikes()]
-    model = experiment.run("ours", 6, functools.partial(sk.GuardedController, actions=added))
+    guarded = functools.partial(sk.GuardedController, actions=[sk.actions.Recovery(), *added])
+    model = experiment.run("ours", 6, guarded)
+    assert not toy.events(experiment.root / "ours", "rollback")
     kernels = [weight.numpy() for weight in model.trainable_weights if "kernel" in weight.name]
     assert kernels and all(np.sum(kernel == 0) == kernel.size // 2 for kernel in kernels)
 
@@ -230,6 +232,8 @@ def test_stateful_dropout_and_a_clip_on_each_replica_equal_orbits(tmp_path, devi
 def test_augmentation_that_cannot_be_saved_is_named_once(tmp_path):
     experiment = Experiment("resnet_imagenet", tmp_path)
     experiment.task_settings["train_data"]["aug_rand_hflip"] = True
-    with pytest.warns(UserWarning, match="`train_dataset` has state that TensorFlow cannot save") as caught:
+    with pytest.warns(
+        UserWarning, match="`train_dataset` draws from the stateful op RandomUniform"
+    ) as caught:
         experiment.run("ours", 4, sk.GuardedController)
     assert sum("train_dataset" in str(each.message) for each in caught) == 1
