@@ -39,7 +39,7 @@ class Activity:
     # "input", "step", "evaluation", "save", "action <name>", "restore", "rollback" or "boundary". None between calls.
     phase: str | None
     progress: tuple[int, int]
-    # Whether this call has begun a step.
+    # Whether this call has begun a training step.
     has_stepped: bool
     # In a first step, which may compile, and in an evaluator's own loop.
     may_compute_unseen: bool

@@ -9,10 +9,15 @@ from stationkeep._compat.variables import host_variable
 
 
 class Pulse:
-    """A count that goes up before each draw and after it, so it is odd while one is under way."""
+    """A count that goes up before each draw and after it, so it is odd while one is under way.
+
+    Attributes:
+        replayed: Goes up while data is read again on the way to a saved position, which is no step.
+    """
 
     def __init__(self) -> None:
         self._variable = host_variable(tf.constant(0, tf.int64), "pulse")
+        self.replayed = 0
 
     def read(self) -> int:
         return int(self._variable.numpy())
@@ -28,10 +33,6 @@ class Pulse:
 
     def _beat(self) -> Any:
         return self._variable.assign_add(1, read_value=False)
-
-    def advance(self) -> None:
-        """Shows progress outside a loop."""
-        self._variable.assign_add(2)
 
     def has_failed_draw(self) -> bool:
         """Follows an error, and makes the count even again."""

@@ -95,8 +95,7 @@ class Replay:
         with contextlib.ExitStack() as stack:
             while not is_over.wait(_SECONDS_BETWEEN_LOOKS):
                 waited, share = waited + _SECONDS_BETWEEN_LOOKS, min(1.0, float(self._share.numpy()))
-                if share != shown:
-                    self._pulse.advance()
+                self._pulse.replayed += share != shown
                 if waited >= _QUIET_SECONDS:
                     bar = bar or stack.enter_context(_bar(name))
                     bar(share)

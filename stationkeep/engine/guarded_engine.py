@@ -105,6 +105,9 @@ class GuardedEngine(Engine):
         self._rehearsal_loop: TrainLoop | None = None
         self._pause: tuple[int, Callable[[], None]] | None = None
 
+    def replayed(self) -> int:
+        return self._setup.pulse.replayed
+
     def pulse(self) -> int:
         return self._setup.pulse.read()
 

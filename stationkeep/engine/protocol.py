@@ -72,6 +72,10 @@ class Engine(Protocol):
     def pulse(self) -> int:
         """Goes up as loops advance, for any thread to read. In a guarded engine it is odd during a draw."""
 
+    def replayed(self) -> int:
+        """Goes up as data is read again on the way to a saved position, for any thread to read."""
+        return 0
+
     def sound_state(self, *, of_evaluation: bool) -> Callable[[], None] | None:
         """Returns what puts the variables back as they are now, after an error. None if it cannot."""
         return None

@@ -10,13 +10,20 @@ from stationkeep.session.phases import Phases
 class Monitor:
     def __init__(self, engine: Engine) -> None:
         self._engine, self.phases = engine, Phases()
-        # The pulse at the start of the call; when the loop under way began; and its pulse at the first look.
-        self._first_pulse, self._began = 0, 0.0
+        # The pulse as the call's first training loop began.
+        self._first_pulse: int | None = None
+        # When the loop under way began; how far replays had come at the last look; and its pulse at the first.
+        self._began, self._replayed = 0.0, 0
         self._loop_pulse: int | None = None
         self._seconds_per_step = 0.0
 
     def begin_call(self) -> None:
-        self._first_pulse = self._engine.pulse()
+        self._first_pulse = None
+
+    def begin_training_loop(self) -> None:
+        if self._first_pulse is None:
+            self._first_pulse = self._engine.pulse()
+        self.begin_loop()
 
     def begin_loop(self) -> None:
         self._began, self._loop_pulse = time.perf_counter(), None
@@ -39,12 +46,14 @@ class Monitor:
         # A graph is compiled ahead of its first draw, or within its first step.
         is_early = self._beats_in_loop(pulse) <= 2 * engine.batches_per_step
         is_unseen = (phase in ("step", "evaluation") and is_early) or phase == "rollback"
-        has_stepped = pulse > self._first_pulse
-        return Activity(phase, (self.phases.changes, pulse), has_stepped, is_unseen)
+        has_stepped = (first := self._first_pulse) is not None and pulse > first
+        return Activity(phase, (self.phases.changes, pulse + engine.replayed()), has_stepped, is_unseen)
 
     def seconds_to_pause(self, seconds_to_save: float) -> float:
         """The save may have to wait for another, and storage is uneven."""
         engine, longest, step = self._engine, self.phases.longest, self._seconds_per_step
+        if (replayed := engine.replayed()) != self._replayed:  # It says nothing of how long a step takes.
+            self._began, self._replayed = time.perf_counter(), replayed
         if not engine.is_guarded:  # Its loop has to end first.
             step = longest.get("steps", 0.0)
         elif self.phases.current == "step" and not step:

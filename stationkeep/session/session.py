@@ -179,7 +179,7 @@ class Session:
         self.engine.pause_before(end, functools.partial(self._inside_a_loop, due) if due else None)
         self.team.meet()
         self._rescue.in_loop()
-        self.monitor.begin_loop()
+        self.monitor.begin_training_loop()
         with self._phase("step"):
             result = self.engine.train(start, max(0, end - start), is_new_loop=boundary.loop_start is None)
         self._rescue.forget()

@@ -130,7 +130,10 @@ def test_the_loss_an_activation_an_action_and_the_batch(keras, tmp_path):
         "train_data/batch 2/batch_size",
         "the training step",
     }
-    assert (found["train_data/batch 2/batch_size"], found["actions/MagnitudePruning/sparsity"]) == (("8", "4"), ("0.5", "0.6"))
+    assert (found["train_data/batch 2/batch_size"], found["actions/MagnitudePruning/sparsity"]) == (
+        ("8", "4"),
+        ("0.5", "0.6"),
+    )
 
 
 def test_a_real_architecture_is_unfrozen_and_its_generated_names_are_no_change(tmp_path):

@@ -55,7 +55,15 @@ def through_two_replicas(keras, directory, data, added):
     with tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]).scope():
         model, optimizer = toy.model(keras, stateful=False), keras.optimizers.SGD(0.1)
     toy.trainer(
-        keras, directory, model=model, optimizer=optimizer, train_data=data, actions=added, eval_data=None, metrics=()).fit(40)
+        keras,
+        directory,
+        model=model,
+        optimizer=optimizer,
+        train_data=data,
+        actions=added,
+        eval_data=None,
+        metrics=(),
+    ).fit(40)
 
 
 @pytest.mark.parametrize("way", [through_trainer, through_runner, through_two_replicas])

@@ -87,8 +87,12 @@ def test_it_predicts_and_trains_as_the_saved_model(keras, case, tmp_path):
     assert len(named) == (0 if case.startswith("no") else 1)
     np.testing.assert_allclose(fresh.predict(inputs, verbose=0), model(inputs), rtol=1e-5, atol=1e-6)
 
-    options = {"on_change": "apply"} if case == "other statistics" else {}  # They are arguments, so it is an edit.
-    resumed = trainer(keras, network(keras, x, other(keras.layers)), x, tmp_path, checkpoint_interval=None, **options)
+    options = (
+        {"on_change": "apply"} if case == "other statistics" else {}
+    )  # They are arguments, so it is an edit.
+    resumed = trainer(
+        keras, network(keras, x, other(keras.layers)), x, tmp_path, checkpoint_interval=None, **options
+    )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The layer")
         resumed.fit(20)

@@ -193,6 +193,20 @@ def test_the_default_margin_leaves_time_for_the_steps_and_the_save(tmp_path, mon
     assert trainer.fit(10**7).outcome == "paused"
 
 
+def test_a_limit_that_a_replay_uses_up_still_lets_the_run_advance(tmp_path):
+    def batches():
+        while True:
+            time.sleep(0.05)
+            yield toy.arrays(8)
+
+    def fit(steps, *added):
+        return toy.trainer(tf_keras, tmp_path, train_data=batches(), actions=added).fit(steps)
+
+    fit(20)
+    result = fit(10**7, actions.TimeLimit(0.01, margin=0))
+    assert result.outcome == "paused" and result.step > 20
+
+
 def test_the_limit_comes_from_slurm(tmp_path, monkeypatch):
     monkeypatch.delenv("SLURM_JOB_END_TIME", raising=False)
     with pytest.raises(ValueError, match="needs `seconds`, since SLURM_JOB_END_TIME is not set"):

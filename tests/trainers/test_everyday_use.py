@@ -103,15 +103,17 @@ def test_a_signal_that_was_ignored_still_preempts():
 
 
 def test_a_saved_cache_does_not_hide_changed_data(tmp_path):
-    def fit(label, steps):
+    def fit(label, steps, **options):
         data = toy.untuned(tf.data.Dataset.from_tensors(([[1.0]], [[label]]))).cache().repeat()
         model = KERAS3.Sequential([KERAS3.layers.Dense(1)])
-        quick(tmp_path, model=model, loss="mse", metrics=(), train_data=data, eval_data=None).fit(steps)
+        quick(tmp_path, model=model, loss="mse", metrics=(), train_data=data, eval_data=None, **options).fit(
+            steps
+        )
         return float(model(tf.ones([1, 1]))[0, 0])
 
     fit(1.0, 10)
     with pytest.warns(UserWarning, match="does not carry over"):
-        assert fit(-5.0, 50) == pytest.approx(-5, abs=1e-3)
+        assert fit(-5.0, 50, on_change="apply") == pytest.approx(-5, abs=1e-3)
 
 
 def test_a_model_compiled_since_the_save_still_resumes(keras, tmp_path):
@@ -165,8 +167,9 @@ def test_a_finished_run_says_that_it_trained_nothing(tmp_path, capsys):
     trainer = quick(tmp_path, progress=True)
     for steps, is_idle in [(10, False), (10, True), (5, True), (15, False)]:
         trainer.fit(steps)
-        last = capsys.readouterr().out.splitlines()[-1]
-        assert "completed" in last and ("Nothing was trained" in last and "`model_dir`" in last) == is_idle
+        out, err = capsys.readouterr()
+        (said,) = [line for line in (out + err).splitlines() if "completed" in line]
+        assert ("Nothing was trained" in said and str(tmp_path) in said) == is_idle
 
 
 def test_data_with_vector_labels_that_is_not_batched_is_named(recwarn):

@@ -34,10 +34,14 @@ _PASS_ON = {
 # In a backward pass these only undo broadcasting, and follow the order of the terms.
 _PASS_ON_BACKWARD = {"Sum", "Reshape"}
 _WRITES = re.compile(r"Assign\w*VariableOp|Resource(Scatter|Apply|SparseApply|StridedSliceAssign)\w*")
-_SEEDS = {"seed", "seed2", "key", "counter"}
+# Inputs that differ from one process to the next, by the operations that have them.
+_ARBITRARY = {
+    r"Stateless(?!If|While|Case)": {"seed", "seed2", "key", "counter"},
+    r"Collective": {"group_key", "instance_key", "base_key", "ordering_token"},
+}
 _IGNORED_ATTRIBUTES = re.compile(
     r"_.*|seed2?|token|(shared|debug|frame)_name|container|config(_proto)?|executor_type|metadata|deterministic"
-    r"|parallel_iterations|value|output_shapes|T(in|out|arguments)?"
+    r"|parallel_iterations|(group|instance)_key|value|output_shapes|T(in|out|arguments)?"
 )
 _LONGEST_SHOWN, _MOST_SHOWN = 4, 200
 
@@ -229,20 +233,21 @@ def _passes_on(node: Any) -> bool:
 
 
 def _inputs_of(node: Any) -> list[str]:
-    """Returns those that decide its result, but for seeds, which an unseeded layer draws anew in each process."""
+    """Returns those that decide its result, but for an unseeded layer's seeds and a collective's keys."""
     inputs = [name for name in node.input if not name.startswith("^")]
     if _passes_on(node):
         return inputs[:1]
     if node.op.startswith("Parallel") and "Dataset" in node.op:  # The last is `num_parallel_calls`.
         return inputs[:-1]
-    ignored = _seed_inputs(node.op)
+    ignored = _arbitrary_inputs(node.op)
     return [name for index, name in enumerate(inputs) if index not in ignored] if ignored else inputs
 
 
 @functools.cache
-def _seed_inputs(op: str) -> set[int]:
+def _arbitrary_inputs(op: str) -> set[int]:
     """An operation's function takes its inputs first, in their order."""
-    if not re.match(r"Stateless(?!If|While|Case)", op) or not hasattr(tf.raw_ops, op):
+    arbitrary = next((names for pattern, names in _ARBITRARY.items() if re.match(pattern, op)), None)
+    if not arbitrary or not hasattr(tf.raw_ops, op):
         return set()
     names = inspect.signature(getattr(tf.raw_ops, op)).parameters
-    return {index for index, name in enumerate(names) if name in _SEEDS}
+    return {index for index, name in enumerate(names) if name in arbitrary}

@@ -268,27 +268,20 @@ def test_actions_the_average_and_both_commands(keras, tmp_path, capsys):
     assert cli.main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
 
 
-def test_a_generator_warns_once_and_resumes_its_epochs(keras, tmp_path):
+def test_a_generator_goes_on_where_it_was(keras, tmp_path):
+    arguments = {"steps_per_epoch": 4, "verbose": 0}
+    sk.fit(unbroken := compiled(keras), scripts.generator(), epochs=2, **arguments)
     for epochs in (1, 2):
-        with pytest.warns(UserWarning, match="`x` is a generator.*PyDataset") as caught:
-            history = sk.fit(
-                compiled(keras),
-                scripts.generator(),
-                epochs=epochs,
-                steps_per_epoch=4,
-                verbose=0,
-                model_dir=tmp_path,
-            )
-        assert len(caught) == 1 and (history.result.step, len(history.history["loss"])) == (
-            4 * epochs,
-            epochs,
-        )
+        model = compiled(keras, seed=epochs - 1)
+        history = sk.fit(model, scripts.generator(), epochs=epochs, **arguments, model_dir=tmp_path)
+        assert (history.result.step, len(history.history["loss"])) == (4 * epochs, epochs)
+    scripts.assert_same_weights(model, unbroken)
 
 
 def test_other_data_or_another_kind_of_run_is_named(tmp_path):
     sk.fit(compiled(keras3), X, Y, 8, verbose=0, model_dir=tmp_path / "run")
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
-    with pytest.warns(UserWarning, match="`x` differs from the checkpoint's in its content"):
+    with pytest.raises(ValueError, match="`x`"):
         sk.fit(compiled(keras3), X + 1, Y, 8, 2, verbose=0, model_dir=tmp_path / "run")
     (frozen := toy.model(keras3)).layers[0].trainable = False
     frozen.compile("adam", "sparse_categorical_crossentropy")

@@ -311,14 +311,16 @@ def test_another_dataset_between_two_loops():
     assert_as_unguarded(cls=Progressive)
 
 
-def test_a_generator_is_guarded_and_says_that_it_cannot_resume(tmp_path):
+def test_a_generator_is_guarded_and_goes_on_where_it_was(tmp_path):
     def batches():
         x, y = toy.arrays(8)
-        return ((x * (np.nan if index == 2 else 1), y) for index in itertools.count())
+        return ((x * (np.nan if index == 2 else 1 + index / 10), y) for index in itertools.count())
 
-    with pytest.warns(UserWarning, match="cannot save") as caught:
-        outputs = trained(make(data=batches, options=Options(False, False)), 10, tmp_path)
-    assert len(caught) == 1 and outputs[0]["skipped_steps"] == 1
+    settings = {"data": batches, "options": Options(False, False)}
+    assert trained(unbroken := make(**settings), 10)[0]["skipped_steps"] == 1
+    for steps, seed in ((5, 0), (10, 3)):
+        trained(broken := make(seed=seed, **settings), steps, tmp_path)
+    assert_same_model(broken, unbroken)
 
 
 @pytest.mark.parametrize(("count", "steps"), [(0, 7), (2, 7)])
