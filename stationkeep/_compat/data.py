@@ -1,5 +1,6 @@
 """The inside of `tf.data` pipelines and iterators."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -156,6 +157,20 @@ def reads_files(stage: Any, ops: list[str]) -> bool:
 def source_tensors(stage: Any) -> list[tf.Tensor]:
     """The arrays or file names that a source holds."""
     return list(filter(tf.is_tensor, [*getattr(stage, "_tensors", ()), getattr(stage, "_filenames", None)]))
+
+
+def source_values(stage: Any) -> list[Any]:
+    """As `source_tensors`, with ragged and sparse ones decoded. It leaves out elements that are datasets."""
+    tensors = source_tensors(stage)
+    if all(each.dtype != tf.variant for each in tensors):
+        return tensors
+    values, rest = [], iter(tensors)
+    for spec in tf.nest.flatten(stage.element_spec):
+        own = list(itertools.islice(rest, len(spec._flat_tensor_specs)))
+        if isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec):
+            whole = spec._batch(None) if stage_name(stage) == "TensorSlice" else spec
+            values.append(whole._from_compatible_tensor_list(own))
+    return [each for each in values if each.dtype != tf.variant]
 
 
 def stage_kind(stage: Any) -> str:

@@ -284,3 +284,15 @@ def test_no_string_that_the_data_holds_is_recorded(tmp_path):
     assert b"private" not in (tmp_path / "_stationkeep/settings.json").read_bytes()
     Texts.texts = ["a private sentence", "a third"]
     assert changed(tmp_path, Texts()) == ["x/texts has changed (strings (2,))"]
+
+
+@pytest.mark.parametrize("sparse", [False, True], ids=["ragged", "sparse"])
+def test_a_dataset_of_rows_that_differ_in_length(sparse, tmp_path):
+    def rows(first):
+        words = tf.ragged.constant([[first, 2], [3], [4, 5, 6]] * 16)
+        data = tf.data.Dataset.from_tensor_slices((X, Y, words.to_sparse() if sparse else words))
+        return data.batch(8).map(lambda x, y, _: (x, y))
+
+    fit(keras3, tmp_path, rows(1))
+    assert fit(keras3, tmp_path, rows(1), epochs=2).epoch == [0, 1]
+    assert len(changed(tmp_path, rows(7))) == 1

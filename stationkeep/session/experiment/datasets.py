@@ -61,7 +61,7 @@ class Pipeline:
 
     def _of_stage(self, name: str, stage: Any) -> Settings:
         found = Values(name, compat.stage_arguments(stage)).settings
-        tensors = compat.source_tensors(stage)
+        tensors = compat.source_values(stage)
         columns = {f"{name}/data{f'[{i}]' * (len(tensors) > 1)}": each for i, each in enumerate(tensors)}
         found |= self._of_source(columns, is_sliced=compat.stage_kind(stage) != "Tensor")
         if (seed := compat.stage_seed(stage)) is not None and noise.is_typed_seed(seed):
