@@ -30,7 +30,7 @@ def prune(model, sparsity=0.5, **arguments):
         sparsity, begin_step=0, end_step=0, **{"pattern": "structured", **arguments}
     )
     run = action.run = types.SimpleNamespace(
-        model=model, optimizer={}, step=0, phase="train", is_training=True, warn=warnings.warn
+        last_step=None, model=model, optimizer={}, step=0, phase="train", is_training=True, warn=warnings.warn
     )
     action.build(run)
     action.begin(run)
