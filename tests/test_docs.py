@@ -67,7 +67,8 @@ def run_reference(directory):
         elif "model.evaluate(validation" in block:
             own["model"] = toy.model(keras)
             own["model"].compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"])
-        exec(block, own)
+        # One that makes a trainer of its own is another experiment.
+        exec(block.replace("runs/mlp", f"runs/{index}") if "Trainer(" in block else block, own)
     for block in blocks("api.md", "pycon"):
         example = doctest.DocTestParser().get_doctest(
             block, {**names, "__name__": __name__}, "api.md", None, 0

@@ -14,7 +14,7 @@ from stationkeep._compat import data as compat
 from stationkeep._compat.layers import keras_of
 from stationkeep.data import randomness
 from stationkeep.data.replay import Replay
-from stationkeep.data.source import Origin, Source, prefetched
+from stationkeep.data.source import Origin, Source, default_seed, prefetched
 from stationkeep.data.workers import Workers
 
 _HOOKS_CALLED = "_stationkeep_hooks_called"
@@ -118,6 +118,8 @@ class IndexedSource(PythonSource):
         )
         peeked = range(min(2, 2 if (length := self.length()) is None else length))
         super().__init__([data[index] for index in peeked], prepare, any_shape=any_shape)
+        # Its hooks run with NumPy's generator seeded from this, and a script that seeds only that must stay repeatable.
+        self.seed = default_seed(otherwise=0)
 
     @property
     def generators(self) -> list[Any]:

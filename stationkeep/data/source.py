@@ -14,6 +14,10 @@ from stationkeep.data.replay import Replay
 Origin = dict[str, Any]
 
 
+def default_seed(*, otherwise: int) -> int:
+    return otherwise if (seed := global_seed()) is None else seed % 2**63
+
+
 class Source:
     """The defaults are those of data that can begin at any batch.
 
@@ -30,7 +34,7 @@ class Source:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.seed = secrets.randbits(31) if (seed := global_seed()) is None else seed % 2**63
+        self.seed = default_seed(otherwise=secrets.randbits(31))
 
     @property
     def generators(self) -> list[Any]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import secrets
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -22,6 +23,7 @@ from stationkeep.actions.triggers import Every, When
 from stationkeep.checkpoints.restored import keep_restored
 from stationkeep.data.position import kept_of
 from stationkeep.data.python_source import PythonSource
+from stationkeep.data.source import default_seed
 from stationkeep.distribute.team import team_of
 from stationkeep.distribute.tpu import is_tpu
 from stationkeep.engine.foreign_updates import optimizers_on
@@ -268,7 +270,10 @@ def _set_data(
         arrays, validation = compat.split_off_validation(keras, arrays, given["validation_split"])
     workers, size = {name: given[name] for name in _WORKER_OPTIONS}, given["batch_size"]
     train, held_out = source_of(keras, arrays, size, epochs.steps, given["class_weight"], **workers), None
-    train.shuffle, train.seed = given["shuffle"], train.seed if seed is None else seed
+    train.shuffle, train.seed = (
+        given["shuffle"],
+        default_seed(otherwise=secrets.randbits(31)) if seed is None else seed,
+    )
     cleanup.callback(train.close)
     if validation is not None:
         arrays, size = (

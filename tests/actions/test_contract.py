@@ -104,9 +104,9 @@ def endings(request, tmp_path_factory):
 
     back = toy.Once(40, lambda run: run.request_rollback("strayed", min_steps_back=20), on="eval")
     first = trainer(keras, strategy, root / "broken", toy.Once(25, wander_off), back)
-    first.add_action(
-        lambda output: back.run.rollbacks and back.run.request_stop("to resume"), when=actions.At(30)
-    )
+    stop = lambda output: back.run.rollbacks and back.run.request_stop("to resume")  # noqa: E731
+    stop.changes_training = False  # The resumed run lacks it.
+    first.add_action(stop, when=actions.At(30))
     assert first.fit(45, eval_interval=10).outcome == "stopped"
     assert [event["to_step"] for event in toy.events(root / "broken", "rollback")] == [20]
     resumed = trainer(keras, strategy, root / "broken", seed=9).fit(50, eval_interval=10)

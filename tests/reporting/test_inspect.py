@@ -56,6 +56,7 @@ def test_the_json_interface(tmp_path, capsys):
             {"time": 1e9 + 13, "step": 20, "kind": "restore", "text": "resumed from ckpt-20"},
         ],
         "diagnoses": [],
+        "set_aside": [],
         # The log has no totals, so each call's time counts as steps.
         "seconds": {"steps": 11 + 5, "redone": 0, "evaluation": 0, "saves": 0, "actions": 0, "other": 0},
         "damage": [],

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 from stationkeep._compat.variables import plain
+from stationkeep.checkpoints import provenance
 from stationkeep.optimization.adapters import adapt
 from tests import toy
 from tests.engine.strategies import course
@@ -40,6 +41,7 @@ def forget(trainer):
     for variable in [*map(plain, trainer.model.weights), *adapt(trainer.optimizer).variables()]:
         if variable.shape.rank:
             variable.assign(np.full(variable.shape, 7, "float32"))
+            provenance.records_of(variable).clear()  # Or it would count as further training, and be refused.
 
 
 def test_the_run_on_one_device_is_eventful(runs, keras):

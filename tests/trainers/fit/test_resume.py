@@ -285,7 +285,7 @@ def test_other_data_or_another_kind_of_run_is_named(tmp_path):
         sk.fit(compiled(keras3), X + 1, Y, 8, 2, verbose=0, model_dir=tmp_path / "run")
     (frozen := toy.model(keras3)).layers[0].trainable = False
     frozen.compile("adam", "sparse_categorical_crossentropy")
-    with pytest.raises(ValueError, match="does not match"):
+    with pytest.raises(ValueError, match="trainable was True, and is now False"):
         sk.fit(frozen, X, Y, 8, 2, verbose=0, model_dir=tmp_path / "copy")
 
 
