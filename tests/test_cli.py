@@ -76,7 +76,6 @@ def test_a_copy_of_the_finished_run(run, copy, capsys):
         ("skip", 5),
         ("skip", 20),
         ("rollback", 20),
-        ("changed", 30),  # The second `fit` has an action with another trigger.
         ("restore", 30),
     ]
     assert found["checkpoints"] == [{"step": s, "path": str(copy / f"ckpt-{s}")} for s in (10, 20, 30, 40)]

@@ -51,23 +51,27 @@ def below(stage: Any) -> list[Any]:
 
 
 def can_copy(stage: Any) -> bool:
-    return data.stage_name(stage) in (*_OPS, "Options")
+    return data.stage_name(stage) in (*_OPS, "Options", "Restructured")
 
 
 def copied(stage: Any, inputs: list[Any], seed: tuple[int, int] | None = None) -> Any:
     """Returns the same stage over `inputs`. Its function is not traced again, and a shuffle counts its own passes."""
     if data.stage_name(stage) == "Options":
         return inputs[0].with_options(stage.options())
-    twin, op = copy.copy(stage), getattr(tf.raw_ops, _OPS[data.stage_name(stage)])
+    twin = copy.copy(stage)
+    if data.stage_name(stage) == "Restructured":  # It only declares other shapes.
+        vars(twin).update(_input_dataset=inputs[0], _variant_tensor_attr=inputs[0]._variant_tensor)
+        return twin
+    op = getattr(tf.raw_ops, _OPS[data.stage_name(stage)])
     if seed is not None:
         twin._seed, twin._seed2 = (tf.constant(each, tf.int64) for each in seed)
     variants, own = (
         [each._variant_tensor for each in inputs],
-        {**_special_arguments(stage), **stage._common_args},
+        {**_special_arguments(stage), **stage._flat_structure},
     )
     vars(twin).update({"_input_dataset": inputs[0]} if len(inputs) == 1 else {})
     arguments = {}
-    for name in inspect.signature(op).parameters.keys() - {"name"}:
+    for name in inspect.signature(op).parameters.keys() - {"name", "metadata"}:
         if name in own or hasattr(twin, attribute := _ATTRIBUTES.get(name, f"_{name}")):
             arguments[name] = own[name] if name in own else getattr(twin, attribute)
     for name in inspect.signature(op).parameters:

@@ -17,7 +17,7 @@ from stationkeep.reporting.time_spent import TimeSpent
 
 _INCIDENTS = frozenset({"restore", "damaged", "skip", "rollback", "save_failed", "signal", "warning"})
 # Users could log events of these kinds before they were ours.
-_NEWER_INCIDENTS = frozenset({"changed", "stalled", "fork", "set_aside"})
+_NEWER_INCIDENTS = frozenset({"changed", "stalled", "fork", "set_aside", "left_out"})
 _STATES = {"died": "died without a word", "data_exhausted": "ran out of data"}
 
 

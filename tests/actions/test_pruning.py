@@ -129,12 +129,14 @@ def test_it_catches_up_when_it_is_new_to_a_run_or_changed(tmp_path):
     trainer.fit(15)
     assert seen == [(11, [24, 12]), (11, [24, 12]), (15, [24, 12])]
 
-    def resumed(*added):
-        return toy.trainer(toy.keras3, tmp_path, optimizer=toy.keras3.optimizers.Adam(0.01), actions=added)
+    def resumed(*added, **options):
+        return toy.trainer(
+            toy.keras3, tmp_path, optimizer=toy.keras3.optimizers.Adam(0.01), actions=added, **options
+        )
 
     assert resumed(pruning(0.5)[0]).evaluate()["sparsity"] == 0.5
     before = trainer.model.get_weights()[0] == 0
-    trainer = resumed(*pruning(0.75, variables="hidden"))
+    trainer = resumed(*pruning(0.75, variables="hidden"), on_change="apply")
     trainer.fit(20)
     assert seen[-1] == (20, [36, 0])
     assert (trainer.model.get_weights()[0][before] == 0).all()
@@ -171,7 +173,9 @@ def test_masks_are_split_like_their_weights_on_a_mesh(keras):
         model.set_weights([start])
         optimizer = ExponentialMovingAverage(keras.optimizers.SGD())
         optimizer.shadow_copy(model)
-        run = types.SimpleNamespace(model=model, optimizer=optimizer, step=0, is_training=True)
+        run = types.SimpleNamespace(
+            model=model, optimizer=optimizer, step=0, last_step=None, is_training=True
+        )
         action.build(run)
     action.begin(run)
     kept = start >= np.sort(start, None)[-6]

@@ -167,9 +167,8 @@ def test_a_finished_run_says_that_it_trained_nothing(tmp_path, capsys):
     trainer = quick(tmp_path, progress=True)
     for steps, is_idle in [(10, False), (10, True), (5, True), (15, False)]:
         trainer.fit(steps)
-        out, err = capsys.readouterr()
-        (said,) = [line for line in (out + err).splitlines() if "completed" in line]
-        assert ("Nothing was trained" in said and str(tmp_path) in said) == is_idle
+        said = [line for line in capsys.readouterr().out.splitlines() if "Nothing was trained" in line]
+        assert [str(tmp_path) in line for line in said] == [True] * is_idle
 
 
 def test_data_with_vector_labels_that_is_not_batched_is_named(recwarn):
