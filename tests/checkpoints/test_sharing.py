@@ -28,6 +28,8 @@ def fine_tuned(keras=KERAS3, seed=0, is_marked=True):
 
 
 def train(directory, steps, keras=KERAS3, seed=0, **arguments):
+    """With another seed the frozen weights differ too, so that only a real restore brings them back."""
+    arguments |= {"on_change": "warn"} if seed else {}
     trainer = toy.trainer(keras, directory, model=fine_tuned(keras, seed), eval_data=None, **arguments)
     trainer.fit(steps)
     return trainer
