@@ -104,6 +104,12 @@ class _Discretization(_Kind):
 _KINDS = {"IndexLookup": _Lookup(), "Normalization": _Normalization(), "Discretization": _Discretization()}
 
 
+def vocabulary_handles(layers: list[Any]) -> list[tf.Tensor]:
+    """Returns the resources that hold the lookup layers' vocabularies."""
+    tables = (vars(layer).get("lookup_table") for layer in layers if kind_of(layer))
+    return [table.resource_handle for table in tables if hasattr(table, "resource_handle")]
+
+
 def kind_of(layer: Any) -> _Kind | None:
     return next((kind for base, kind in _KINDS.items() if keras_of(layer, base)), None)
 

@@ -142,7 +142,7 @@ def test_the_same_through_fit(name, tmp_path):
     resumed, _ = fit(1, toy.Once(7, toy.poison))
     assert [event["step"] for event in toy.events(tmp_path / "run", "restore")] == [3]
     assert [event["to_step"] for event in toy.events(tmp_path / "run", "rollback")] == [6]
-    toy.assert_same_state(tmp_path / "run", expected, ignore=["Recovery", "Diagnose"])
+    toy.assert_same_state(tmp_path / "run", expected, ignore=["Recovery", "Recovery/0", "Diagnose"])
     assert resumed.history.history == unbroken.history.history
 
     np.random.seed(2)

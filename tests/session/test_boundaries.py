@@ -104,6 +104,7 @@ def test_a_stopped_run_stays_stopped_and_its_checkpoint_holds_that_evaluation(tm
     first = quick(tmp_path, actions=[StopAtThird()]).fit(50, eval_interval=10)
     assert (first.outcome, first.step) == ("stopped", 30)
     action, newcomer = StopAtThird(), StopAtThird()
+    newcomer.changes_training = False  # Or it would make this another experiment.
     trainer = quick(tmp_path, actions=[action, newcomer])
     assert trainer.fit(50, eval_interval=10) == first
     assert action.state == {"hits": 3, 3: (1, [float("inf")]), "updates": action.state["updates"]}
