@@ -2,9 +2,10 @@ PYTHON ?= python3
 
 FAULTS ?= 150
 CASES ?= 150
+DRAWS ?= 500
 FORTUNES ?= /usr/share/games/fortunes
 
-.PHONY: demo test test-interop test-wheel lint sweep divergence chaos bench fine-tune docs
+.PHONY: demo test test-interop test-oldest-keras test-wheel lint sweep differential divergence chaos bench fine-tune docs
 
 demo: .venv/.examples
 	.venv/bin/python examples/quickstart.py
@@ -17,11 +18,19 @@ test: .venv/.test
 test-interop: .venv-interop/.orbit
 	.venv-interop/bin/python -m pytest tests/interop
 
+# Only that older TensorFlow accepts it.
+test-oldest-keras: .venv-interop/.oldest-keras
+	PYTHONPATH=.venv-interop/oldest-keras .venv-interop/bin/python -m pytest -k keras3 \
+		tests/trainers/fit/test_drawn_scripts.py tests/trainers/fit/test_data.py tests/compat/test_patches.py
+
 test-wheel: .venv/.test
 	.ci/try-wheel .venv/bin/python
 
 sweep: .venv/.test
 	CASES=$(CASES) .venv/bin/python -m pytest -n 2 tests -k same_as_fit
+
+differential: .venv/.test
+	DRAWS=$(DRAWS) .venv/bin/python -m pytest -n 2 tests/trainers/fit/test_drawn_scripts.py
 
 divergence: .venv/.test
 	.venv/bin/python -m benchmarks.divergence
@@ -62,4 +71,8 @@ lint: .venv/.test
 
 .venv-interop/.orbit: setup.cfg | .venv-interop/bin/python
 	.venv-interop/bin/python -m pip install -q -e '.[orbit]' pytest
+	touch $@
+
+.venv-interop/.oldest-keras: .venv-interop/.orbit
+	.venv-interop/bin/python -m pip install -q --upgrade --no-deps --target .venv-interop/oldest-keras 'keras==3.10.*'
 	touch $@

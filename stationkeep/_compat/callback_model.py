@@ -4,11 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from stationkeep._compat.layers import keras_of
 from stationkeep._compat.variables import host_variable
 
 
 def attributes_set_at_each_start(callback: Any) -> set[str]:
-    """Keras 3 negates `min_delta` once per process, when it settles which way is better."""
+    """Keras 3 negates `min_delta` once per process, when it settles which way is better. Others follow from a file."""
+    if keras_of(callback, "CSVLogger"):
+        return {"params", "append", "append_header"}
     return {"params", "min_delta"} if hasattr(callback, "monitor_op") else {"params"}
 
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from stationkeep._compat import optimizers as compat
 from stationkeep._compat.layers import replaced
+from stationkeep._compat.patches import on_this_thread, wrapped_for_all
 from stationkeep._compat.variables import plain
-from stationkeep._compat.watching import wrapped
 
 # From an optimizer, its gradients with their variables, the loss if it was seen, and whether the gradients are
 # summed over the replicas already; to whether it has taken the call.
@@ -37,7 +37,8 @@ class Diversion:
     def active(self) -> Iterator[None]:
         """Frames one replica's step. Their threads take turns, so the first patches and the last restores."""
         if not self._replicas:
-            self._patches.enter_context(wrapped(tf.GradientTape, "gradient", self._noting_loss))
+            noting = on_this_thread(self._noting_loss)
+            self._patches.enter_context(wrapped_for_all(tf.GradientTape, "gradient", noting))
             for optimizer in self._optimizers:
                 self._patches.enter_context(replaced(optimizer, **self._methods_for(optimizer)))
         self._replicas += 1

@@ -9,9 +9,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
+from stationkeep._compat.patches import wrapped_for_all
 from stationkeep._compat.variable_use import written_handles
 from stationkeep._compat.variables import NoticedVariable
-from stationkeep._compat.watching import wrapped
 
 _WRITTEN: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 
@@ -45,7 +45,7 @@ def noticing(notices: Sequence[Notice]) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         if notices:
-            stack.enter_context(wrapped(ConcreteFunction, "_call_flat", call_flat))
+            stack.enter_context(wrapped_for_all(ConcreteFunction, "_call_flat", call_flat))
         for notice in notices:
             for variable in (*notice.used, *notice.changed):
                 stack.enter_context(NoticedVariable.made_of(variable, notice.call))

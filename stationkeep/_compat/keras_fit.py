@@ -1,16 +1,19 @@
 """The inside of `model.fit`, in both Keras versions. `keras` is the module of the model's."""
 
 import contextlib
+import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from stationkeep._compat.layers import keras_of
+from stationkeep._compat.layers import keras_of, replaced
+from stationkeep._compat.patches import wrapped_on
 
-# Keras 3's `ModelCheckpoint` has batch hooks even where it saves by epoch. A NaN never reaches the last.
+# Keras 3's `ModelCheckpoint` has batch hooks even where it saves by epoch. The last is told of a NaN apart.
 _IDLE_IN_BATCHES = ("ProgbarLogger", "ModelCheckpoint", "TerminateOnNaN")
 
 
@@ -42,7 +45,7 @@ def steps_per_execution(model: Any) -> int:
 
 def loss_weights(model: Any) -> Any:
     losses = model._compile_loss if keras_of(model, "Layer") == "keras" else model.compiled_loss
-    return getattr(losses, "_user_loss_weights", None)
+    return None if losses is None else losses._user_loss_weights
 
 
 def global_seed() -> int | None:
@@ -50,20 +53,77 @@ def global_seed() -> int | None:
     return context.global_seed()
 
 
-@contextlib.contextmanager
-def base_fit_replaced(model: Any, keras: Any, replacement: Callable[..., Any]) -> Iterator[None]:
-    """A model's own `fit` reaches `replacement` when it calls `super().fit`. Other models are not affected."""
+def through_own_fit(
+    model: Any, keras: Any, replacement: Callable[..., Any], arguments: dict[str, Any]
+) -> Any:
+    """Calls the model's own `fit`, which reaches `replacement` through `super().fit`, or else that at once."""
     base = next(cls for cls in keras.Model.__mro__ if "fit" in vars(cls))
-    original = base.fit
+    if type(model).fit is base.fit and "fit" not in vars(model):
+        return replacement(**arguments)
+    # Keras's `fit` begins with a call of this.
+    check = "_assert_compile_called" if is_keras3(keras) else "_check_call_args"
+    own_check = getattr(model, check)
 
-    def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return replacement(*args, **kwargs) if self is model else original(self, *args, **kwargs)
+    def refuse_fit(method: str | None = None) -> None:
+        if method == "fit":
+            raise TypeError(
+                f"`{type(model).__name__}.fit` calls Keras's `fit` directly, where nothing would be guarded or saved. "
+                "Have it call `super().fit(...)`."
+            )
+        own_check(method)
 
-    base.fit = fit
-    try:
+    def patch() -> None:
+        patches.enter_context(wrapped_on(model, "fit", in_own_class, base))
+        patches.enter_context(replaced(model, **{check: refuse_fit}))
+
+    def in_own_class(_: Any, __: Any, *args: Any, **kwargs: Any) -> Any:
+        patches.close()  # A callback may save the model, with the name of its class.
+        returned = replacement(*args, **kwargs)
+        patch()
+        return returned
+
+    with contextlib.ExitStack() as patches:
+        patch()
+        return model.fit(**arguments)
+
+
+def limits(keras: Any) -> tuple[int | None, int | None]:
+    """Returns the most epochs, and steps in an epoch, that Keras 3's settings for a quick trial allow."""
+    return (
+        (keras.config.max_epochs(), keras.config.max_steps_per_epoch()) if is_keras3(keras) else (None, None)
+    )
+
+
+def validates(model: Any, epoch: int, validation_freq: int | list[int]) -> bool:
+    return bool(model._should_eval(epoch, validation_freq))
+
+
+def number_at_batch_end(keras: Any, first: int, steps: int, per_execution: int) -> int:
+    """Keras 3.10 gives an execution's first batch, later ones its last as if it were whole, and tf_keras its last."""
+    if not is_keras3(keras):
+        return first + steps - 1
+    return first if keras.__version__.startswith("3.10.") else first + per_execution - 1
+
+
+@contextlib.contextmanager
+def output_losses_by_rows(model: Any, rows: Callable[[], tf.Tensor]) -> Iterator[None]:
+    """Keras 3 weights each output's loss by the rows that it sees in the trace, which a loop's trace leaves open."""
+
+    def update(own: Any, value: Any, sample_weight: Any = None) -> Any:
+        return own(value, sample_weight=rows() if sample_weight is None else sample_weight)
+
+    losses = model._compile_loss if keras_of(model, "Layer") == "keras" else None
+    with contextlib.ExitStack() as stack:
+        for metric in losses.metrics if losses is not None else ():
+            by_rows = tf.autograph.experimental.do_not_convert(functools.partial(update, metric.update_state))
+            stack.enter_context(replaced(metric, update_state=by_rows))
         yield
-    finally:
-        base.fit = original
+
+
+def finalize(model: Any, keras: Any) -> None:
+    """Lets the compiled optimizer have the last word on the weights, as `fit` does."""
+    if isinstance(model.optimizer, keras.optimizers.Optimizer):
+        model.optimizer.finalize_variable_values(model.trainable_weights)
 
 
 def as_compiled(model: Any) -> contextlib.AbstractContextManager[Any]:
@@ -116,14 +176,36 @@ def dataset_of(
     dataset = adapters.select_data_adapter(x, y)(
         x, y, batch_size=batch_size, shuffle=False, **options
     ).get_dataset()
-    return dataset.map(class_weighting(keras, class_weight)) if class_weight else dataset
+    return with_class_weights(keras, class_weight, dataset)
 
 
-def class_weighting(keras: Any, class_weight: Any) -> Callable[..., Any]:
-    """From the parts of a batch, to the batch with sample weights."""
-    if is_keras3(keras):
-        return _data_adapters(keras, ".tf_dataset_adapter").make_class_weight_map_fn(class_weight)
-    return _data_adapters(keras)._make_class_weight_map_fn(class_weight)
+def without_jax_sparse(keras: Any, batch: Any) -> Any:
+    if not (is_keras3(keras) and "jax" in sys.modules):
+        return batch
+    utils = _data_adapters(keras, ".data_adapter_utils")
+    return tf.nest.map_structure(
+        lambda x: utils.jax_sparse_to_tf_sparse(x) if utils.is_jax_sparse(x) else x, batch
+    )
+
+
+def with_class_weights(keras: Any, class_weight: Any, data: Any) -> Any:
+    """Returns a dataset, or one batch, with sample weights."""
+    if not class_weight:
+        return data
+    if not is_keras3(keras):
+        weigh = _data_adapters(keras)._make_class_weight_map_fn(class_weight)
+    elif isinstance(data, tf.data.Dataset):
+        weigh = _data_adapters(keras, ".tf_dataset_adapter").make_class_weight_map_fn(class_weight)
+    elif len(data) != 2:
+        raise ValueError(
+            "`class_weight` needs batches of inputs and targets, with no sample weights of their own."
+        )
+    else:
+        weights = _data_adapters(keras, ".data_adapter_utils").class_weight_to_sample_weights(
+            data[1], class_weight
+        )
+        return *data, tf.convert_to_tensor(weights)
+    return data.map(weigh) if isinstance(data, tf.data.Dataset) else weigh(*data)
 
 
 def callback_list(

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.distribute import input_lib
 
-from stationkeep._compat.watching import wrapped
+from stationkeep._compat.patches import wrapped_on
 
 # Where a runner keeps its loop and its iterators. None has them made again.
 LOOP, ITERATORS = "_train_loop_fn", "_train_iter"
@@ -29,8 +29,7 @@ def evaluates_in_python(evaluator: Any) -> bool:
 
 def base_loop_replaced(runner: Any, create: Callable[[], Any]) -> contextlib.AbstractContextManager[None]:
     """The runner gets its loop from `create`, also through an override that calls `super()`."""
-    choose = lambda original, self: create() if self is runner else original(self)  # noqa: E731
-    return wrapped(standard_base(runner), "create_train_loop_fn", choose)
+    return wrapped_on(runner, "create_train_loop_fn", lambda *_: create(), standard_base(runner))
 
 
 def worker_datasets(data: Any) -> tuple[list[tf.data.Dataset], tf.data.Dataset]:

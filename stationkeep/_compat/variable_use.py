@@ -11,6 +11,7 @@ from tensorflow.python.framework.auto_control_deps_utils import (
 )
 from tensorflow.python.ops import resource_variable_ops as resources
 
+from stationkeep._compat.patches import on_this_thread, wrapped_for_all
 from stationkeep._compat.variables import copies
 
 
@@ -24,21 +25,17 @@ def noting_use(
     of a `tf.random.Generator`.
     """
     used: dict[int, tf.Variable] = {}
-    original = resources.BaseResourceVariable.handle
 
-    def handle(part: Any) -> tf.Tensor:
-        value = original.fget(part)
+    def handle(original: Any, part: Any) -> tf.Tensor:
+        value = original(part)
         # An assignment returns a second object for the same handle.
         if id(value) not in used and not tf.is_symbolic_tensor(value):
             used[id(value)] = part
             on_first_use(part)
         return value
 
-    resources.BaseResourceVariable.handle = property(handle)
-    try:
+    with wrapped_for_all(resources.BaseResourceVariable, "handle", on_this_thread(handle)):
         yield used
-    finally:
-        resources.BaseResourceVariable.handle = original
 
 
 def whole(variable: tf.Variable) -> tf.Variable:

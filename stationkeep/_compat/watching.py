@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,35 +10,18 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
-from stationkeep._compat.layers import keras_of, legacy_seeds, set_legacy_seeds
+from stationkeep._compat.layers import legacy_seeds, set_legacy_seeds
+from stationkeep._compat.patches import Wrapper, wrapped_on
 
 
 @contextlib.contextmanager
-def wrapped(cls: type, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """`wrapper(original, self, ...)` takes the place of a method, for every instance."""
-    original = vars(cls)[method]
-    call = lambda self, *args, **kwargs: wrapper(original, self, *args, **kwargs)  # noqa: E731
-    setattr(cls, method, tf.autograph.experimental.do_not_convert(call))
-    try:
-        yield
-    finally:
-        setattr(cls, method, original)
-
-
-@contextlib.contextmanager
-def layer_calls_wrapped(wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Those of both Keras versions, and the bare operations in a functional model of Keras 3."""
-
-    def only_operations(original: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
-        return (original if keras_of(item, "Layer") else lambda *a, **k: wrapper(original, *a, **k))(
-            item, *args, **kwargs
-        )
-
+def layer_calls_wrapped(layers: list[Any], wrapper: Wrapper) -> Iterator[None]:
+    """Wraps the calls of these layers, and of the bare operations in those that are functional models of Keras 3."""
+    functional = (getattr(layer, "_functional", None) or layer for layer in layers)
+    operations = (each for layer in functional for each in vars(layer).get("_operations", ()))
     with contextlib.ExitStack() as stack:
-        for keras in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
-            stack.enter_context(wrapped(keras.layers.Layer, "__call__", wrapper))
-            if keras.__name__ == "keras":
-                stack.enter_context(wrapped(keras.Operation, "__call__", only_operations))
+        for item in {id(each): each for each in (*layers, *operations)}.values():
+            stack.enter_context(wrapped_on(item, "__call__", wrapper))
         yield
 
 

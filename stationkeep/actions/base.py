@@ -54,7 +54,7 @@ class Action:
 
     @functools.cached_property
     def state(self) -> dict[str, Any]:
-        """JSON values and `tf.Variable`s, which are saved, restored and rolled back with the model."""
+        """JSON values, variables and arrays, which are saved, restored and rolled back with the model."""
         return {}
 
     @functools.cached_property

@@ -1,83 +1,126 @@
-"""The attributes that a Keras callback changes as it runs, kept in an action's `state`."""
+"""The attributes that a Keras callback changes as it runs, kept as an action's `state` is."""
 
-import copy
+import contextlib
+import dataclasses
+import math
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from stationkeep._compat.callback_model import attributes_set_at_each_start
-from stationkeep._compat.variables import HOST
+from stationkeep._compat.variables import is_variable, plain
+from stationkeep.actions import state as store
+from stationkeep.checkpoints.graph import read
 
-_ABSENT = object()
-
-
-def _is_json(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return all(map(_is_json, value))
-    return value is None or isinstance(value, str | int | float | np.integer | np.floating | np.bool_)
+# An attribute of more numbers than this, such as a callback's own data, is not copied in case it should change.
+_MOST_NUMBERS_COPIED = 4 << 20
+_KEY = "memory"
 
 
-def _is_weights(value: Any) -> bool:
-    """As `model.get_weights()` returns them."""
-    is_numeric = lambda item: isinstance(item, np.ndarray) and item.dtype.kind != "O"  # noqa: E731
-    return isinstance(value, list) and bool(value) and all(map(is_numeric, value))
+@dataclasses.dataclass
+class _Look:
+    """An attribute as it is now. Its variables, arrays and tensors are the callback's own, not copies."""
+
+    structure: Any
+    numbers: list[Any]
+
+    def digest(self) -> tuple[str, list[Any]]:
+        return repr(self.structure), list(map(_checksum, self.numbers))  # A NaN equals itself in a text.
+
+
+def _checksum(value: Any) -> Any:
+    if isinstance(value, np.memmap):  # It may be larger than the memory.
+        return id(value)
+    array = np.asarray(read(plain(value)) if is_variable(value) else value)
+    content: Any = repr(array.tolist()).encode() if array.dtype == object else array.ravel("K").view(np.uint8)
+    return array.shape, zlib.crc32(content)
+
+
+def _saved(name: str, value: Any) -> list[Any]:
+    tensors: store.Tensors = {}
+    return [store.encode(value, name, tensors), tensors]
 
 
 class CallbackMemory:
-    """Only what a hook has changed is saved, so that a setting such as `patience` can be edited between runs."""
+    """Only what a hook has changed is saved, so that a setting such as `patience` can be edited between runs.
 
-    def __init__(self, callback: Any) -> None:
-        self._attributes = vars(callback)
-        self._ignored = attributes_set_at_each_start(callback)
-        self._seen: dict[str, Any] = {}
-        # What each saved attribute was before, for a rollback to a time when it had not changed yet.
-        self._original: dict[str, Any] = {}
+    Attributes:
+        run_variables: Those that checkpoints hold anyway.
+    """
 
-    def _look(self) -> dict[str, Any]:
-        return {
-            name: list(value) if _is_weights(value) else copy.deepcopy(value)
-            for name, value in self._attributes.items()
-            if name not in self._ignored and (_is_json(value) or _is_weights(value))
-        }
+    def __init__(self, callback: Any, run_variables: Iterable[Any] = ()) -> None:
+        self._attributes, self._name = vars(callback), type(callback).__name__
+        self._ignored = {"model", "_model", *attributes_set_at_each_start(callback)}
+        self.run_variables = list(run_variables)
+        # Each attribute as `on_train_begin` has left it, which a resume calls again.
+        self._digests: dict[str, Any] = {}
+        self._originals: dict[str, list[Any]] = {}
+        self._changed: set[str] = set()
+
+    def _looks(self, attributes: dict[str, Any]) -> Iterator[tuple[str, _Look]]:
+        """Yields those that can be saved, and are not just a part of the run."""
+        known = {id(plain(variable)) for variable in self.run_variables}
+        for name in sorted(attributes.keys() - self._ignored):
+            found: store.Tensors = {}
+            try:
+                look = _Look(store.encode(attributes[name], name, found, lambda own: own), [*found.values()])
+            except (TypeError, RecursionError):
+                continue
+            is_runs = [is_variable(each) and id(plain(each)) in known for each in look.numbers]
+            if not (all(is_runs) if is_runs else store.is_module(attributes[name])):
+                yield name, look
+
+    @contextlib.contextmanager
+    def beginning(self) -> Iterator[None]:
+        """Frames `on_train_begin`. What that copies from the weights is saved, since a resume has other ones."""
+        before = {name: look.digest() for name, look in self._looks(self._attributes)}
+        yield
+        shapes, self._digests, self._originals = {tuple(each.shape) for each in self.run_variables}, {}, {}
+        for name, look in self._looks(self._attributes):
+            value, self._digests[name] = self._attributes[name], look.digest()
+            is_like_weights = bool(look.numbers) and all(tuple(each.shape) in shapes for each in look.numbers)
+            has_variables = any(map(is_variable, look.numbers)) and not store.is_module(value)
+            if has_variables or (is_like_weights and self._digests[name] != before.get(name)):
+                self._changed.add(name)
+            elif sum(math.prod(each.shape) for each in look.numbers) <= _MOST_NUMBERS_COPIED:
+                self._originals[name] = _saved(name, value)
+
+    def _is_changed(self, name: str, look: _Look) -> bool:
+        return name in self._changed or look.digest() != self._digests.get(name)
 
     def record(self, state: dict[str, Any]) -> None:
-        """Puts into `state` whatever has changed since the last call, or since `recall`."""
-        before, self._seen = self._seen, self._look()
-        for name, value in self._seen.items():
-            if _same(value, earlier := before.get(name, _ABSENT)):
-                continue
-            self._original.setdefault(name, earlier)
-            state["weights"].pop(name, None)
-            state["attributes"].pop(name, None)
-            if _is_weights(value):
-                with tf.device(HOST):
-                    state["weights"][name] = [tf.Variable(array, trainable=False) for array in value]
-            else:
-                state["attributes"][name] = copy.deepcopy(value)
+        """Puts into `state` whatever has changed since the training began."""
+        names = [name for name, look in self._looks(self._attributes) if self._is_changed(name, look)]
+        self._changed.update(names)
+        state[_KEY] = {name: _saved(name, self._attributes[name]) for name in names}
+
+    def changed_json(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Returns a `state` that is all JSON, from an earlier copy of the callback's attributes."""
+        looks = ((name, look) for name, look in self._looks(attributes) if not look.numbers)
+        return {_KEY: {name: [look.structure, {}] for name, look in looks if self._is_changed(name, look)}}
 
     def recall(self, state: dict[str, Any]) -> None:
-        """Sets the attributes to what `state` holds."""
-        saved = copy.deepcopy(state["attributes"])
-        saved |= {
-            name: [np.asarray(w.numpy()) for w in weights] for name, weights in state["weights"].items()
+        """Sets the attributes to what `state` holds, and the others to what they were as the training began."""
+        saved = state[_KEY] = _of_format_1(state) | state.get(_KEY, {})
+        looks = [(name, look) for name, look in self._looks(self._attributes) if name not in saved]
+        undone = {
+            n: self._originals[n] for n, look in looks if n in self._originals and self._is_changed(n, look)
         }
-        present = self._look()
-        for name in saved:
-            self._original.setdefault(name, present.get(name, _ABSENT))
-        for name, value in (copy.deepcopy(self._original) | saved).items():
-            if name in saved or self._original[name] is not _ABSENT:
-                self._attributes[name] = value
-            else:
-                self._attributes.pop(name, None)
-        self._seen = self._look()
+        for name in (name for name, _ in looks if name in self._changed and name not in self._digests):
+            del self._attributes[name]
+        self._changed |= saved.keys()
+        for name, (structure, tensors) in (undone | saved).items():
+            try:
+                self._attributes[name] = store.decode(structure, self._attributes.get(name), tensors)
+            except ValueError as error:
+                warnings.warn(f"An attribute of {self._name} is not restored: {error}", stacklevel=2)
 
 
-def _same(value: Any, earlier: Any) -> bool:
-    if _is_weights(value) or _is_weights(earlier):  # Comparing the numbers would cost a pass over the model.
-        return (
-            isinstance(value, list) and isinstance(earlier, list) and [*map(id, value)] == [*map(id, earlier)]
-        )
-    return repr(value) == repr(earlier)  # A NaN equals itself here.
+def _of_format_1(state: dict[str, Any]) -> dict[str, list[Any]]:
+    """Takes out what such a checkpoint may hold instead: JSON values, lists of weights and variables, each apart."""
+    weights = {name: [np.asarray(w.numpy()) for w in each] for name, each in state.pop("weights", {}).items()}
+    values = state.pop("attributes", {}) | weights | state.pop("variables", {})
+    return {name: _saved(name, value) for name, value in values.items()}

@@ -16,6 +16,8 @@ from stationkeep.actions.run import Run
 from stationkeep.checkpoints.graph import read
 
 _RECENT_LOOPS = 16
+# A shorter run is a smoke test, which has to end as it does under `model.fit`.
+_FEWEST_STEPS = 16
 # A loss that has stayed out of line for this many loops, with nothing ruined, is the run's new level.
 _LOOPS_IN_DOUBT = 10
 # Far above a loss is this many times its size above it.
@@ -66,6 +68,10 @@ class Divergence:
         """Takes each loop's mean loss."""
         state, ruin = self._state, None
         if may_doubt and self._is_suspect(loss):
+            if self._run.step < _FEWEST_STEPS:  # The doubt stays open.
+                state.update(doubts=1, examined=None)
+                self._run._keep_checkpoint(state["boundaries"][-1])
+                return None
             state["doubts"] += 1
             if state["doubts"] <= 2 or state["examined"] is None or loss > _above(state["examined"], 0.5):
                 state["examined"], ruin = loss, self._examine(loss)

@@ -3,14 +3,16 @@
 import re
 from typing import Any
 
+import tensorflow as tf
+
 from stationkeep._compat.callback_model import CallbackModel
+from stationkeep._compat.keras_fit import needs_batch_hooks
 from stationkeep._compat.layers import keras_of
-from stationkeep._compat.variables import is_variable, plain
 from stationkeep.actions.base import Action, Output
 from stationkeep.actions.callback_memory import CallbackMemory
 from stationkeep.actions.run import Run
 from stationkeep.checkpoints.graph import read
-from stationkeep.optimization.adapters import rate_holders_in
+from stationkeep.optimization.adapters import adapters_in, rate_holders_in
 from stationkeep.reporting import values
 
 _KERAS_NAMES = {"training_loss": "loss", "validation_loss": "loss"}
@@ -29,7 +31,7 @@ class KerasCallback(Action):
     ```
 
     The logs have Keras's names, such as `loss` and `val_loss`. The train batch hooks fire once per inner loop,
-    and the test batch hooks never. Attributes that hold JSON values, variables or a list of weights are saved
+    and the test batch hooks never. The attributes that its hooks change are saved
     and rolled back with the run. With an averaging optimizer, `on_epoch_end` sees the averages that were scored.
     """
 
@@ -46,13 +48,10 @@ class KerasCallback(Action):
             "steps": None,
             "loop_start": None,
             "sums": {},
-            "attributes": {},
-            "weights": {},
-            "variables": {name: value for name, value in vars(callback).items() if is_variable(value)},
         }
         self._memory = CallbackMemory(callback)
         self._logs: Output = {}
-        self._has_begun = False
+        self._has_begun = self._has_had_epoch_hook = False
 
     def build(self, run: Run) -> None:
         ours, theirs = keras_of(self.callback, "Callback"), keras_of(run.model, "Layer")
@@ -61,6 +60,16 @@ class KerasCallback(Action):
                 f"The model is from {theirs} and the callback from {ours}. Take both from one Keras."
             )
         self._model = CallbackModel(run.model, run.optimizer)
+        models = [each for each in tf.nest.flatten(run.model) if getattr(each, "built", True)]
+        self._memory.run_variables = [
+            *(variable for model in models for variable in getattr(model, "variables", ())),
+            *(
+                variable
+                for adapter in adapters_in(run.optimizer)
+                if adapter.is_built
+                for variable in adapter.variables()
+            ),
+        ]
         if ours == "keras" and getattr(self.callback, "mode", None) == "auto":
             monitor = getattr(self.callback, "monitor", "")
             self.callback.mode = next((mode for mode in _MODES if _MODES[mode].search(monitor)), "auto")
@@ -69,14 +78,15 @@ class KerasCallback(Action):
         callback, state = self.callback, self.state
         callback.set_params({"epochs": None, "steps": None, "verbose": 0})
         callback.set_model(self._model)
-        if not run.is_training:
-            return
-        if state["epoch"] or state["steps"] is not None:
+        if run.is_training and (state["epoch"] or state["steps"] is not None):
             self._begin_again(run)
         else:
-            callback.on_train_begin({})
-        self._has_begun = True
+            with self._memory.beginning():
+                if run.is_training:
+                    callback.on_train_begin({})
+        self._has_begun = run.is_training
         self._memory.recall(state)
+        self._memory.record(state)
 
     def _begin_again(self, run: Run) -> None:
         """Repeats the hooks that open files and start timers. What they set was already set the first time."""
@@ -84,9 +94,9 @@ class KerasCallback(Action):
         if keras_of(callback, "CSVLogger"):
             callback.append = True  # It would erase the earlier epochs.
         rates = [adapter.learning_rate_variable for adapter in rate_holders_in(run.optimizer)]
-        kept = [(v, read(plain(v))) for v in state["variables"].values()]
-        kept += [(rate, read(rate)) for rate in rates if rate is not None]
-        callback.on_train_begin({})
+        kept = [(rate, read(rate)) for rate in rates if rate is not None]
+        with self._memory.beginning():
+            callback.on_train_begin({})
         if state["steps"] is not None:
             callback.on_epoch_begin(state["epoch"], {})
         if state["loop_start"] is not None:
@@ -132,7 +142,7 @@ class KerasCallback(Action):
 
     def _open_epoch(self) -> None:
         if self.state["steps"] is None:
-            self.state["steps"] = 0
+            self.state["steps"], self._has_had_epoch_hook = 0, True
             self.callback.on_epoch_begin(self.state["epoch"], {})
 
     def _close_loop(self, logs: Output) -> None:
@@ -154,6 +164,7 @@ class KerasCallback(Action):
     def _close_epoch(self, output: Output, scores: Output, prefix: str) -> None:
         given = self._means() | scores
         self._logs = logs = dict(given)
+        self._has_had_epoch_hook = True
         self.callback.on_epoch_end(self.state["epoch"], logs)
         # A callback may compute a metric for the next one to monitor.
         output |= {
@@ -164,7 +175,10 @@ class KerasCallback(Action):
         self.state.update(epoch=self.state["epoch"] + 1, steps=None, loop_start=None, sums={})
 
     def _settle(self) -> None:
-        self._memory.record(self.state)
+        # A look at its attributes reads their arrays, so it follows only hooks that may have changed them.
+        if self._has_had_epoch_hook or needs_batch_hooks(self.callback, "train"):
+            self._memory.record(self.state)
+        self._has_had_epoch_hook = False
         if self._model.stop_training:
             self._model.stop_training = False
             self.run.request_stop(f"{type(self.callback).__name__} set `stop_training`")

@@ -164,6 +164,10 @@ class Registry:
         if self._open is not None:
             self._begin(run)
 
+    def forget_builds(self) -> None:
+        """Has every action built again, for another optimizer."""
+        self._built.clear()
+
     def _begin(self, run: Run) -> None:
         assert self._open is not None
         present, begun = set(map(id, self.stateful.values())), set(map(id, self._open))

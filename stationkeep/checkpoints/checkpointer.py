@@ -50,6 +50,8 @@ class DirectoryCheckpointer(Checkpointer):
         self._locked = False
         # Only a guarded run has it.
         self.optimizer_state: OptimizerState | None = None
+        # Earlier checkpoints are of another optimizer or loss, so no rollback returns to them.
+        self.earliest_step: Callable[[], int] = int
         store.note_what_is_finite()
 
     @property
@@ -78,7 +80,7 @@ class DirectoryCheckpointer(Checkpointer):
 
     def saved_weights(self, step: int) -> tuple[int, list[tuple[tf.Variable, tf.Tensor]]]:
         self.report_writes(wait=True)
-        earlier = lambda directory: [entry for entry in directory.entries if entry.step <= step][::-1]  # noqa: E731
+        earlier = lambda directory: self._up_to(step, directory)[::-1]  # noqa: E731
         if (loaded := self._choose(earlier, with_input=False)) is None:
             return step, []
         entry, match, _ = loaded
@@ -90,6 +92,9 @@ class DirectoryCheckpointer(Checkpointer):
         return entry.step, list(
             zip(keys.values(), match.bundle.read(list(keys)) if keys else (), strict=True)
         )
+
+    def _up_to(self, step: int, directory: CheckpointDirectory) -> list[Entry]:
+        return [entry for entry in directory.entries if self.earliest_step() <= entry.step <= step]
 
     def keep(self, step: int | None) -> None:
         self.store.kept_step = step
@@ -136,6 +141,15 @@ class DirectoryCheckpointer(Checkpointer):
             self._log.emit("restore", self._step, path=loaded[1].bundle.prefix)
         return loaded[1].bundle.prefix
 
+    def take_over(self, earlier: "DirectoryCheckpointer", extras: Extras) -> None:
+        """Goes on from memory, with the session's and the actions' state in `extras`, and saves at once."""
+        self.directory.refresh()
+        self.rollbacks = earlier.rollbacks
+        for part in (self.run_state, self.saveables["actions"]):
+            part.restore_from(extras)
+        if self._step:
+            self.save()
+
     def restore(self, prefix: str) -> None:
         """Restores one checkpoint, from anywhere. Raises `Damaged` with nothing changed."""
         self.report_writes(wait=True)
@@ -153,7 +167,7 @@ class DirectoryCheckpointer(Checkpointer):
         self.directory.finish_commit()
 
         def candidates(directory: CheckpointDirectory) -> list[Entry]:
-            earlier = sorted((e for e in directory.entries if e.step <= step), key=lambda entry: entry.step)
+            earlier = sorted(self._up_to(step, directory), key=lambda entry: entry.step)
             far_enough = [e for e in earlier if e.step <= step - max(1, min_steps_back)]
             return far_enough[::-1] + earlier[len(far_enough) :]
 

@@ -10,26 +10,40 @@ from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.graph import LiveGraph, read, variables_by_path
 from stationkeep.checkpoints.matching import Match
 from stationkeep.optimization.adapters import Adapter
+from stationkeep.optimization.weight_copies import Pairs
 
 _KEY = "optimizer_state"
 
 
 class OptimizerState:
-    """Construct it before the first restore, when the slots have the values that they start from."""
+    """Construct it before the first restore, when the slots have the values that they start from.
+
+    Args:
+        weight_copies: The slots that start as their weight, each with that.
+        idle_slots: The ids of those whose weights get no gradient. A checkpoint may lack them.
+    """
 
     def __init__(
-        self, adapters: dict[str, Adapter], checkpoint: tf.train.Checkpoint, *, adapts: bool
+        self,
+        adapters: dict[str, Adapter],
+        checkpoint: tf.train.Checkpoint,
+        weight_copies: Pairs,
+        idle_slots: set[int],
+        *,
+        adapts: bool,
     ) -> None:
         paths = {id(plain(v)): path for path, v in variables_by_path(checkpoint).items()}
         self._adapts, self._roles = adapts, {}
         for name, adapter in adapters.items():
             for role, owner, variable in adapter.roles():
                 self._roles[f"{name}/{role}/{paths.get(id(owner), '')}"] = role, owner, variable
-        # Every optimizer fills a slot with one number, so that is all there is to keep.
+        self._copies = {id(slot) for slot, _ in weight_copies}
+        self._idle = {label for label, (*_, variable) in self._roles.items() if id(variable) in idle_slots}
+        # Any other slot is filled with one number, so that is all there is to keep.
         self._first = {
             label: read(variable) if owner is None else tf.reshape(read(variable), [-1])[:1]
             for label, (_, owner, variable) in self._roles.items()
-            if adapts
+            if adapts or label in self._idle
         }
 
     def save_to(self, extras: Extras, graph: LiveGraph) -> None:
@@ -40,11 +54,12 @@ class OptimizerState:
 
     def has_changed(self, extras: Extras) -> bool:
         """False unless it may adapt. The order counts, since that is what an ordinary restore goes by."""
-        return (
-            self._adapts
-            and _KEY in extras.values
-            and [label for label, _ in extras.values[_KEY]] != [*self._roles]
-        )
+        is_other = _KEY in extras.values and [label for label, _ in extras.values[_KEY]] != [*self._roles]
+        return is_other and (self._adapts or self._lacks_only_idle_slots(extras))
+
+    def _lacks_only_idle_slots(self, extras: Extras) -> bool:
+        saved = {label for label, _ in extras.values[_KEY]}
+        return saved < self._roles.keys() and self._roles.keys() - saved <= self._idle
 
     def restore(self, match: Match, extras: Extras, warn: Callable[[str], None]) -> None:
         """Follows the weights' restore."""
@@ -56,10 +71,14 @@ class OptimizerState:
             else:
                 fresh += 1
                 value = (
-                    read(owner) if "average" in role else tf.broadcast_to(self._first[label], variable.shape)
+                    read(owner)
+                    if "average" in role or id(variable) in self._copies
+                    else tf.broadcast_to(self._first[label], variable.shape)
                 )
             for copy in copies(variable):
                 copy.assign(tf.cast(value, variable.dtype))
+        if self._lacks_only_idle_slots(extras):
+            return
         warn(
             f"The optimizer has changed since {match.bundle.prefix}. Of its {len(self._roles)} variables, {fresh} "
             "start fresh, and the others are restored."

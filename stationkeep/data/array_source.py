@@ -12,9 +12,9 @@ from stationkeep.data.source import Origin, Source, prefetched
 
 @dataclasses.dataclass
 class InPlace:
-    """A NumPy array that is too large to copy into a tensor. Each batch is converted to `dtype` as it is read."""
+    """An array that is too large to copy into a tensor, or is on a disk. Each batch becomes `dtype` as it is read."""
 
-    array: np.ndarray
+    array: Any
     dtype: tf.DType
 
     @property
@@ -22,7 +22,15 @@ class InPlace:
         return tf.TensorShape(self.array.shape)
 
     def __getitem__(self, rows: Any) -> np.ndarray:
-        return np.asarray(self.array[rows], self.dtype.as_numpy_dtype)
+        if isinstance(self.array, np.ndarray) or isinstance(rows, slice):
+            return np.asarray(self.array[rows], self.dtype.as_numpy_dtype)
+        # A library such as h5py takes rows only in their order, and is quickest with a slice.
+        ordered, places = np.unique(rows, return_inverse=True)
+        is_stretch = ordered[-1] - ordered[0] == len(ordered) - 1
+        read = (
+            self.array[int(ordered[0]) : int(ordered[-1]) + 1] if is_stretch else self.array[ordered.tolist()]
+        )
+        return np.asarray(read, self.dtype.as_numpy_dtype)[places]
 
 
 class ArraySource(Source):

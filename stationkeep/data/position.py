@@ -41,7 +41,7 @@ class Position(Saveable):
     def __init__(
         self, stream: Stream, model: Any, replay: Replay, warn: Callable[[str], None], kept: Kept
     ) -> None:
-        self._replay, self._warn, self._kept = replay, warn, kept
+        self.replay, self._warn, self._kept = replay, warn, kept
         self._team, self._randomness = team_of(stream.replicas.strategy), GlobalState(model)
         self.use(stream)
 
@@ -54,7 +54,7 @@ class Position(Saveable):
         # The number of the present pass, the count of batches at its start, and the calls of its source's hooks.
         self._number = self._start = self._hooks = 0
         self._left_out: list[list[int]] = []  # From, and up to.
-        self._drop = self._replay.dropping(stream.drop_batch, is_watched=False)
+        self._drop = self.replay.dropping(stream.drop_batch, is_watched=False)
         self._inexact: list[str] = []
         for reader in self._readers:
             source = reader.source
@@ -123,7 +123,7 @@ class Position(Saveable):
             if not reader.is_open:
                 if self.repeats:
                     self.begin_epoch()
-                reader.open(self.in_pass, self._replay)
+                reader.open(self.in_pass, self.replay)
         self._has_arrived = not self._team.any(not all(reader.is_open for reader in self._readers))
         return self._has_arrived
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -28,15 +29,15 @@ class PythonSource(Source):
     Args:
         first: One or two batches, which tell the shapes. Sizes that they share are taken to be fixed.
         any_shape: No size is taken to be fixed.
-        prepare: Is given each batch, once that is made of tensors.
+        prepare: Makes tensors of each batch.
     """
 
     def __init__(self, first: list[Any], prepare: Callable[[Any], Any], *, any_shape: bool) -> None:
         if not first:
             raise ValueError("The data is empty: it gave no batch.")
-        self._first = [prepare(_as_tensors(batch)) for batch in first]
+        self._first = list(map(prepare, first))
         self._opened: Iterable[Any] = ()
-        batches = lambda: map(prepare, map(_as_tensors, self._opened))  # noqa: E731
+        batches = lambda: map(prepare, self._opened)  # noqa: E731
         spec = compat.batch_spec(self._first, any_shape=any_shape)
         super().__init__(prefetched(tf.data.Dataset.from_generator(batches, output_signature=spec)))
 
@@ -149,25 +150,27 @@ class IndexedSource(PythonSource):
 
 
 def python_source(
-    data: Any, prepare: Callable[[Any], Any] = lambda batch: batch, *, any_shape: bool = False, **options: Any
+    data: Any, prepare: Callable[[Any], Any] | None = None, *, any_shape: bool = False, **options: Any
 ) -> Source | None:
     """None unless `data` is a `PyDataset`, a `Sequence` or a generator."""
+    prepare = prepare or as_tensors
     if keras_of(data, "PyDataset") or keras_of(data, "Sequence"):
         return IndexedSource(data, prepare, any_shape=any_shape, **options)
     is_generator = isinstance(data, Iterator) and not isinstance(data, tf.distribute.DistributedIterator)
     return GeneratorSource(data, prepare, any_shape=any_shape) if is_generator else None
 
 
-def _as_tensors(batch: Any) -> Any:
+def as_tensors(batch: Any, float64_as: str = "float32") -> Any:
+    convert = functools.partial(as_tensors, float64_as=float64_as)
     if isinstance(batch, dict):
-        return {name: _as_tensors(part) for name, part in batch.items()}
+        return {name: convert(part) for name, part in batch.items()}
     if isinstance(batch, list | tuple):
-        return tuple(map(_as_tensors, batch))
+        return tuple(map(convert, batch))
     if hasattr(batch, "tocoo"):  # A SciPy sparse matrix.
         entries = batch.tocoo()
         positions = np.stack([entries.row, entries.col], 1)
-        return tf.sparse.reorder(tf.SparseTensor(positions, _as_tensors(entries.data), entries.shape))
+        return tf.sparse.reorder(tf.SparseTensor(positions, convert(entries.data), entries.shape))
     if batch is None or tf.is_tensor(batch):
         return batch
     array = np.asarray(batch)
-    return tf.constant(array.astype(np.float32) if array.dtype == np.float64 else array)
+    return tf.constant(array.astype(float64_as, copy=False) if array.dtype == np.float64 else array)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,11 +21,16 @@ _NOTICE = (
 
 
 class Replay:
-    """`interrupted` is true once a signal has come."""
+    """`interrupted` is true once a signal has come.
+
+    Attributes:
+        display: Frames a long replay of the data of that name, and yields what is told the share that is done.
+    """
 
     def __init__(self, interrupted: tf.Variable, pulse: Pulse) -> None:
         self._interrupted, self._pulse = interrupted, pulse
         self._share = host_variable(tf.constant(0, tf.float64), "replayed")
+        self.display: Callable[[str], contextlib.AbstractContextManager[Callable[[float], None]]] = _bar
 
     @property
     def is_interrupted(self) -> bool:
@@ -97,9 +103,15 @@ class Replay:
                 waited, share = waited + _SECONDS_BETWEEN_LOOKS, min(1.0, float(self._share.numpy()))
                 self._pulse.replayed += share != shown
                 if waited >= _QUIET_SECONDS:
-                    bar = bar or stack.enter_context(_bar(name))
+                    bar = bar or stack.enter_context(self.display(name))
                     bar(share)
                 shown = share
+
+
+@contextlib.contextmanager
+def only_a_warning(name: str) -> Iterator[Callable[[float], None]]:
+    warnings.warn(_NOTICE.format(name=name), stacklevel=1)
+    yield lambda share: None
 
 
 @contextlib.contextmanager

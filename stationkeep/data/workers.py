@@ -30,10 +30,17 @@ class Workers:
         """Processes are started anew, so that they see what `on_epoch_end` has changed."""
         self.close()
         if self._in_processes and self._count > 0:
+            handled = {each for each in signal.valid_signals() if callable(signal.getsignal(each))}
+            ignored: set[int] = {signal.SIGINT, signal.SIGTERM, *handled}
+            ignored.discard(signal.SIGCHLD)
             self._pool = concurrent.futures.ProcessPoolExecutor(
-                self._count, None, _start_worker, (self._data,)
+                self._count, None, _start_worker, (self._data, ignored)
             )
-            return self._read_ahead(self._pool, functools.partial(_read_in_worker, seed), iter(indices))
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ignored)  # Until a new process ignores them.
+            try:
+                return self._read_ahead(self._pool, functools.partial(_read_in_worker, seed), iter(indices))
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if self._count > 1:
             self._pool = concurrent.futures.ThreadPoolExecutor(self._count, "stationkeep-input")
             return self._read_ahead(self._pool, self._data.__getitem__, iter(indices))
@@ -60,12 +67,13 @@ class Workers:
             pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(data: Any) -> None:
+def _start_worker(data: Any, ignored: set[int]) -> None:
     """It outlasts a signal to the whole job, so that the run can end its step and save. It ends with its parent."""
     global _in_worker
     _in_worker, parent = data, multiprocessing.parent_process()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in ignored:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, ignored)
     assert parent is not None
     threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()  # type: ignore[func-returns-value]
 

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import checkpoints, layers, preprocessing
-from stationkeep._compat.variables import read_without_copy
+from stationkeep._compat.variables import copies, read_without_copy
 from stationkeep.actions.base import Output
 from stationkeep.actions.incident import Incident
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
@@ -38,6 +38,7 @@ from stationkeep.optimization.adapters import emas_in, rate_holders_in, showing
 from stationkeep.optimization.finishing import go_on_from_live_weights
 from stationkeep.optimization.update import all_finite
 from stationkeep.optimization.variables import Undo
+from stationkeep.optimization.weight_copies import copy_weights
 
 
 class GuardedEngine(Engine):
@@ -73,7 +74,7 @@ class GuardedEngine(Engine):
         self.optimizer = setup.optimizer
         cautions.warn_of_float16(setup, warn)
         self._trainable = setup.trainable_ids()
-        self._own_averages = build_optimizers(setup, step, calls)
+        self.built = build_optimizers(setup, step, calls)
         self.checkpoint = checkpoint or checkpoint_of(setup, step, calls)
         self._constants = LayerConstants(list(checkpoints.reachable(self.checkpoint).values()))
         step.reset_metrics()
@@ -148,12 +149,17 @@ class GuardedEngine(Engine):
             )
 
     def start_averages(self, *, even_the_users: bool) -> None:
-        """Sets them to the weights if no step has been taken, or goes on from where an earlier `fit` has ended."""
+        """Sets them, and other copies that an optimizer keeps, to the weights if no step has been taken.
+
+        Where an earlier `fit` has ended with its averages, it goes on from the live weights.
+        """
         if int(self.global_step.numpy()) == 0:
             for ema in filter(None, (adapter.ema for adapter in self._setup.adapters.values())):
                 go_on_from_live_weights(ema)
-            for adapter in self._setup.adapters.values() if even_the_users else self._own_averages:
+            for adapter in self._setup.adapters.values() if even_the_users else self.built.averages:
                 adapter.reset_averages()
+            if not any(copies(adapter.iterations)[0].numpy() for adapter in self.built.optimizers):
+                copy_weights(self.built.weight_copies)
 
     def prepare_training(self, hooks: Hooks, watched: Callable[[], list[tf.Variable]]) -> None:
         """It traces again only for another hook in the step, another schedule, or other constants in a layer."""
@@ -171,7 +177,11 @@ class GuardedEngine(Engine):
             self._train_loop = None
             with self.strategy.scope():
                 self._incidents = Incidents(
-                    self._setup, self._guarded, self._variables.all, self._position.rows_in_arrays
+                    self._setup,
+                    self._guarded,
+                    self._variables.all,
+                    self._layers(),
+                    self._position.rows_in_arrays,
                 )
         if self._train_loop is None or hooks != self._guarded.hooks or self._has_new_rates():
             # Under a strategy, reading a weight may take communication that only a guard should pay for.
@@ -181,6 +191,10 @@ class GuardedEngine(Engine):
             with self.strategy.scope():
                 self._untouched.choose(self._effects)
             self._prepare_loop()
+
+    def _layers(self) -> list[Any]:
+        holders = [self._setup.model, self._step.attributes(), self._step.settings()]
+        return layers.layers_in([*tf.nest.flatten(holders), *checkpoints.reachable(self.checkpoint).values()])
 
     def training(self) -> contextlib.AbstractContextManager[Any]:
         return self._untouched.training()
@@ -309,6 +323,8 @@ class GuardedEngine(Engine):
 
     def _take_steps(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
         position, batches, end = self._position, self._setup.accumulation_steps, step + steps
+        if step == 0 and steps:  # A callback or an action may have loaded weights.
+            self.start_averages(even_the_users=False)
         while True:  # In pieces, where batches are left out on the way, or an action wants a pause.
             if not position.arrive():
                 return dataclasses.replace(self._call_loop(step, 0, is_new=is_new_loop), interrupted=True)

@@ -37,6 +37,8 @@ class Call:
     is_summed: bool = False
     # Whether its loss was scaled in 16 bits, so that the loss itself may overflow.
     is_loss_narrow: bool = False
+    # All the variables that it was given, with or without a gradient. Keras builds the optimizer for these.
+    offered: list[Any] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,13 +95,16 @@ class ReplicaScope:
                 "`apply_gradients` was given an optimizer that is not the trainer's, so its state would not be "
                 f"saved. Pass them all, as in `optimizer={{'generator': ..., 'critic': ...}}`. Received: {optimizer!r}"
             )
+        pairs = list(pairs)
+        details["offered"] = [variable for _, variable in pairs]
         pairs = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
         if not pairs:
             raise ValueError(
                 "No variable has a gradient: the model is frozen, or the loss does not depend on it."
             )
         gradients, variables = map(list, zip(*pairs, strict=True))
-        if self._dense_gradients or is_traced_for_xla():  # XLA needs the same shapes at every step.
+        # Under XLA, summing a table's rows would give other shapes at each step.
+        if self._dense_gradients or (self._sums_rows and is_traced_for_xla()):
             gradients = list(map(tf.convert_to_tensor, gradients))
         elif self._sums_rows and adapters[name].keras.__name__ == "keras":
             # It would square a repeated row's parts one by one, and so differ from the dense update.

@@ -125,5 +125,9 @@ class Engine(Protocol):
         """Whether an action has set the step back by itself."""
         return False
 
+    def outdated_by(self) -> str | None:
+        """Returns what has changed the step so that only a new engine can go on, if anything has."""
+        return None
+
     def check_before_save(self) -> None:
         return None

@@ -8,6 +8,7 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep._compat import data, group_keys
 from stationkeep._compat.layers import keras_of
+from stationkeep._compat.private_names import require_private_names
 from stationkeep._compat.variables import host_variable, plain
 from stationkeep.data.pulse import Pulse
 from stationkeep.data.stream import Data, Stream
@@ -53,6 +54,8 @@ class Setup:
         self.jit_compile, self.run_eagerly, self.is_foreign = jit_compile, run_eagerly, is_foreign
         self.adapters = _adapters(optimizer)
         self.keras = next(iter(self.adapters.values())).keras
+        for package in ("tensorflow", self.keras.__name__):
+            require_private_names(package)
         group_keys.give_own_keys(strategy)
         self.replicas = (UnsplitReplicas if runs_replicas else Replicas)(strategy)
         self.is_on_tpu = is_tpu(strategy)
@@ -63,7 +66,7 @@ class Setup:
         self._owns_update, self._is_on_mesh = owns_update, is_on_mesh
         # A mesh has no sparse updates, and a collective in a loop needs the same shapes at every step.
         self.scope = (ReplicaScope if runs_replicas else PerThreadScope)(
-            dense_gradients=is_on_mesh or self.replicas.count > 1, sums_rows=not is_foreign
+            dense_gradients=is_on_mesh or self.is_on_tpu or self.replicas.count > 1, sums_rows=not is_foreign
         )
         self.interrupted = host_variable(False)
         self.pulse = Pulse()
@@ -159,6 +162,11 @@ class Setup:
             self.train_stream.source.seed = team_of(self.replicas.strategy).from_chief(
                 self.train_stream.source.seed
             )
+
+    def go_on_from(self, earlier: "Setup") -> None:
+        """Takes over its data, and what other threads read and set."""
+        self.train_stream, self.eval_stream = earlier.train_stream, earlier.eval_stream
+        self.interrupted, self.pulse = earlier.interrupted, earlier.pulse
 
     def required_train_stream(self) -> Stream:
         if self.train_stream is None:

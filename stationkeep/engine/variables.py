@@ -1,5 +1,6 @@
 """Every variable of a guarded run: the optimizers' own, the checkpoint, and what a step changes besides."""
 
+import dataclasses
 import types
 from collections.abc import Callable
 
@@ -15,16 +16,37 @@ from stationkeep.engine.step_state import ExtraVariables, named_by_use, seeds_in
 from stationkeep.engine.sums import LoopSums
 from stationkeep.optimization.adapters import Adapter
 from stationkeep.optimization.variables import distinct
+from stationkeep.optimization.weight_copies import Pairs, build_and_find_copies
 
 
-def build_optimizers(setup: Setup, step: Step, calls: list[Call]) -> list[Adapter]:
-    """Returns those whose averages were started here, and not by the user."""
-    started = []
+@dataclasses.dataclass
+class Built:
+    """What `build_optimizers` has made, where the user had not.
+
+    Attributes:
+        optimizers: Those that were not built before.
+        averages: Those whose averages it has started.
+        weight_copies: The slots that it has filled with their weights.
+        idle_slots: The ids of the slots of weights that get no gradient.
+    """
+
+    optimizers: list[Adapter] = dataclasses.field(default_factory=list)
+    averages: list[Adapter] = dataclasses.field(default_factory=list)
+    weight_copies: Pairs = dataclasses.field(default_factory=list)
+    idle_slots: set[int] = dataclasses.field(default_factory=set)
+
+
+def build_optimizers(setup: Setup, step: Step, calls: list[Call]) -> Built:
+    built = Built()
     for name, adapter in setup.adapters.items():
         own = {id(v): v for call in calls if call.name == name for v in call.variables}
         if not own:  # A foreign step may make all its updates by itself.
             continue
-        adapter.build(own.values())
+        offered = [v for call in calls if call.name == name for v in call.offered or call.variables]
+        built.optimizers += [] if adapter.is_built else [adapter]
+        built.weight_copies += build_and_find_copies(adapter, offered)
+        if idle := {id(plain(v)) for v in offered if id(v) not in own}:
+            built.idle_slots |= {id(slot) for slot, owner in adapter.slot_owners() if id(owner) in idle}
         # Model Garden forgets to start its average inside a loss scale.
         if (ema := adapter.ema or adapter.garden) is not None and not ema.has_shadow_copy:
             # With `trainable_weights_only=False`, an optimizer also averages its own layers' statistics.
@@ -37,10 +59,10 @@ def build_optimizers(setup: Setup, step: Step, calls: list[Call]) -> list[Adapte
                 f"{kind}{word}": each for kind, each in parts.items() for word in ("weights", "variables")
             }
             ema.shadow_copy(types.SimpleNamespace(**names))
-            started.append(adapter)
+            built.averages.append(adapter)
         elif adapter.ema is None and adapter.built_in_average is not None:
-            started.append(adapter)
-    return started
+            built.averages.append(adapter)
+    return built
 
 
 def checkpoint_of(setup: Setup, step: Step, calls: list[Call]) -> tf.train.Checkpoint:
@@ -120,4 +142,9 @@ def _left_out(setup: Setup, checkpoint: tf.train.Checkpoint, calls: list[Call]) 
     weights = [variable for call in calls for variable in call.variables if id(plain(variable)) not in held]
     adapters = [adapter for adapter in setup.adapters.values() if id(adapter.optimizer) not in held]
     state = [v for adapter in adapters for v in adapter.variables() if id(v) not in held]
+    # These are named by their order, and a stored run may have no slots for the weights that get no gradient.
+    trained = {id(plain(variable)) for call in calls for variable in call.variables}
+    idle = {id(slot) for each in adapters for slot, owner in each.slot_owners() if id(owner) not in trained}
+    averages = {id(average) for each in adapters for _, average in each.averaged_pairs()}
+    state.sort(key=lambda variable: id(variable) in idle and id(variable) not in averages)
     return {f"left_out/{name}": v for name, v in named_by_use(distinct([*weights, *state])).items()}

@@ -137,7 +137,11 @@ class ControllerParts:
             if self._guards and isinstance(engine := self._engine, GuardedRunnerEngine):
                 adapts = self._guards.on_change == "apply"
                 checkpointer.optimizer_state = OptimizerState(
-                    engine.adapters, engine.checkpoint, adapts=adapts
+                    engine.adapters,
+                    engine.checkpoint,
+                    engine.built.weight_copies,
+                    engine.built.idle_slots,
+                    adapts=adapts,
                 )
         session.use(checkpointer)
 

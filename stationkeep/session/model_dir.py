@@ -6,9 +6,11 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from stationkeep._compat.layers import keras_of
 from stationkeep.actions.registry import Registry
 from stationkeep.checkpoints.checkpointer import DirectoryCheckpointer
 from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.optimizer_state import OptimizerState
 from stationkeep.checkpoints.protocols import Policy
 from stationkeep.checkpoints.store import CheckpointStore
@@ -70,6 +72,10 @@ class ModelDir(Policy):
         )
         self._experiment = None if self.path is None else Experiment(self.present, self._on_change, self.log)
         self._has_looked = False
+        # On the chief, the JSON state of the checkpoint that a call which trains will go on from.
+        self.resumed_state: dict[str, Any] = {}
+        self._callbacks: list[Any] = []
+        self._hand_over: Callable[[], None] | None = None
         # Tells where a finished run has ended, from its last step.
         self.ending: Callable[[int], str] = "at step {}".format
 
@@ -77,11 +83,12 @@ class ModelDir(Policy):
         self, traced: TracedStep, data: Callable[[], Part], callbacks: Iterable[Any] = (), *, trains: bool
     ) -> None:
         """Describes the experiment, and if the call `trains`, refuses one that is not the directory's."""
+        self._callbacks = list(callbacks)
         if self._experiment is not None:
-            self.present.add_step(traced, data(), callbacks)
+            self.present.add_step(traced, data(), self._callbacks)
             if trains:
                 self._experiment.begin_call()
-                self._experiment.check_early(self._directory, self._team)
+                self.resumed_state = self._experiment.check_early(self._directory, self._team)
                 self._has_looked = True
 
     def _initial_weights(self, model: Any) -> None:
@@ -98,11 +105,29 @@ class ModelDir(Policy):
         checkpointer.saveables["actions"], self._engine, self.checkpointer = actions, engine, checkpointer
         checkpointer.experiment = self._experiment or checkpointer.experiment
         adapts = self._on_change == "apply"
-        checkpointer.optimizer_state = OptimizerState(engine.adapters, engine.checkpoint, adapts=adapts)
+        checkpointer.optimizer_state = OptimizerState(
+            engine.adapters,
+            engine.checkpoint,
+            engine.built.weight_copies,
+            engine.built.idle_slots,
+            adapts=adapts,
+        )
         return Session(engine, checkpointer, self.storage, actions, log, self._sinks, signals=self._signals)
+
+    def session_after(self, earlier: Session, engine: GuardedEngine) -> Session:
+        """Returns one that goes on where `earlier` has found its engine outdated."""
+        extras, checkpointer = Extras(), self.checkpointer
+        for part in (earlier.state, self.actions):
+            part.save_to(extras)
+        self.actions.forget_builds()
+        self._hand_over = lambda: self.checkpointer.take_over(checkpointer, extras)
+        return self.session(engine)
 
     def prepare(self, *, training: bool) -> bool:
         checkpointer = self.checkpointer
+        if self._hand_over is not None:
+            self._hand_over()
+            return True
         if not training and times_loaded(self._engine.model) != self._own_loads:
             return False
         # With no directory, or after a `fit` that only an evaluation follows, memory has the latest state.
@@ -139,14 +164,23 @@ class ModelDir(Policy):
     def history(self) -> list[dict[str, Any]]:
         return history.read_history(self._log_path, self.storage)
 
+    def _summary_directory(self, path: str) -> str:
+        """Ours mark restarts, which would purge the points of a `TensorBoard` callback in the same folders."""
+        in_actions = (getattr(action, "callback", None) for action in self.actions.stateful.values())
+        boards: list[Any] = [
+            each for each in (*self._callbacks, *in_actions) if keras_of(each, "TensorBoard")
+        ]
+        is_shared = any(paths.normalize(board.log_dir) == path for board in boards)
+        return os.path.join(path, "stationkeep") if is_shared else path
+
     def _sinks(self, storage: Storage) -> list[Sink]:
         sinks: list[Sink] = [events.EventLog(self._log_path, storage)]
         if self.path is not None:
-            sinks.append(summaries.Summaries(self.path, storage))
+            sinks.append(summaries.Summaries(self._summary_directory(self.path), storage))
         shown = self._display()
         return (
             sinks
             + [TimeReport(self._log_path, storage, print)] * bool(shown)
             + shown
-            + [AlreadyFinished(self.path, self.ending)]
+            + [AlreadyFinished(self.path, self.ending)] * (self._hand_over is None)
         )

@@ -138,17 +138,22 @@ class Session:
         state, has_data = self.state, True
         before = state.step, plan.progress(state.step), dataclasses.replace(state.boundary)
         self._refresh()
+        if reason := self.engine.outdated_by():  # Nothing is saved: the next engine takes over from memory.
+            state.pause_reason = reason
+            return "paused"
         try:
             if state.has_steps_left(plan) and not state.boundary.evaluation_owed:
                 self._rescue.before_loop()
                 result, rate = self._inner_loop(plan)
                 has_data = self._run_train_actions(plan, result, rate)  # Guards first.
-            if state.boundary.evaluation_owed and not self._agree().interrupts:
+            if state.boundary.evaluation_owed and not (self._agree().interrupts or self.engine.outdated_by()):
                 self._evaluate_at_boundary(plan)  # With the eval actions.
             if (reason := self._agree().stop) is not None:
                 state.boundary.stopped_short_of, state.boundary.stop_reason = plan.target, reason
                 self.checkpointer.note_change()
             self._rescue.forget()
+            if self.engine.outdated_by():
+                return None
             outcome, state.pause_reason = state.outcome(plan, has_data), state.requests.pause
             if outcome is None and (state.step, plan.progress(state.step), state.boundary) == before:
                 raise RuntimeError(f"The run makes no progress: a loop from step {state.step} took no step.")

@@ -48,9 +48,13 @@ class Examiner:
 
     Args:
         variables: All of the run's.
+        layers: Those whose calls are watched.
     """
 
-    def __init__(self, setup: Setup, guarded: GuardedStep, variables: list[tf.Variable]) -> None:
+    def __init__(
+        self, setup: Setup, guarded: GuardedStep, variables: list[tf.Variable], layers: list[Any]
+    ) -> None:
+        self._layers = layers
         self._setup, self._guarded, self.team = setup, guarded, team_of(setup.replicas.strategy)
         self._is_all_finite: Callable[[], Any] | None = None
         self._undo = Undo([*variables, setup.global_step, guarded.sums.variable])
@@ -76,7 +80,7 @@ class Examiner:
                 warnings.simplefilter("ignore")  # The step has given its own before.
                 for variable in self._loss_scales:
                     variable.assign(scale(variable.read_value()))
-                with functions_inlined(), probe.attached(), setup.required_train_stream().held():
+                with functions_inlined(), probe.attached(self._layers), setup.required_train_stream().held():
                     for shards, probe.positions in zip(batch.shards, batch.positions, strict=True):
                         setup.replicas.run(
                             functools.partial(self._on_replica, probe, len(batch.shards)), shards, ()

@@ -43,10 +43,15 @@ class Incidents:
         setup: Setup,
         guarded: GuardedStep,
         variables: list[tf.Variable],
+        layers: list[Any],
         rows_in_arrays: Callable[[list[int]], list[int]],
     ) -> None:
         self._rows_in_arrays = rows_in_arrays
-        self._setup, self._guarded, self._examiner = setup, guarded, Examiner(setup, guarded, variables)
+        self._setup, self._guarded, self._examiner = (
+            setup,
+            guarded,
+            Examiner(setup, guarded, variables, layers),
+        )
         self.recent = RecentBatches(setup.accumulation_steps)
         self._trained = list({id(v): v for call in guarded.calls for v in call.variables}.values())
         # For the step that was last skipped: whether its sums were finite, and whether this worker's terms were.

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from stationkeep._compat import watching
 from stationkeep._compat.layers import keras_of, learned_weights
+from stationkeep._compat.patches import wrapped_for_all
 from stationkeep._compat.variables import plain
 from stationkeep.checkpoints.graph import short_name
 from stationkeep.engine.diagnosis.batch import non_finite_rows, values_in
@@ -81,10 +82,10 @@ class Probe:
         self._replica, self._thread = _Replica(), threading.current_thread()
 
     @contextlib.contextmanager
-    def attached(self) -> Iterator[None]:
+    def attached(self, layers: list[Any]) -> Iterator[None]:
         with (
-            watching.layer_calls_wrapped(self._call),
-            watching.wrapped(tf.GradientTape, "gradient", self._gradient),
+            watching.layer_calls_wrapped(layers, self._call),
+            wrapped_for_all(tf.GradientTape, "gradient", self._gradient),
             watching.noting_sums(lambda tensor: self._replica.sums.append(tensor)),
         ):
             yield

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import hashlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,14 +12,15 @@ import tensorflow as tf
 
 from stationkeep._compat import keras_fit as compat
 from stationkeep._compat.layers import keras_of
-from stationkeep._compat.variables import is_variable
 from stationkeep.actions import state
 from stationkeep.actions.callback_memory import CallbackMemory
 from stationkeep.checkpoints.extras import Extras, Saveable
 from stationkeep.data import randomness
+from stationkeep.engine.keras_fit.compiles import Compiles
 from stationkeep.optimization.variables import Undo
 from stationkeep.reporting import values
 from stationkeep.reporting.events import with_floats
+from stationkeep.storage import paths
 from stationkeep.storage.storage import Storage
 
 
@@ -27,14 +29,11 @@ class Callbacks(Saveable):
 
     Args:
         hooks: Keras's `CallbackList`.
-        variables: The run's, which such a second call must not change.
         storage: None on a worker that leaves files alone.
     """
 
-    def __init__(
-        self, hooks: Any, history: Any, variables: list[tf.Variable], storage: Storage | None
-    ) -> None:
-        self.hooks, self.history, self._storage = hooks, history, storage
+    def __init__(self, hooks: Any, model: Any, storage: Storage | None) -> None:
+        self.hooks, self.history, self._storage = hooks, model.history, storage
         self.by_batch = {
             phase: any(compat.needs_batch_hooks(callback, phase) for callback in hooks.callbacks)
             for phase in ("train", "test")
@@ -46,32 +45,37 @@ class Callbacks(Saveable):
                 counts[kind := type(callback).__name__] += 1
                 self._named[f"{kind}/{counts[kind]}"] = callback
         self._memories = {name: CallbackMemory(callback) for name, callback in self._named.items()}
-        self._states = {name: _fresh_state(callback) for name, callback in self._named.items()}
-        own = [variable for each in self._states.values() for variable in each["variables"].values()]
-        self._undo = Undo([*variables, *own])
-        # What `_restored` has yet to apply. None in a run that has not been restored.
+        self._states: dict[str, dict[str, Any]] = {name: {} for name in self._named}
+        self.compiles, self._undo = Compiles(model, self._named, self._memories), Undo(())
+        # What `_recall` applies. None in a run that has not been restored.
         self._saved: dict[str, Any] | None = None
-        self._has_begun = False
+        self.has_begun = False
+
+    def use(self, variables: list[tf.Variable]) -> None:
+        """Takes the run's variables, which a hook's second call must not change."""
+        self._undo = Undo(variables)
+        for memory in self._memories.values():
+            memory.run_variables = variables
 
     def begin(self, *, has_epochs_left: bool) -> None:
-        self._has_begun = True
-        if self._saved is None:
-            self.hooks.on_train_begin()
-            self._recall()
-            return
-        with contextlib.ExitStack() as stack, self.repeating():
-            for name, logger in self._csv_loggers().items():
-                stack.callback(setattr, logger, "append", logger.append)
-                logger.append = True  # It would erase the earlier epochs.
-                if has_epochs_left:  # Later rows may otherwise be another run's.
-                    self._drop_later_rows(name, logger)
+        self.has_begun = True
+        with contextlib.ExitStack() as stack:
+            if self._saved is not None:
+                stack.enter_context(self.repeating())
+                for name, logger in self._csv_loggers().items():
+                    stack.callback(setattr, logger, "append", logger.append)
+                    logger.append = True  # It would erase the earlier epochs.
+                    if has_epochs_left:  # Later rows may otherwise be another run's.
+                        self._drop_later_rows(name, logger)
+            for memory in self._memories.values():
+                stack.enter_context(memory.beginning())
             self.hooks.on_train_begin()
 
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
         """Frames a hook whose effects the restored checkpoint holds already."""
         before = self._undo.read()
-        with randomness.undisturbed():
+        with randomness.undisturbed(), self.compiles.ignored():
             yield
         self._undo.restore(before)
         self._recall()
@@ -85,15 +89,19 @@ class Callbacks(Saveable):
                 name: list(map(_as_logged, column)) for name, column in self._saved["history"].items()
             }
 
-    def last_logs(self) -> dict[str, Any] | None:
-        columns = self.history.history if self.history else {}
-        return {name: column[-1] for name, column in columns.items()} or None
+    def tell_of_skips(self, batch: int, *, are_all_of_the_epoch: bool) -> None:
+        """They have done no harm, so `TerminateOnNaN` hears of them only if it is to raise, or no other is left."""
+        for callback in self._named.values():
+            if keras_of(callback, "TerminateOnNaN") and (
+                are_all_of_the_epoch or getattr(callback, "raise_error", False)
+            ):
+                callback.on_batch_end(batch, {"loss": math.nan})
 
     def _csv_loggers(self) -> dict[str, Any]:
         return {name: callback for name, callback in self._named.items() if keras_of(callback, "CSVLogger")}
 
     def _rows_of(self, logger: Any) -> bytes:
-        return (self._storage and self._storage.read_if_present(logger.filename)) or b""
+        return (self._storage and self._storage.read_if_present(paths.normalize(logger.filename))) or b""
 
     def _drop_later_rows(self, name: str, logger: Any) -> None:
         """Only from a file that starts as it did at the save."""
@@ -101,7 +109,7 @@ class Callbacks(Saveable):
         size, digest = self._saved["files"].get(name, (0, None))
         rows = self._rows_of(logger)
         if self._storage and len(rows) > size and _digest(rows[:size]) == digest:
-            self._storage.write(logger.filename, rows[:size])
+            self._storage.write(paths.normalize(logger.filename), rows[:size])
 
     def save_to(self, extras: Extras) -> None:
         for name, memory in self._memories.items():
@@ -110,6 +118,7 @@ class Callbacks(Saveable):
         columns = self.history.history if self.history else {}
         extras.values["callbacks"] = {
             "states": state.encode(self._states, "callbacks", extras.tensors),
+            "compiles": self.compiles.made[:],
             "epochs": list(getattr(self.history, "epoch", ())),
             "history": {name: values.plain(column) for name, column in columns.items()},
             "files": {name: [len(rows), _digest(rows)] for name, rows in files.items()},
@@ -119,9 +128,9 @@ class Callbacks(Saveable):
         self._saved = extras.values.get("callbacks")
         if self._saved is None:
             return
-        fresh = {name: _fresh_state(callback) for name, callback in self._named.items()}
-        self._states = fresh | state.decode(self._saved["states"], fresh, extras.tensors)
-        if self._has_begun:  # A rollback.
+        fresh: dict[str, dict[str, Any]] = {name: {} for name in self._named}
+        self._states = fresh | state.decode(self._saved["states"], None, extras.tensors)
+        if self.has_begun:  # A rollback.
             for name, logger in self._csv_loggers().items():
                 logger.on_train_end()
                 self._drop_later_rows(name, logger)
@@ -131,9 +140,9 @@ class Callbacks(Saveable):
             self._recall()
 
 
-def _fresh_state(callback: Any) -> dict[str, Any]:
-    variables = {name: value for name, value in vars(callback).items() if is_variable(value)}
-    return {"attributes": {}, "weights": {}, "variables": variables}
+def compiles_in(saved: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns from a checkpoint's state the calls that `Compiles.repeat` takes."""
+    return saved.get("callbacks", {}).get("compiles", [])
 
 
 def _as_logged(saved: Any) -> Any:

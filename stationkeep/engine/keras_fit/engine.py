@@ -17,9 +17,11 @@ from stationkeep.checkpoints.extras import Extras, Saveable
 from stationkeep.data.array_source import ArraySource
 from stationkeep.data.position import Kept
 from stationkeep.data.python_source import IndexedSource
+from stationkeep.data.replay import only_a_warning
 from stationkeep.engine.guarded_engine import GuardedEngine
 from stationkeep.engine.keras_fit.callbacks import Callbacks
-from stationkeep.engine.keras_fit.step import LOGS, KerasStep, as_logs
+from stationkeep.engine.keras_fit.epochs import Epochs, EpochState
+from stationkeep.engine.keras_fit.step import LOGS, KerasOutput, KerasStep, as_logs
 from stationkeep.engine.protocol import Hooks, TrainResult
 from stationkeep.engine.setup import Setup
 from stationkeep.engine.step import TracedStep
@@ -31,71 +33,12 @@ from stationkeep.optimization.variables import Undo, distinct
 _SECONDS_BETWEEN_UPDATES = 0.25
 
 
-@dataclasses.dataclass(frozen=True)
-class Epochs:
-    """The arguments of `fit` that say how long it is."""
-
-    first: int
-    end: int
-    steps: int | None
-    validation_steps: int | None
-    validation_freq: int | list[int]
-
-    def validates(self, epoch: int) -> bool:
-        every = self.validation_freq
-        return (epoch + 1) % every == 0 if isinstance(every, int) else epoch + 1 in every
-
-
-@dataclasses.dataclass
-class EpochState(Saveable):
-    """Checkpoints hold it, by the names of these fields."""
-
-    # Those that have ended.
-    epoch: int = 0
-    # The step at which the present one began; None between two.
-    began_at: int | None = None
-    has_applied: bool = False
-    # Its logs, once its steps are over. Its validation and `on_epoch_end` are then owed.
-    logs: dict[str, Any] | None = None
-    stops: bool = False
-    has_data: bool = True
-
-    def save_to(self, extras: Extras) -> None:
-        extras.values["epoch"] = dataclasses.asdict(self)
-
-    def restore_from(self, extras: Extras) -> None:
-        if "epoch" not in extras.values:
-            raise ValueError(
-                "The checkpoint in `model_dir` was not written by `stationkeep.fit`, so it has no epoch. Load its "
-                "weights with `stationkeep.load_weights`, and use a new directory."
-            )
-        vars(self).update(extras.values["epoch"])
-
-
-class KerasOutput(dict[str, Any]):
-    """An evaluation's output, which also answers to Keras's names, such as `val_loss` and `val_accuracy`."""
-
-    def _own(self, name: Any) -> Any:
-        if super().__contains__(name) or not isinstance(name, str):
-            return name
-        metric, slash, average = name.removeprefix("val_").partition("/")
-        return f"{'validation_loss' if metric == 'loss' else metric}{slash}{average}"
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(self._own(name))
-
-    def __getitem__(self, name: str) -> Any:
-        return super().__getitem__(self._own(name))
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return super().get(self._own(name), default)
-
-
 class KerasEngine(GuardedEngine):
     """A loop is run in pieces: of `steps_per_execution` if a callback needs each batch, else for the progress bar.
 
     Args:
-        make_callbacks: From the run's variables and the steps in an epoch.
+        make_callbacks: From the steps in an epoch.
+        earlier: The engine that a callback has outdated. This one takes over its epoch, data and callbacks.
     """
 
     _step: KerasStep
@@ -104,25 +47,37 @@ class KerasEngine(GuardedEngine):
         self,
         setup: Setup,
         epochs: Epochs,
-        make_callbacks: Callable[[list[tf.Variable], int | None], Callbacks],
+        make_callbacks: Callable[[int | None], Callbacks],
         warn: Callable[[str], None],
         *,
         is_resumable: bool,
         kept: Kept,
         shows_progress: bool,
         on_traced: Callable[[TracedStep], None],
+        earlier: "KerasEngine | None",
     ) -> None:
         super().__init__(
             setup, KerasStep(setup), warn, is_resumable=is_resumable, kept=kept, on_traced=on_traced
         )
         self.epochs, self.state, self._is_keras3 = epochs, EpochState(), compat.is_keras3(setup.keras)
         self._per_execution = compat.steps_per_execution(self.model)
+        # Whether `on_epoch_begin`, and `on_train_batch_begin`, have been called for what is under way.
+        self._announced = self._has_begun_batch = False
+        if earlier:
+            self.state, self._position = earlier.state, earlier._position
+            self._announced, self._has_begun_batch = earlier._announced, earlier._has_begun_batch
+            self.state.compiled_at = int(self.global_step.numpy())
         self._position.leave_passes_to_the_caller()
+        if not shows_progress:
+            self._position.replay.display = only_a_warning
         self.steps_per_epoch = epochs.steps or self._position.source.length()
-        self.callbacks = make_callbacks(self._variables.all, self.steps_per_epoch)
+        self.callbacks: Callbacks = earlier.callbacks if earlier else make_callbacks(self.steps_per_epoch)
+        self.callbacks.use(self._variables.all)
+        self.callbacks.compiles.are_pending = False
         # Workers have to make the same calls, whatever their clocks say.
         self._paces = shows_progress and setup.replicas.workers == 1
-        self._piece, self._announced = 1, False
+        self._piece = 1
+        self._may_overflow = any(each.dynamic_scale is not None for each in self.adapters.values())
         self._validation_logs: Output = {}
         self._swaps = [each for each in self.callbacks.hooks.callbacks if keras_of(each, "SwapEMAWeights")]
         self.scored_average = UNNAMED if self._swaps else None
@@ -131,12 +86,32 @@ class KerasEngine(GuardedEngine):
         return {"epoch": self.state, **super().saveables(training=training), "callbacks": self.callbacks}
 
     def prepare_training(self, hooks: Hooks, watched: Callable[[], list[tf.Variable]]) -> None:
+        if not self.callbacks.has_begun:
+            self._begin_training()
+        if not self.outdated_by():
+            # A check of the weights after each batch would cost more than it saves.
+            super().prepare_training(hooks, list if self.callbacks.by_batch["train"] else watched)
+
+    def _begin_training(self) -> None:
         if self.state.began_at is None:
             self.state.epoch = max(self.state.epoch, self.epochs.first)
         self.model.stop_training, self.state.has_data = False, True
-        self.callbacks.begin(has_epochs_left=self.state.epoch < self.epochs.end)
-        # A check of the weights after each batch would cost more than it saves.
-        super().prepare_training(hooks, list if self.callbacks.by_batch["train"] else watched)
+        with contextlib.ExitStack() as stack:
+            # Keras builds them later, so that a file of weights which a callback loads now gives them no state.
+            for optimizer in (
+                each for adapter in self.built.optimizers for each in adapter.layers().values()
+            ):
+                stack.enter_context(replaced(optimizer, load_own_variables=lambda store: None))
+            self.callbacks.begin(has_epochs_left=self.state.epoch < self.epochs.end)
+        self._trainable = self._setup.trainable_ids()  # As in Keras, the step is traced after this hook.
+
+    def outdated_by(self) -> str | None:
+        return "a callback has compiled the model again" if self.callbacks.compiles.are_pending else None
+
+    def check_before_save(self) -> None:
+        if reason := self.outdated_by():
+            raise RuntimeError(f"This step cannot be saved, because {reason}.")
+        super().check_before_save()
 
     def sound_state(self, *, of_evaluation: bool) -> Callable[[], None] | None:
         """The end of an epoch runs callbacks too."""
@@ -174,7 +149,7 @@ class KerasEngine(GuardedEngine):
 
     def skip_batches(self, request: Rollback, culprits: list[range]) -> None:
         super().skip_batches(request, culprits)
-        self._announced = self.model.stop_training = False
+        self._announced = self._has_begun_batch = self.model.stop_training = False
 
     def train(self, step: int, steps: int, *, is_new_loop: bool) -> TrainResult:
         state, hooks, end = self.state, self.callbacks.hooks, step + steps
@@ -187,8 +162,12 @@ class KerasEngine(GuardedEngine):
         while True:
             done, began = step - began_at, time.perf_counter()
             count = int(min(end - step, self._left_in_epoch(done), self._piece_size(done, by_batch)))
-            if count:
+            if count and not (self._has_begun_batch or self.outdated_by()):
                 hooks.on_train_batch_begin(done)
+                self._has_begun_batch = True
+            if is_outdated := bool(self.outdated_by()):
+                count = 0
+            self._has_begun_batch &= is_outdated
             result = super().train(step, count, is_new_loop=is_new_loop)
             logs = self._step.batch_logs("train", result.output.pop(LOGS))
             state.has_applied |= "training_loss" in result.output
@@ -196,12 +175,15 @@ class KerasEngine(GuardedEngine):
                 self._note_pace(result.step - step, time.perf_counter() - began)
                 if by_batch:
                     compat.count_steps(self.model, result.step)
+                if result.output["skipped_steps"] and not self._may_overflow:
+                    self.callbacks.tell_of_skips(result.step - began_at - 1, are_all_of_the_epoch=False)
                 hooks.on_train_batch_end(self._last_batch(done, result.step - step, by_batch), dict(logs))
             step, is_new_loop = result.step, False
-            if state.logs is None:
+            if state.logs is None and not is_outdated:
                 self._end_steps_if_over(step - began_at, result.has_data, logs)
             if (
                 state.logs is not None
+                or self.outdated_by()
                 or not state.has_data
                 or step >= end
                 or result.interrupted
@@ -221,7 +203,7 @@ class KerasEngine(GuardedEngine):
         return min(math.inf if in_pass is None else in_pass, steps - done if steps else math.inf)
 
     def _piece_size(self, done: int, by_batch: bool) -> float:
-        if by_batch:
+        if by_batch or self.model.stop_training:  # Keras looks at that only after a batch.
             return self._per_execution - done % self._per_execution
         return max(self._piece, self._per_execution) if self._paces else math.inf
 
@@ -229,16 +211,9 @@ class KerasEngine(GuardedEngine):
         self._piece = max(1, int(steps * _SECONDS_BETWEEN_UPDATES / max(seconds, 1e-6)))
 
     def _last_batch(self, done: int, steps: int, by_batch: bool) -> int:
-        """Keras 3 numbers a short last execution as a whole one."""
-        return (
-            done
-            + (
-                self._per_execution
-                if by_batch and self._is_keras3 and not done % self._per_execution
-                else steps
-            )
-            - 1
-        )
+        if by_batch and not done % self._per_execution:
+            return compat.number_at_batch_end(self._setup.keras, done, steps, self._per_execution)
+        return done + steps - 1
 
     def _end_steps_if_over(self, done: int, has_data: bool, logs: Output) -> None:
         state, passes, steps, source = self.state, self._position, self.epochs.steps, self._position.source
@@ -264,6 +239,9 @@ class KerasEngine(GuardedEngine):
         if is_empty and not done:
             state.began_at = None
             return
+        if done and not (state.has_applied or self._may_overflow):
+            self.callbacks.tell_of_skips(done - 1, are_all_of_the_epoch=True)
+            state.stops = bool(self.model.stop_training)
         logs = self._step.epoch_logs("train", logs)
         state.logs = {
             name: _as_json(value if state.has_applied else value * math.nan) for name, value in logs.items()
@@ -279,7 +257,9 @@ class KerasEngine(GuardedEngine):
         logs = as_logs(state.logs)
         if self._is_keras3:  # Not before the guards have run: a rollback cannot undo the data's own hook.
             self._position.end_epoch()
-        validates = self._setup.eval_stream is not None and self.epochs.validates(state.epoch)
+        validates = self._setup.eval_stream is not None and compat.validates(
+            self.model, state.epoch, self.epochs.validation_freq
+        )
         with contextlib.ExitStack() as scored_weights:
             if validates:
                 scored_weights.enter_context(self.averaged_weights())
@@ -291,8 +271,10 @@ class KerasEngine(GuardedEngine):
                 scored_weights.enter_context(showing(self._swapped_averages()))
             for each in self._swaps:  # Its own swap would outlast the epoch, and so reach the checkpoint.
                 scored_weights.enter_context(replaced(each, swap_on_epoch=False))
+            scores = dict(logs)
             self.callbacks.hooks.on_epoch_end(state.epoch, logs)
         self._position.end_epoch()
+        state.last_logs = {name: _as_json(value) for name, value in scores.items()}
         state.epoch, state.began_at, state.logs = state.epoch + 1, None, None
         self.model.stop_training |= state.stops
         return True
@@ -316,8 +298,11 @@ class KerasEngine(GuardedEngine):
         stream, hooks = self._setup.required_eval_stream(steps), self.callbacks.hooks
         by_batch, done = is_epochs and self.callbacks.by_batch["test"], 0
         if is_epochs:
+            self.model.stop_evaluating = False
             hooks.on_test_begin()
         self.model.reset_metrics()
+        is_stopped = lambda: is_epochs and self._is_keras3 and self.model.stop_evaluating  # noqa: E731
+        by_batch = by_batch or is_stopped()
         with stream.evaluation_pass(self._warn, is_whole=steps == -1) as iterator, self._scoring() as score:
             lengths = [n for n in (steps, stream.source.length()) if n is not None and n >= 0]
             end = min(lengths, default=None)
@@ -333,7 +318,7 @@ class KerasEngine(GuardedEngine):
                 if by_batch and scored.batches:
                     hooks.on_test_batch_end(self._last_batch(done, scored.batches, by_batch), dict(logs))
                 done += scored.batches
-                if scored.batches != count or done == end:
+                if scored.batches != count or done == end or is_stopped():
                     break
         if not done:
             raise stream.empty_error()
@@ -360,11 +345,10 @@ class KerasEngine(GuardedEngine):
         with contextlib.ExitStack() as stack:
             for wrapper in wrappers if self.epochs.end > 0 else ():
                 stack.enter_context(finishing(wrapper))
-            for adapter in adapters_in(self.model.optimizer):
-                if adapter.optimizer is self.optimizer and adapter.built_in_average and self.epochs.end > 0:
-                    adapter.optimizer.finalize_variable_values(self.model.trainable_variables)
+            if self.epochs.end > 0 and all(each.ema is None for each in adapters_in(self.model.optimizer)):
+                compat.finalize(self.model, self._setup.keras)
             have_changed = watching(distinct(self.model.trainable_variables))
-            self.callbacks.hooks.on_train_end(self.callbacks.last_logs())
+            self.callbacks.hooks.on_train_end(self.state.last_logs and as_logs(self.state.last_logs))
             return have_changed()
 
 

@@ -1,5 +1,6 @@
 """A compiled model's own `train_step` and `test_step`, with its optimizer calls led through the guard."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Mapping
@@ -11,12 +12,15 @@ import tensorflow as tf
 from stationkeep._compat import keras_fit
 from stationkeep._compat.tracing import with_autograph
 from stationkeep._compat.variables import plain
+from stationkeep.distribute.replicas import rows_in
 from stationkeep.engine.discovery import DryRuns
 from stationkeep.engine.foreign_updates import ForeignUpdates
 from stationkeep.engine.guarded_step import Call
+from stationkeep.engine.keras_fit import shapes
 from stationkeep.engine.setup import Setup
 from stationkeep.engine.step import Step
 from stationkeep.engine.sums import PackedResults
+from stationkeep.engine.xla import Compiler
 
 _METHODS = {"train": "train_step", "eval": "test_step"}
 LOGS = "logs"
@@ -34,13 +38,20 @@ class KerasStep(Step):
         self._sizes: dict[str, int] = {}
         self._logs: dict[str, tf.Variable] = {}
         self._returned_names: dict[str, set[str]] = {}
+        self._shapes: dict[str, shapes.Shapes] = {phase: [] for phase in _METHODS}
+        self._evaluate = functools.partial(self._run, "eval")
 
     def build(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> list[Call]:
         keras_fit.build_metrics(self._model, self._setup.required_train_stream().dataset.element_spec)
-        self._updates.dry_run(dry_runs, self.train)
+        setup = self._setup
+        self._dry_run("train", setup.train_stream, lambda: self._updates.dry_run(dry_runs, self.train))
         self._updates.keep_used_optimizers(dry_runs, warn)
-        if self._setup.eval_stream:
-            dry_runs.run(functools.partial(self._run, "eval"), "eval", keeps_changes=True)
+        if setup.eval_stream:
+            self._dry_run(
+                "eval", setup.eval_stream, lambda: dry_runs.run(self._evaluate, "eval", keeps_changes=True)
+            )
+        if setup.jit_compile and setup.is_on_one_device:
+            self._evaluate = Compiler(setup.global_step.device).call(self._evaluate)  # type: ignore[assignment]
         for phase, size in self._sizes.items():
             self._logs[phase] = tf.Variable(
                 tf.zeros([size], tf.float64),
@@ -51,18 +62,43 @@ class KerasStep(Step):
             )
         return dry_runs.calls
 
+    def _dry_run(self, phase: str, stream: Any, run: Callable[[], None]) -> None:
+        """Tells a step of Keras 3 as much of the shapes as it needs. The error is that of the loosest."""
+        if not keras_fit.is_keras3(self._setup.keras) or self._setup.run_eagerly:
+            return run()
+        if not self._model.built and (
+            first := shapes.to_build_on(stream)
+        ):  # A failed build would leave traces.
+            self._shapes[phase] = first
+            run()
+        errors = []
+        for self._shapes[phase] in shapes.candidates(stream):
+            try:
+                return run()
+            except (ValueError, TypeError) as error:
+                errors.append(error)
+        raise errors[0]
+
     def train(self, batch: Any) -> None:
         with self._updates.diverted():
             self._run("train", batch)
 
     def evaluate(self, batch: Any) -> tf.Tensor:
-        self._run("eval", batch)
+        self._evaluate(batch)
         return tf.constant(0.0)
 
     def _run(self, phase: str, batch: Any) -> dict[str, tf.Tensor]:
         method = getattr(self._model, _METHODS[phase])
-        # A `tf.function` around it would put the update in a graph of its own.
-        returned = with_autograph(getattr(method, "python_function", method))(batch)
+        batch = shapes.with_shapes(batch, self._shapes[phase])
+        with contextlib.ExitStack() as stack:
+            if (
+                not tf.executing_eagerly()
+            ):  # The tags of a step's summaries must not begin with the loop's name.
+                stack.enter_context(tf.compat.v1.get_default_graph().name_scope(""))
+            if self._logs:  # A dry run has to be the same whether or not an earlier call has built the loss.
+                stack.enter_context(keras_fit.output_losses_by_rows(self._model, lambda: rows_in(batch)))
+            # A `tf.function` around it would put the update in a graph of its own.
+            returned = with_autograph(getattr(method, "python_function", method))(batch)
         if not isinstance(returned, Mapping):
             raise TypeError(f"`{_METHODS[phase]}` must return a dict of metrics. It returned {returned!r}")
         self._returned_names[phase] = set(returned)
@@ -120,3 +156,22 @@ def as_logs(values: Mapping[str, Any]) -> dict[str, Any]:
         name: np.asarray(value, np.float32) if np.ndim(value) else float(value)
         for name, value in values.items()
     }
+
+
+class KerasOutput(dict[str, Any]):
+    """An evaluation's output, which also answers to Keras's names, such as `val_loss` and `val_accuracy`."""
+
+    def _own(self, name: Any) -> Any:
+        if super().__contains__(name) or not isinstance(name, str):
+            return name
+        metric, slash, average = name.removeprefix("val_").partition("/")
+        return f"{'validation_loss' if metric == 'loss' else metric}{slash}{average}"
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(self._own(name))
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(self._own(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(self._own(name), default)

@@ -56,14 +56,18 @@ class Experiment(protocols.Experiment):
     def expect(self, has_steps_left: Callable[[int, Extras], bool]) -> None:
         self._has_steps_left = has_steps_left
 
-    def check_early(self, directory: CheckpointDirectory, team: Team) -> None:
-        """Refuses on every worker, before the optimizer is built. The restore checks again, under the lock."""
-        message = None
+    def check_early(self, directory: CheckpointDirectory, team: Team) -> dict[str, Any]:
+        """Refuses on every worker, before the optimizer is built. The restore checks again, under the lock.
+
+        Returns on the chief the JSON state of the checkpoint that the call will go on from, if there is one.
+        """
+        message, values = None, {}
         if team.is_chief and (entries := newest_first(directory)):
             try:
                 bundle = Bundle(directory.prefix(entries[0]), directory.storage)
                 extras = Extras.read(directory, entries[0], bundle.fingerprint, with_input=False)
                 self.admit(entries[0].step, bundle, extras or Extras())
+                values = extras.values if extras else {}
             except (Damaged, StartOver):
                 pass
             except ValueError as error:
@@ -71,6 +75,7 @@ class Experiment(protocols.Experiment):
         self._resumed = None
         if message := team.from_chief(message):
             raise ValueError(message)
+        return values
 
     def _saved_in(self, extras: Extras) -> Description:
         return description.saved_in(extras.values, self.present.rate_names)

@@ -5,6 +5,11 @@ import re
 import time
 from typing import Any
 
+# A tokenizer's special tokens, and the keys of a batch.
+_NO_SECRETS = (
+    r"mask|oov|pad(ding)?|unk(nown)?|[bes]os|sep|cls|start|end|stop|blank|special|class"
+    r"|(label|target|input|output|feature|image|text|weight|sort)s?"
+)
 _EVERYWHERE = (
     # What a run hands to callbacks and actions, and bookkeeping.
     r"__\w+__|params|run|state|name|module|registered_name|build_config|shared_object_id|is_legacy_optimizer"
@@ -15,7 +20,7 @@ _EVERYWHERE = (
     # A run that has used up its rollbacks goes on with more, as one does with more epochs.
     r"|\w*max_trials"
     # What must not reach a log.
-    r"|(?!mask_|oov_)(\w*_)?(key|token|secret|password|credentials)"
+    rf"|(?!_*(\w*_)?({_NO_SECRETS})_(key|token)$)(\w*_)?(key|token|secret|password|credentials)"
 )
 # The model and the optimizer are described by themselves, and a restore overwrites what an initializer has made.
 _IN_CODE = (

@@ -49,7 +49,7 @@ def dataset(x=X, y=Y):
     return toy.untuned(tf.data.Dataset.from_tensor_slices((x, y))).batch(8)
 
 
-def recorder(keras, calls):
+def recorder(keras, calls, *, batches=True):
     """A callback that notes every call, with its logs."""
 
     def hook(name):
@@ -62,7 +62,7 @@ def recorder(keras, calls):
 
     names = [
         f"on_{what}_{edge}"
-        for what in ("train", "test", "epoch", "train_batch", "test_batch")
+        for what in ("train", "test", "epoch", *["train_batch", "test_batch"] * batches)
         for edge in ("begin", "end")
     ]
     return type("Recorder", (keras.callbacks.Callback,), {name: hook(name) for name in names})()
