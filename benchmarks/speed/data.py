@@ -30,7 +30,9 @@ def _fit(way, root, *arguments, **named):
 
 def _first_step(way, root, buffer):
     ends = []
-    stop = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.perf_counter()))
+    stop = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
+    )
     rows = tf.data.Dataset.from_tensor_slices((np.ones((1000, 16), "f"), np.ones(1000, "f")))
     data, began = untuned(rows.shuffle(buffer, seed=0).batch(500)), time.perf_counter()
     _fit(way, root, data, callbacks=[stop], shuffle=False)
@@ -72,11 +74,28 @@ def _resume(root, rounds):
     return race({"early": contender(10), "late": contender(103_000)}, rounds)
 
 
+def _in_new_processes(function, rounds, *arguments):
+    found = {"ours": [], "keras": []}
+    for way in [*found] * min(rounds, 3):
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            found[way].append(pool.submit(function, way, *arguments).result())
+    return found
+
+
+def first_call_row(root, rounds):
+    seconds = _in_new_processes(_first_step, rounds, root, 100_000)
+    title = (
+        "Time to the first step in a new process, against `model.fit`'s: 1,000 rows under `shuffle(100_000)`"
+    )
+    row(title, milliseconds(seconds, "ours"), ratio(seconds, "ours", "keras"))
+
+
 def other_rows(root, rounds):
+    first_call_row(root, rounds)
     for buffer in (1_000, 100_000, 10_000_000):
         contenders = {way: lambda way=way: _first_step(way, root, buffer) for way in ("ours", "keras")}  # noqa: B023
         seconds = race(contenders, min(rounds, 11))
-        title = f"Time to the first step, against `model.fit`'s: 1,000 rows under `shuffle({buffer:_})`"
+        title = f"The same in a process that has trained before, under `shuffle({buffer:_})`"
         row(title, milliseconds(seconds, "ours"), ratio(seconds, "ours", "keras"))
     seconds = _resume(root, min(rounds, 5))
     row(
@@ -85,10 +104,7 @@ def other_rows(root, rounds):
         ratio(seconds, "late", "early"),
     )
     for kind, title in (("cache", "a 600 MB `cache()`"), ("arrays", "600 MB of arrays")):
-        found = {"ours": [], "keras": []}
-        for way in [*found] * min(rounds, 3):
-            with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                found[way].append(pool.submit(_whole_run, way, root, kind).result())
+        found = _in_new_processes(_whole_run, rounds, root, kind)
         seconds, peaks = ({way: [each[index] for each in found[way]] for way in found} for index in (0, 1))
         row(
             f"Five epochs on {title}: processor time",

@@ -9,6 +9,8 @@ import tensorflow as tf
 from stationkeep.data.replay import Replay
 from stationkeep.data.source import Origin, Source, prefetched
 
+_BYTES_PER_READ = 2 << 20
+
 
 @dataclasses.dataclass
 class InPlace:
@@ -38,11 +40,15 @@ class ArraySource(Source):
 
     def __init__(self, arrays: Any, rows: int, batch_size: int) -> None:
         self.arrays, self.rows, self.batch_size = arrays, rows, batch_size
+        at_once = _batches_per_read(tf.nest.flatten(arrays), batch_size)
 
         def batches(order: tf.Tensor) -> tf.data.Dataset:
-            # A stateful RNN needs to know the size of its batches.
-            indices = tf.data.Dataset.from_tensor_slices(order).batch(batch_size, rows % batch_size == 0)
-            return prefetched(indices.map(lambda i: tf.nest.map_structure(lambda a: _gather(a, i), arrays)))
+            is_even = rows % batch_size == 0  # A stateful RNN needs to know the size of its batches.
+            indices = tf.data.Dataset.from_tensor_slices(order).batch(
+                batch_size * at_once, is_even and at_once == 1
+            )
+            read = indices.map(lambda i: tf.nest.map_structure(lambda a: _gather(a, i), arrays))
+            return prefetched(read if at_once == 1 else read.rebatch(batch_size, is_even))
 
         self._batches = tf.function(batches, autograph=False).get_concrete_function(
             tf.TensorSpec([None], tf.int64)
@@ -63,6 +69,16 @@ class ArraySource(Source):
         if self.shuffle == "batch":  # Each row stays in its batch.
             order = order[np.argsort(order // self.batch_size, kind="stable")]
         return order[start * self.batch_size :]
+
+
+def _batches_per_read(parts: list[Any], batch_size: int) -> int:
+    """A call into Python costs as much as a small step, so it reads several batches from arrays in memory."""
+    in_place = [part for part in parts if isinstance(part, InPlace)]
+    if not all(isinstance(part, InPlace | tf.Tensor) for part in parts) or not in_place:
+        return 1
+    if not all(type(part.array) is np.ndarray for part in in_place):
+        return 1
+    return max(1, _BYTES_PER_READ // max(1, batch_size * sum(part.array[0].nbytes for part in in_place)))
 
 
 def _gather(array: Any, indices: tf.Tensor) -> Any:

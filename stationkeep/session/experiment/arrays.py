@@ -15,7 +15,8 @@ from stationkeep.data.array_source import InPlace
 from stationkeep.session.experiment import files
 from stationkeep.session.experiment.code import digest
 
-_BYTES_PER_READ = 8 << 20
+# A piece of this size stays in the cache, and its memory is used again.
+_BYTES_PER_READ = 1 << 20
 # Of an array on the disk that is larger than this, as many bytes are read, in evenly spread rows.
 _BYTES_FROM_DISK = 256 << 20
 _ELEMENTS_SUMMARIZED, _LAST_BITS = 1 << 14, 8
@@ -49,16 +50,23 @@ def of_columns(columns: Mapping[str, Any], *, any_order: bool, reads_files: bool
     hashes = [rows for _, rows in described.values()]
     if not any_order or any(rows is None for rows in hashes) or len({len(rows) for rows in hashes}) != 1:
         return {name: setting for name, (setting, _) in described.items()}
+    length = _BYTES_PER_READ // 8
+    sums = (_sum_of([rows[i : i + length] for rows in hashes]) for i in range(0, len(hashes[0]), length))
+    unordered = digest(sum(sums) % 2**64, [setting.text for setting, _ in described.values()])
+    return {
+        name: Setting(each.text, (*each.digests, unordered), each.numbers, each.tolerance)
+        for name, (each, _) in described.items()
+    }
+
+
+def _sum_of(hashes: list[np.ndarray]) -> int:
+    """Joins the hashes of each row's parts, and adds up the rows."""
     together = np.zeros_like(hashes[0])
     for rows in hashes:
         together ^= rows
         together *= _ODD
         together ^= together >> np.uint64(29)
-    unordered = digest(int(together.sum()), [setting.text for setting, _ in described.values()])
-    return {
-        name: Setting(each.text, (*each.digests, unordered), each.numbers, each.tolerance)
-        for name, (each, _) in described.items()
-    }
+    return int(together.sum())
 
 
 def _of_column(column: Any, reads_files: bool | None) -> tuple[Setting, Any]:
@@ -115,11 +123,12 @@ def _row_hashes(column: Any) -> np.ndarray:
     is_on_disk = isinstance(held, np.memmap) or not isinstance(held, np.ndarray | tf.Tensor)
     stride = -(-count * row_bytes // _BYTES_FROM_DISK) if is_on_disk else 1
     length = max(1, _BYTES_PER_READ // row_bytes) * stride
+    hashes = np.empty(-(-count // stride), np.uint64)
     with tf.device(HOST):
-        pieces = (column[start : start + length : stride] for start in range(0, count, length))
-        return np.concatenate([tf.fingerprint(_as_tensor(each)).numpy() for each in pieces]).view(np.uint64)[
-            :, 0
-        ]
+        for start in range(0, count, length):
+            own = np.asarray(tf.fingerprint(_as_tensor(column[start : start + length : stride])))
+            hashes[start // stride :][: len(own)] = own.view(np.uint64)[:, 0]
+    return hashes
 
 
 def _as_tensor(piece: Any) -> tf.Tensor:
