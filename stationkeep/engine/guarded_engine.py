@@ -16,6 +16,7 @@ from stationkeep.actions.incident import Incident
 from stationkeep.actions.run import SKIP_LIMIT, Rollback
 from stationkeep.checkpoints.extras import Saveable
 from stationkeep.checkpoints.layer_constants import LayerConstants
+from stationkeep.checkpoints.optimizer_state import OptimizerState
 from stationkeep.data.position import Kept, Position
 from stationkeep.data.replay import Replay
 from stationkeep.distribute.team import team_of
@@ -141,6 +142,12 @@ class GuardedEngine(Engine):
                 "a new optimizer and a new `model_dir`."
             )
         return parts | {"input": self._position, "tables": self._untouched}
+
+    def optimizer_state(self, *, adapts: bool) -> OptimizerState:
+        built = self.built
+        return OptimizerState(
+            self.adapters, self.checkpoint, built.weight_copies, built.idle_slots, adapts=adapts
+        )
 
     def check_before_save(self) -> None:
         if self._setup.trainable_ids() != self._trainable:

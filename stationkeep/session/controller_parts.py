@@ -12,7 +12,6 @@ from stationkeep.actions.registry import Registration, Registry
 from stationkeep.checkpoints.checkpointer import DirectoryCheckpointer
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.manager import ManagerPolicy
-from stationkeep.checkpoints.optimizer_state import OptimizerState
 from stationkeep.checkpoints.protocols import NullCheckpointer
 from stationkeep.data.position import Kept
 from stationkeep.distribute.team import team_of
@@ -135,13 +134,8 @@ class ControllerParts:
                 }
                 checkpointer.experiment = self._experiment_in(checkpointer)
             if self._guards and isinstance(engine := self._engine, GuardedRunnerEngine):
-                adapts = self._guards.on_change == "apply"
-                checkpointer.optimizer_state = OptimizerState(
-                    engine.adapters,
-                    engine.checkpoint,
-                    engine.built.weight_copies,
-                    engine.built.idle_slots,
-                    adapts=adapts,
+                checkpointer.optimizer_state = engine.optimizer_state(
+                    adapts=self._guards.on_change == "apply"
                 )
         session.use(checkpointer)
 

@@ -11,7 +11,6 @@ from stationkeep.actions.registry import Registry
 from stationkeep.checkpoints.checkpointer import DirectoryCheckpointer
 from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras
-from stationkeep.checkpoints.optimizer_state import OptimizerState
 from stationkeep.checkpoints.protocols import Policy
 from stationkeep.checkpoints.store import CheckpointStore
 from stationkeep.checkpoints.weights import times_loaded, warm_start
@@ -104,14 +103,7 @@ class ModelDir(Policy):
         checkpointer = DirectoryCheckpointer(store, self, engine.global_step, self._team, log, self.path)
         checkpointer.saveables["actions"], self._engine, self.checkpointer = actions, engine, checkpointer
         checkpointer.experiment = self._experiment or checkpointer.experiment
-        adapts = self._on_change == "apply"
-        checkpointer.optimizer_state = OptimizerState(
-            engine.adapters,
-            engine.checkpoint,
-            engine.built.weight_copies,
-            engine.built.idle_slots,
-            adapts=adapts,
-        )
+        checkpointer.optimizer_state = engine.optimizer_state(adapts=self._on_change == "apply")
         return Session(engine, checkpointer, self.storage, actions, log, self._sinks, signals=self._signals)
 
     def session_after(self, earlier: Session, engine: GuardedEngine) -> Session:
