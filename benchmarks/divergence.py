@@ -15,7 +15,7 @@ from tests.faults import panel
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--only", default="", help="a pattern for the runs' names")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")

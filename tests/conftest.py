@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("tests.toy", "tests.faults.harness")
 
 from stationkeep._compat import data  # noqa: E402
 from stationkeep._compat.group_keys import give_own_keys  # noqa: E402
+from stationkeep._compat.keras_fit import global_seed  # noqa: E402
 from tests import toy  # noqa: E402
 
 # Four real CPU devices for the strategies. This must precede TensorFlow's first operation.
@@ -42,6 +43,14 @@ def tests_share_a_process():
         patch.setattr(tf.data.Dataset, "__iter__", untuned)
         patch.setattr(data, "is_tuned", lambda dataset: bool(dataset.options().autotune.enabled))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_global_seed_is_left():
+    """It would change the order of a later test's seeded shuffle here, and not in that test's other processes."""
+    yield
+    if global_seed() is not None:
+        tf.random.set_seed(None)
 
 
 @pytest.fixture(params=[tf_keras, keras3], ids=["tf_keras", "keras3"])

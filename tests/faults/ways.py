@@ -96,7 +96,7 @@ OPTIMIZERS = {
 ACTIONS = {
     "recovery": actions.Recovery,
     "skip all": SkipAll,
-    "diagnose": actions.Diagnose,
+    "diagnose": lambda: actions.Diagnose(save_batches=True),
     "time limit": lambda: FromItsBeginning(0.35, margin=0),
     "watchdog": lambda: actions.Watchdog(2, exit_code=77),
     "pruning": lambda: actions.MagnitudePruning(0.5, begin_step=10, end_step=30, frequency=10),

@@ -113,7 +113,7 @@ def test_bad_registrations(call, message):
 
 def test_state_that_cannot_be_saved_is_named_before_the_first_step():
     class Hoarder(actions.Action):
-        state = {"seen": {1, 2}}
+        state = {"seen": range(2)}
 
     trainer = toy.trainer(KERAS3, actions=[Hoarder()])
     with pytest.raises(TypeError, match=r"Hoarder.state\['seen'\] cannot be saved"):

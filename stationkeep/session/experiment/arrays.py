@@ -17,6 +17,7 @@ from stationkeep.session.experiment.code import digest
 
 # A piece of this size stays in the cache, and its memory is used again.
 _BYTES_PER_READ = 1 << 20
+_HASHES_PER_READ = _BYTES_PER_READ // 8
 # Of an array on the disk that is larger than this, as many bytes are read, in evenly spread rows.
 _BYTES_FROM_DISK = 256 << 20
 _ELEMENTS_SUMMARIZED, _LAST_BITS = 1 << 14, 8
@@ -50,8 +51,10 @@ def of_columns(columns: Mapping[str, Any], *, any_order: bool, reads_files: bool
     hashes = [rows for _, rows in described.values()]
     if not any_order or any(rows is None for rows in hashes) or len({len(rows) for rows in hashes}) != 1:
         return {name: setting for name, (setting, _) in described.items()}
-    length = _BYTES_PER_READ // 8
-    sums = (_sum_of([rows[i : i + length] for rows in hashes]) for i in range(0, len(hashes[0]), length))
+    sums = (
+        _sum_of([rows[i : i + _HASHES_PER_READ] for rows in hashes])
+        for i in range(0, len(hashes[0]), _HASHES_PER_READ)
+    )
     unordered = digest(sum(sums) % 2**64, [setting.text for setting, _ in described.values()])
     return {
         name: Setting(each.text, (*each.digests, unordered), each.numbers, each.tolerance)
@@ -87,7 +90,8 @@ def _of_column(column: Any, reads_files: bool | None) -> tuple[Setting, Any]:
     rows = _row_hashes(column)
     if salt:
         rows += np.uint64(int(salt, 16))
-    return Setting(text, (digest(text, digest_of(rows.view(np.int64))),), *summary_of(column)), rows
+    pieces = (rows[i : i + _HASHES_PER_READ].view(np.int64) for i in range(0, len(rows), _HASHES_PER_READ))
+    return Setting(text, (digest(text, *map(digest_of, pieces)),), *summary_of(column)), rows
 
 
 def _as_strings(column: Any, reads_files: bool | None) -> tuple[str, tf.Tensor, str]:

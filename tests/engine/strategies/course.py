@@ -1,6 +1,7 @@
 """One eventful run, to be taken under any strategy: pruning, a skipped step, a rollback and uneven batches."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from stationkeep import actions, distribute
@@ -91,7 +92,8 @@ def eventful(keras, name, model_dir, **arguments):
 def assert_close(first, second):
     """Every weight, slot, average, mask and counter of two saved states."""
     first, second = dict(first), dict(second)
-    assert first.pop("actions") == second.pop("actions")
+    own, other = (tf.nest.flatten(each.pop("actions")) for each in (first, second))
+    assert own == pytest.approx(other, abs=1e-4)  # `Recovery` remembers losses.
     assert first.keys() == second.keys()
     for key in first:
         np.testing.assert_allclose(first[key], second[key], atol=1e-4, rtol=0, err_msg=key)

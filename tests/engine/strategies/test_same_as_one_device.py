@@ -38,6 +38,7 @@ def runs(tmp_path_factory):
 
 def forget(trainer):
     """After this, only a real restore lets the run go on."""
+    adapt(trainer.optimizer).iterations.assign(0)
     for variable in [*map(plain, trainer.model.weights), *adapt(trainer.optimizer).variables()]:
         if variable.shape.rank:
             variable.assign(np.full(variable.shape, 7, "float32"))
