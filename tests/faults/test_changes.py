@@ -125,10 +125,10 @@ def test_the_loss_an_activation_an_action_and_the_batch(keras, tmp_path):
     found = changes(tmp_path)
     assert found.keys() == {
         "model/Dense 1/activation",
-        "loss",
+        "loss/constants in `<lambda>`",
         "actions/MagnitudePruning/sparsity",
         "train_data/batch 2/batch_size",
-        "the training step",
+        "the training step/constants in `<lambda>`",
     }
     assert (found["train_data/batch 2/batch_size"], found["actions/MagnitudePruning/sparsity"]) == (
         ("8", "4"),

@@ -195,7 +195,7 @@ def test_another_model_is_an_error_that_names_the_variable(runs, change):
     before = contents(runs.copy())
     with pytest.raises(ValueError, match="hidden/kernel" if change == "shape" else "extra/kernel") as error:
         protected(runs.keras, runs.directory, model=model, on_change="warn").fit(40)
-    assert str(error.value).count("/kernel") in (1, 2)  # One cause, by its path and its name.
+    assert sum("/kernel" in line for line in str(error.value).splitlines()) == 1  # One cause.
     assert "SLOT" not in str(error.value) and "momentum" not in str(error.value)
     assert contents(runs.directory) == before
 
