@@ -1,5 +1,6 @@
 """What preprocessing layers compute with. It is held in tables and constants, which no checkpoint reaches."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -104,10 +105,9 @@ class _Discretization(_Kind):
 _KINDS = {"IndexLookup": _Lookup(), "Normalization": _Normalization(), "Discretization": _Discretization()}
 
 
-def vocabulary_handles(layers: list[Any]) -> list[tf.Tensor]:
-    """Returns the resources that hold the lookup layers' vocabularies."""
-    tables = (vars(layer).get("lookup_table") for layer in layers if kind_of(layer))
-    return [table.resource_handle for table in tables if hasattr(table, "resource_handle")]
+def is_lookup_code(filename: str) -> bool:
+    """Keras 3's `TextVectorization` runs its lookup layer's code outside that layer's name scope."""
+    return filename.replace(os.sep, "/").endswith("layers/preprocessing/index_lookup.py")
 
 
 def kind_of(layer: Any) -> _Kind | None:

@@ -27,6 +27,13 @@ _OPS = {
     "DirectedInterleave": "DirectedInterleaveDataset",
 }
 _ATTRIBUTES = {"rerandomize_each_iteration": "_rerandomize", "cardinality": "_expected_cardinality"}
+_INPUTS = {
+    "input_dataset",
+    "another_dataset",
+    "selector_input_dataset",
+    "input_datasets",
+    "data_input_datasets",
+}
 _PASSES_KEY = b"epoch_num_random_samples"
 # Each pass takes this many numbers from a stage's generator of seeds.
 _DRAWS_PER_PASS = 2
@@ -75,7 +82,7 @@ def copied(stage: Any, inputs: list[Any], seed: tuple[int, int] | None = None) -
         if name in own or hasattr(twin, attribute := _ATTRIBUTES.get(name, f"_{name}")):
             arguments[name] = own[name] if name in own else getattr(twin, attribute)
     for name in inspect.signature(op).parameters:
-        if name.endswith(("_dataset", "_datasets")):
+        if name in _INPUTS:
             arguments[name] = variants if name.endswith("s") else variants.pop(0)
     with tf.device(stage._variant_tensor.device):
         if data.stage_name(stage) == "Shuffle":  # Its input may have lost its maps.

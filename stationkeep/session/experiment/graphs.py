@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep._compat import graphs as compat
+from stationkeep._compat.preprocessing import is_lookup_code
 from stationkeep.checkpoints.description import CONSTANTS_IN, OPERATIONS, VERSIONS, Setting, Settings
 from stationkeep.session.experiment import arrays, files
 from stationkeep.session.experiment.code import digest, library_of, looks_like_a_path
@@ -77,6 +78,7 @@ class Graph:
         self._restored = re.compile(
             "|".join(rf"(^|/){re.escape(scope)}(_\d+)?/" for scope in restored_scopes) or "(?!)"
         )
+        self._has_restored = bool(restored_scopes)
         self._captured = {inner.op.name: outer for outer, inner in self._graph.captures}
         self._arguments = {each.op.name: index for index, each in enumerate(self._graph.inputs)}
         self._lookups = compat.lookup_types(compat.nodes_in(definition))
@@ -159,6 +161,8 @@ class Graph:
         if node.op in _PRODUCTS:
             return math.prod(inputs) % _PRIME
         is_restored = bool(self._restored.search(node.name))
+        if self._has_restored and is_outermost and node.op in ("Const", "Placeholder"):
+            is_restored |= any(is_lookup_code(file) for file, _ in compat.frames_of(self._graph, node.name))
         if node.op == "Const" and node.attr["dtype"].type not in (tf.variant, tf.resource):
             return 1 if is_restored else self._constant(tf.make_ndarray(node.attr["value"].tensor))
         if is_outermost and node.name in self._captured:

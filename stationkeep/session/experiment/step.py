@@ -81,9 +81,7 @@ def _of_trace(name: str, trace: Trace, layers: list[Any], by_path: dict[str, tf.
         trace.results,
         variable_names={
             id(copy.handle): path for path, v in by_path.items() for copy in copies(v) if _has_handle(copy)
-        }
-        # A checkpoint brings these back. Keras 3's `TextVectorization` reads one outside that layer's scope.
-        | dict.fromkeys(map(id, preprocessing.vocabulary_handles(layers)), "a vocabulary"),
+        },
         restored_scopes=[layer.name for layer in layers if preprocessing.kind_of(layer)],
     )
     part = Part(graph.settings(name, _GRAPH_DEPENDS_ON), graph.versions())
