@@ -161,9 +161,14 @@ def test_an_actions_secrets_and_collections_are_not_recorded(tmp_path):
         def __init__(self, level, api_key, seen, table):
             self.level, self.api_key, self.seen, self.table = level, api_key, seen, table
 
-        def __call__(self, output): ...
+        def __call__(self, output):
+            assert self.level and self.api_key in self.seen[0] and len(self.table)
 
-    toy.trainer(tf_keras, tmp_path, actions=[Notify(3, "hunter2", ["hunter2"], np.zeros(10**7))]).fit(5)
+    toy.trainer(
+        tf_keras,
+        tmp_path,
+        actions=[Notify(3, "hunter2", [["hunter2"], {"Authorization": "hunter2"}], np.zeros(10**7))],
+    ).fit(5)
     assert not any(b"hunter2" in content for content in jobs.contents(tmp_path).values())
     recorded = dict(json.loads((settings := tmp_path / "_stationkeep/settings.json").read_text())["settings"])
     assert recorded["actions/Notify/level"]["text"] == "3" and settings.stat().st_size < 50_000

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from stationkeep.checkpoints.description import Setting
 from stationkeep.session.experiment.code import (
     Call,
     Chain,
+    digest,
     entry_points,
     is_users,
     library_of,
@@ -27,6 +29,7 @@ _STEERING_CALLS |= {"train_on_batch", "apply_gradients", "request_stop", "skip_i
 _STEERING_ATTRIBUTES = {"stop_training", "learning_rate", "lr", "trainable", "gradients"}
 _STEERED = {"model", "optimizer", "layer"}
 _MOST_FUNCTIONS = 200
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
 class Hooks:
@@ -59,11 +62,18 @@ class Hooks:
         self._counts[label] += 1
         name = f"{self._kind}/{label}{f'_{self._counts[label]}' * (self._counts[label] > 1)}"
         part = Part.of(name, _functions_of(hook) or hook) | Part.of(f"{name}/when", when)
+        for key, each in part.settings.items():  # A token may be among the strings in a list or a dict.
+            if key.count("/") > 2 or each.text.startswith(("[", "{")):
+                part.settings[key] = dataclasses.replace(each, text=_QUOTED.sub(_hidden, each.text))
         whole = part.settings.get(name, Setting(type(hook).__name__))
         # A guard acts only on a run that has gone wrong, and is often added for that reason.
         is_required = self.are_required and not getattr(hook, "guard", False)
         part.settings[name] = dataclasses.replace(whole, is_required=is_required)
         return part
+
+
+def _hidden(string: re.Match[str]) -> str:
+    return f'"#{digest(string[0])[:8]}"'
 
 
 def _functions_of(hook: Any) -> dict[str, Any]:
