@@ -5,13 +5,16 @@ CASES ?= 150
 DRAWS ?= 500
 FORTUNES ?= /usr/share/games/fortunes
 
-.PHONY: demo test test-interop test-oldest-keras test-wheel lint sweep differential divergence chaos bench fine-tune docs
+.PHONY: demo test test-all test-interop test-oldest-keras test-wheel lint sweep differential divergence chaos bench fine-tune docs
 
 demo: .venv/.examples
 	.venv/bin/python examples/quickstart.py
 	@echo "(That command is in .venv/bin; \`source .venv/bin/activate\` puts it on your path.)"
 
 test: .venv/.test
+	.venv/bin/python -m pytest tests -n 2 --dist loadfile --halved
+
+test-all: .venv/.test
 	.venv/bin/python -m pytest -n 2 --dist loadfile
 
 # Model Garden pins an older TensorFlow, so it gets an environment of its own.
