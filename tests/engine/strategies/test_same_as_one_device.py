@@ -108,4 +108,5 @@ def test_a_checkpoint_of_any_strategy_resumes_under_any_other(runs, keras, targe
         forget(run.trainer)
         run.trainer.fit(course.END)
         course.assert_close(toy.saved_state(run.directory), runs(keras, "default").state)
-        assert toy.events(run.directory, "warning") == []
+        [warning] = toy.events(run.directory, "warning")  # That of the first call, which ended halfway.
+        assert "`MagnitudePruning` ends at step 10" in warning["message"]
