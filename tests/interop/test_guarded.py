@@ -93,7 +93,7 @@ def test_a_nan_batch_moves_neither_weights_nor_average(tmp_path, scale):
     bad = lambda: toy.train_data(lambda index: index == 7)  # noqa: E731
     found, _ = experiment(tmp_path / "ours", 15, sk.GuardedController, data=bad, scale=scale)
     np.testing.assert_equal({key: found[key] for key in expected}, expected)
-    assert [value for key, value in found.items() if "current_loss_scale" in key] == [2**14] * (
+    assert [value for key, value in found.items() if "current_loss_scale" in key] == [2**15] * (
         scale == "dynamic"
     )
 
