@@ -5,7 +5,7 @@ import dataclasses
 import math
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -51,10 +51,10 @@ class CallbackMemory:
         run_variables: Those that checkpoints hold anyway.
     """
 
-    def __init__(self, callback: Any, run_variables: Iterable[Any] = ()) -> None:
+    def __init__(self, callback: Any) -> None:
         self._attributes, self._name = vars(callback), type(callback).__name__
         self._ignored = {"model", "_model", *attributes_set_at_each_start(callback)}
-        self.run_variables = list(run_variables)
+        self.run_variables: list[Any] = []
         # Each attribute as `on_train_begin` has left it, which a resume calls again.
         self._digests: dict[str, Any] = {}
         self._originals: dict[str, list[Any]] = {}
