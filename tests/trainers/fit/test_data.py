@@ -132,3 +132,10 @@ def test_keras3_limits_for_a_quick_trial():
     finally:
         keras3.config.set_max_epochs(None)
         keras3.config.set_max_steps_per_epoch(None)
+
+
+@pytest.mark.parametrize("rows", [40, 44])
+def test_arrays_that_are_read_in_place_give_the_batches_of_model_fit(rows, monkeypatch):
+    monkeypatch.setattr("stationkeep.engine.keras_fit.data._LARGEST_COPIED_BYTES", 0)
+    monkeypatch.setattr("stationkeep.data.array_source._BYTES_PER_READ", 2 * X[:8].nbytes)
+    assert_as_model_fit(lambda: compiled(keras3), lambda: {"x": X[:rows], "y": Y[:rows], "batch_size": 8})
