@@ -24,7 +24,7 @@ test-interop: .venv-interop/.orbit
 # Only that older TensorFlow accepts it.
 test-oldest-keras: .venv-interop/.oldest-keras
 	PYTHONPATH=.venv-interop/oldest-keras .venv-interop/bin/python -m pytest -k keras3 \
-		tests/trainers/fit/test_drawn_scripts.py tests/trainers/fit/test_data.py tests/compat/test_patches.py
+		tests/trainers/keras_fit/test_drawn_scripts.py tests/trainers/keras_fit/test_data.py tests/compat/test_patches.py
 
 test-wheel: .venv/.test
 	.ci/try-wheel .venv/bin/python
@@ -33,7 +33,7 @@ sweep: .venv/.test
 	CASES=$(CASES) .venv/bin/python -m pytest -n 2 tests -k same_as_fit
 
 differential: .venv/.test
-	DRAWS=$(DRAWS) .venv/bin/python -m pytest -n 2 tests/trainers/fit/test_drawn_scripts.py
+	DRAWS=$(DRAWS) .venv/bin/python -m pytest -n 2 tests/trainers/keras_fit/test_drawn_scripts.py
 
 divergence: .venv/.test
 	.venv/bin/python -m benchmarks.divergence

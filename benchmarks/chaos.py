@@ -253,5 +253,7 @@ def main():
 
 
 if __name__ == "__main__":
-    multiprocessing.set_forkserver_preload(["tensorflow", "keras", "tf_keras", "stationkeep.trainers.fit"])
+    multiprocessing.set_forkserver_preload(
+        ["tensorflow", "keras", "tf_keras", "stationkeep.trainers.keras_fit.fit"]
+    )
     main()

@@ -6,9 +6,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from stationkeep.reporting import explanation, inspection, values
-from stationkeep.reporting.overview import Overview
-from stationkeep.reporting.run_directory import RunDirectory
+from stationkeep.reporting import values
+from stationkeep.reporting.reading import explanation, inspection
+from stationkeep.reporting.reading.overview import Overview
+from stationkeep.reporting.reading.run_directory import RunDirectory
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE
 
@@ -87,7 +88,7 @@ def _inspected(run: RunDirectory, arguments: argparse.Namespace) -> tuple[str, b
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # It would log each fault a second time.
         import tensorflow as tf
 
-        from stationkeep.reporting.verification import verify
+        from stationkeep.reporting.reading.verification import verify
 
         try:
             verified = verify([run.path, *overview.exports])
@@ -104,7 +105,7 @@ def _inspected(run: RunDirectory, arguments: argparse.Namespace) -> tuple[str, b
 
 def _fork(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    from stationkeep.checkpoints.bundles import Damaged
+    from stationkeep.checkpoints.files.bundles import Damaged
     from stationkeep.session.fork import fork
 
     try:
@@ -128,7 +129,7 @@ def _report(arguments: argparse.Namespace) -> int:
     if not output.lower().endswith((".html", ".htm")) or os.path.isdir(output):
         return _refuse(f"The output must be a file whose name ends in .html. Received: {arguments.output}")
     try:
-        from stationkeep.reporting import page
+        from stationkeep.reporting.reading import page
     except ModuleNotFoundError as error:
         return _refuse(f'The report needs {error.name}. Install the extra: pip install "stationkeep[report]"')
     content = page.render(runs).encode()

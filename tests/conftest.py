@@ -64,7 +64,7 @@ def keras(request):
 # The files whose tables take longest. `make test` runs every other case of each test there, and `make test-all` all.
 HALVED = {
     *(f"faults/test_{name}.py" for name in ("table", "long_runs")),
-    *(f"trainers/fit/test_{name}.py" for name in ("resume", "as_model_fit", "callbacks")),
+    *(f"trainers/keras_fit/test_{name}.py" for name in ("resume", "as_model_fit", "callbacks")),
     "trainers/test_same_as_fit.py",
     "trainers/guarded_controller/test_runners.py",
     "accelerators/test_tpu.py",

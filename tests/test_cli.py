@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import stationkeep as sk
 from stationkeep import actions, cli
-from stationkeep.checkpoints.ledger import Ledger
-from stationkeep.reporting import verification
+from stationkeep.checkpoints.files.ledger import Ledger
+from stationkeep.reporting.reading import verification
 from tests import toy
 from tests.reporting.logs import inspected
 

@@ -9,7 +9,7 @@ import itertools
 
 import tensorflow as tf
 
-from stationkeep._compat import mesh_values
+from stationkeep._compat.mesh import values as mesh_values
 
 dtensor = tf.experimental.dtensor
 _MIRRORED_KEY = 1

@@ -13,7 +13,7 @@ import numpy as np
 from stationkeep._compat.callback_model import attributes_set_at_each_start
 from stationkeep._compat.variables import is_variable, plain
 from stationkeep.actions import state as store
-from stationkeep.checkpoints.graph import read
+from stationkeep.checkpoints.objects.graph import read
 
 # An attribute of more numbers than this, such as a callback's own data, is not copied in case it should change.
 _MOST_NUMBERS_COPIED = 4 << 20

@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep.actions.run import Run
-from stationkeep.checkpoints.graph import read
+from stationkeep.checkpoints.objects.graph import read
 
 _RECENT_LOOPS = 16
 # A shorter run is a smoke test, which has to end as it does under `model.fit`.

@@ -12,9 +12,9 @@ from stationkeep.actions.base import Output
 from stationkeep.actions.exporting import ExportingAction, directory_argument
 from stationkeep.actions.run import Run
 from stationkeep.checkpoints.exports import Exports, finite_snapshot
-from stationkeep.checkpoints.graph import LiveGraph, Snapshot, read
-from stationkeep.checkpoints.ledger import Entry
-from stationkeep.checkpoints.lineage import Lineage
+from stationkeep.checkpoints.files.ledger import Entry
+from stationkeep.checkpoints.files.lineage import Lineage
+from stationkeep.checkpoints.objects.graph import LiveGraph, Snapshot, read
 from stationkeep.optimization.adapters import adapt, is_optimizer, showing
 from stationkeep.optimization.ema import ExponentialMovingAverage, shown_average
 from stationkeep.optimization.nesting import unwrap

@@ -10,9 +10,9 @@ from stationkeep.actions.exporting import ExportingAction, directory_argument, i
 from stationkeep.actions.run import Run
 from stationkeep.actions.scoring import Criterion
 from stationkeep.checkpoints.exports import Exports, finite_snapshot
-from stationkeep.checkpoints.graph import LiveGraph
-from stationkeep.checkpoints.ledger import Entry
-from stationkeep.checkpoints.lineage import best_last
+from stationkeep.checkpoints.files.ledger import Entry
+from stationkeep.checkpoints.files.lineage import best_last
+from stationkeep.checkpoints.objects.graph import LiveGraph
 from stationkeep.checkpoints.weights import BEST
 from stationkeep.optimization.adapters import emas_in, showing
 from stationkeep.optimization.ema import shown_average

@@ -10,8 +10,8 @@ import tensorflow as tf
 from stationkeep.actions.base import Action
 from stationkeep.actions.run import Run
 from stationkeep.checkpoints.exports import Exports, NotExported
-from stationkeep.checkpoints.graph import Snapshot
-from stationkeep.checkpoints.lineage import Lineage
+from stationkeep.checkpoints.files.lineage import Lineage
+from stationkeep.checkpoints.objects.graph import Snapshot
 from stationkeep.storage import paths
 
 

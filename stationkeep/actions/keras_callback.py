@@ -11,7 +11,7 @@ from stationkeep._compat.layers import keras_of
 from stationkeep.actions.base import Action, Output
 from stationkeep.actions.callback_memory import CallbackMemory
 from stationkeep.actions.run import Run
-from stationkeep.checkpoints.graph import read
+from stationkeep.checkpoints.objects.graph import read
 from stationkeep.optimization.adapters import adapters_in, rate_holders_in
 from stationkeep.reporting import values
 

@@ -11,7 +11,7 @@ from stationkeep._compat.layers import layers_in, learned_weights
 from stationkeep._compat.variables import plain
 from stationkeep.actions.base import Action, Output
 from stationkeep.actions.run import Run
-from stationkeep.checkpoints.graph import read, short_name
+from stationkeep.checkpoints.objects.graph import read, short_name
 from stationkeep.distribute.replicas import when
 from stationkeep.optimization.update import Update, norm_of
 

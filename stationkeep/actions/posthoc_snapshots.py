@@ -11,8 +11,8 @@ from stationkeep.actions.exporting import ExportingAction
 from stationkeep.actions.run import Run
 from stationkeep.actions.triggers import Every
 from stationkeep.checkpoints.exports import Exports, finite_snapshot
-from stationkeep.checkpoints.graph import LiveGraph, read, variables_by_path
-from stationkeep.checkpoints.ledger import Entry
+from stationkeep.checkpoints.files.ledger import Entry
+from stationkeep.checkpoints.objects.graph import LiveGraph, read, variables_by_path
 from stationkeep.checkpoints.posthoc import DIRECTORY, average_key
 from stationkeep.optimization.averages import Averages
 from stationkeep.optimization.decay import PowerDecay

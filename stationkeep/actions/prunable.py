@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from stationkeep._compat.layers import layers_in, learned_weights
 from stationkeep._compat.variables import plain
-from stationkeep.checkpoints.graph import variables_by_path
+from stationkeep.checkpoints.objects.graph import variables_by_path
 
 Choice = str | Sequence[str] | Callable[[str, Any], Any] | None
 _NAMES_SHOWN = 20

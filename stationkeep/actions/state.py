@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.variables import HOST, is_variable, plain
-from stationkeep.checkpoints.graph import read
+from stationkeep.checkpoints.objects.graph import read
 
 # Each marks what JSON cannot say by itself, as the only key of a dict.
 _VARIABLE, _ARRAY, _TENSOR, _MODULE = "__variable__", "__array__", "__tensor__", "__module__"

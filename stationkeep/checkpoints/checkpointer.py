@@ -9,13 +9,13 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep.checkpoints import description
-from stationkeep.checkpoints.bundles import Bundle, Damaged
-from stationkeep.checkpoints.choosing import choose, newest_first
-from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras
-from stationkeep.checkpoints.graph import LiveGraph
-from stationkeep.checkpoints.ledger import START, Entry
-from stationkeep.checkpoints.matching import Match
+from stationkeep.checkpoints.files.bundles import Bundle, Damaged
+from stationkeep.checkpoints.files.choosing import choose, newest_first
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
+from stationkeep.checkpoints.files.ledger import START, Entry
+from stationkeep.checkpoints.objects.graph import LiveGraph
+from stationkeep.checkpoints.objects.matching import Match
 from stationkeep.checkpoints.optimizer_state import OptimizerState
 from stationkeep.checkpoints.protocols import Checkpointer, Events, Policy, SaveResult, StartOver
 from stationkeep.checkpoints.store import CheckpointStore

@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep.checkpoints import bundles
-from stationkeep.checkpoints.directory import CheckpointDirectory
-from stationkeep.checkpoints.graph import LiveGraph, Snapshot
-from stationkeep.checkpoints.ledger import Entry
-from stationkeep.checkpoints.lineage import Lineage
+from stationkeep.checkpoints.files import bundles
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
+from stationkeep.checkpoints.files.ledger import Entry
+from stationkeep.checkpoints.files.lineage import Lineage
+from stationkeep.checkpoints.objects.graph import LiveGraph, Snapshot
 from stationkeep.storage import paths
 
 # From the exports that exist, in the order written, to those shown. The last one shown is "the" export.

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from stationkeep.checkpoints import bundles, ledger
-from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.files import bundles, ledger
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
 
 _STATE, _INPUT, BUFFERS, RESTORED = "state", "input", "buffers", "restored"
 # The end of the key of a position that holds training rows.

@@ -8,11 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep.checkpoints import bundles, description
-from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints import description
 from stationkeep.checkpoints.extras import BUFFERS, RESTORED, Extras, apart_from_rows
-from stationkeep.checkpoints.ledger import Entry, Ledger
-from stationkeep.checkpoints.lineage import Lineage, best_last
+from stationkeep.checkpoints.files import bundles
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
+from stationkeep.checkpoints.files.ledger import Entry, Ledger
+from stationkeep.checkpoints.files.lineage import Lineage, best_last
 from stationkeep.storage import paths
 from stationkeep.storage.privacy import privately
 from stationkeep.storage.storage import DEFAULT_STORAGE

@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from stationkeep._compat.variables import copies, plain
 from stationkeep.checkpoints.extras import Extras
-from stationkeep.checkpoints.graph import LiveGraph, read, variables_by_path
-from stationkeep.checkpoints.matching import Match
+from stationkeep.checkpoints.objects.graph import LiveGraph, read, variables_by_path
+from stationkeep.checkpoints.objects.matching import Match
 from stationkeep.optimization.adapters import Adapter
-from stationkeep.optimization.weight_copies import Pairs
+from stationkeep.step.weight_copies import Pairs
 
 _KEY = "optimizer_state"
 

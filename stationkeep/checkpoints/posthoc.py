@@ -12,12 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep.checkpoints import bundles, provenance
-from stationkeep.checkpoints.directory import CheckpointDirectory
-from stationkeep.checkpoints.graph import LiveGraph, read
-from stationkeep.checkpoints.ledger import Entry
-from stationkeep.checkpoints.lineage import Lineage
-from stationkeep.checkpoints.matching import Match
+from stationkeep.checkpoints.files import bundles
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
+from stationkeep.checkpoints.files.ledger import Entry
+from stationkeep.checkpoints.files.lineage import Lineage
+from stationkeep.checkpoints.objects import provenance
+from stationkeep.checkpoints.objects.graph import LiveGraph, read
+from stationkeep.checkpoints.objects.matching import Match
 from stationkeep.checkpoints.weights import load_prefix, require_built
 from stationkeep.optimization import posthoc
 from stationkeep.storage import paths

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from stationkeep.checkpoints.bundles import Bundle
 from stationkeep.checkpoints.description import Description
-from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.checkpoints.files.bundles import Bundle
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,13 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep.checkpoints import bundles
-from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import BUFFERS, Extras
-from stationkeep.checkpoints.graph import LiveGraph, Snapshot, Value
-from stationkeep.checkpoints.ledger import START, Entry
-from stationkeep.checkpoints.matching import Match
-from stationkeep.checkpoints.optimizer_identity import require_same_optimizers
+from stationkeep.checkpoints.files import bundles
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
+from stationkeep.checkpoints.files.ledger import START, Entry
+from stationkeep.checkpoints.objects.graph import LiveGraph, Snapshot, Value
+from stationkeep.checkpoints.objects.matching import Match
+from stationkeep.checkpoints.objects.optimizer_identity import require_same_optimizers
 from stationkeep.distribute.team import Team
 from stationkeep.optimization.update import all_finite
 from stationkeep.storage.errors import is_disk_full

@@ -11,14 +11,15 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.optimizers import BUILT_FOR, BUILT_IN_AVERAGES
-from stationkeep.checkpoints import bundles, provenance
-from stationkeep.checkpoints.choosing import choose, newest_first
-from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import RESTORED
-from stationkeep.checkpoints.graph import SLOT_OWNER, LiveGraph, Value
-from stationkeep.checkpoints.ledger import Entry
-from stationkeep.checkpoints.lineage import Lineage, best_last
-from stationkeep.checkpoints.matching import Match
+from stationkeep.checkpoints.files import bundles
+from stationkeep.checkpoints.files.choosing import choose, newest_first
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
+from stationkeep.checkpoints.files.ledger import Entry
+from stationkeep.checkpoints.files.lineage import Lineage, best_last
+from stationkeep.checkpoints.objects import provenance
+from stationkeep.checkpoints.objects.graph import SLOT_OWNER, LiveGraph, Value
+from stationkeep.checkpoints.objects.matching import Match
 from stationkeep.optimization.ema_config import LIVE
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE

@@ -11,11 +11,11 @@ from stationkeep import _checks
 from stationkeep._compat.layers import replaced
 from stationkeep.checkpoints.extras import Extras, Saveable
 from stationkeep.data import outline
-from stationkeep.data.buffers import Buffers
-from stationkeep.data.dataset_source import DatasetSource
 from stationkeep.data.randomness import GlobalState
 from stationkeep.data.reader import Reader
 from stationkeep.data.replay import Replay
+from stationkeep.data.sources.buffers import Buffers
+from stationkeep.data.sources.dataset_source import DatasetSource
 from stationkeep.data.stream import Stream
 from stationkeep.distribute.team import team_of
 

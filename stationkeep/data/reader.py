@@ -12,11 +12,11 @@ from stationkeep._compat import data as compat
 from stationkeep._compat import stages
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.data import outline, randomness
-from stationkeep.data.buffers import Buffers
-from stationkeep.data.dataset_source import DatasetSource
 from stationkeep.data.release import nothing_like, release
 from stationkeep.data.replay import Replay
-from stationkeep.data.source import Origin, Source
+from stationkeep.data.sources.buffers import Buffers
+from stationkeep.data.sources.dataset_source import DatasetSource
+from stationkeep.data.sources.source import Origin, Source
 
 
 class Reader:

@@ -11,13 +11,13 @@ import tensorflow as tf
 
 from stationkeep._compat import data as compat
 from stationkeep._compat.variables import HOST
-from stationkeep.data.dataset_source import DatasetSource
 from stationkeep.data.pulse import Pulse
-from stationkeep.data.python_source import python_source
 from stationkeep.data.reader import Reader
 from stationkeep.data.release import release
-from stationkeep.data.shuffles import seeded
-from stationkeep.data.source import Source
+from stationkeep.data.sources.dataset_source import DatasetSource
+from stationkeep.data.sources.python_source import python_source
+from stationkeep.data.sources.shuffles import seeded
+from stationkeep.data.sources.source import Source
 from stationkeep.distribute.replicas import Replicas, Shards, rows_in
 from stationkeep.distribute.team import team_of
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat import mesh_values
+from stationkeep._compat.mesh import values as mesh_values
 from stationkeep.distribute import layouts
 
 _ONE_BATCH_A_CALL = (

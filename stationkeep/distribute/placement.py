@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep._compat import logical_devices, mesh_values
+from stationkeep._compat import logical_devices
+from stationkeep._compat.mesh import values as mesh_values
 from stationkeep._compat.variables import HOST
 from stationkeep.distribute import devices as device_lists
 from stationkeep.distribute.spmd import SPMDStrategy

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stationkeep._compat import group_keys, mesh_strategy, mesh_values
+from stationkeep._compat import group_keys
+from stationkeep._compat.mesh import strategy as mesh_strategy
+from stationkeep._compat.mesh import values as mesh_values
 from stationkeep._compat.variables import is_variable
 from stationkeep.distribute import layouts as layout_rules
 from stationkeep.distribute import mesh_input

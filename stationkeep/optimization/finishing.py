@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stationkeep._compat.mesh_values import to_host
+from stationkeep._compat.mesh.values import to_host
 from stationkeep._compat.variables import copies
 from stationkeep.optimization.ema import averages_in
 from stationkeep.optimization.variables import Undo

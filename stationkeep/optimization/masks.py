@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stationkeep._compat.mesh_values import to_host
+from stationkeep._compat.mesh.values import to_host
 from stationkeep._compat.variables import copies, strategy_of
 from stationkeep.optimization.products import hold_at_zero
 from stationkeep.optimization.variables import distinct, scope_of

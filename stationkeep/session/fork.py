@@ -4,12 +4,12 @@ import os
 import time
 from typing import Any
 
+from stationkeep.checkpoints.files.ledger import Entry
 from stationkeep.checkpoints.fork import copy_run
-from stationkeep.checkpoints.ledger import Entry
 from stationkeep.reporting import events
-from stationkeep.reporting.overview import Overview
+from stationkeep.reporting.reading.overview import Overview
+from stationkeep.reporting.reading.run_directory import RunDirectory
 from stationkeep.reporting.reporter import Event
-from stationkeep.reporting.run_directory import RunDirectory
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE
 

@@ -9,24 +9,24 @@ from typing import Any
 from stationkeep._compat.layers import keras_of
 from stationkeep.actions.registry import Registry
 from stationkeep.checkpoints.checkpointer import DirectoryCheckpointer
-from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
 from stationkeep.checkpoints.protocols import Policy
 from stationkeep.checkpoints.store import CheckpointStore
 from stationkeep.checkpoints.weights import times_loaded, warm_start
 from stationkeep.distribute.team import Team
-from stationkeep.engine.guarded_engine import GuardedEngine
-from stationkeep.engine.step import TracedStep
 from stationkeep.reporting import events, history, summaries
 from stationkeep.reporting.notices import AlreadyFinished
+from stationkeep.reporting.reading.time_spent import TimeReport
 from stationkeep.reporting.reporter import Sink
 from stationkeep.reporting.run_log import RunLog
-from stationkeep.reporting.time_spent import TimeReport
 from stationkeep.session.experiment.experiment import Experiment, checked_on_change
 from stationkeep.session.experiment.part import Part
 from stationkeep.session.experiment.present import Present
 from stationkeep.session.session import Session
 from stationkeep.session.signals import Signals, checked_signals
+from stationkeep.step.guarded_engine import GuardedEngine
+from stationkeep.step.step import TracedStep
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 

@@ -3,8 +3,8 @@
 import time
 
 from stationkeep.actions.run import Activity
-from stationkeep.engine.protocol import Engine
 from stationkeep.session.phases import Phases
+from stationkeep.step.protocol import Engine
 
 
 class Monitor:

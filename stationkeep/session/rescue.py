@@ -6,8 +6,8 @@ from collections.abc import Callable
 from stationkeep.actions.base import UnknownMetric
 from stationkeep.actions.registry import Registry
 from stationkeep.checkpoints.extras import Extras
-from stationkeep.engine.protocol import Engine
 from stationkeep.session.state import RunState
+from stationkeep.step.protocol import Engine
 
 # Given the error, it goes back if it can, and says whether it has.
 Way = Callable[[Exception], bool]

@@ -14,7 +14,6 @@ from stationkeep.actions.run import SKIP_LIMIT, Rollback, Run
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.protocols import Checkpointer, SaveResult
 from stationkeep.distribute.team import team_of
-from stationkeep.engine.protocol import Engine, Hooks, TrainResult
 from stationkeep.reporting import values
 from stationkeep.reporting.reporter import Sink
 from stationkeep.reporting.run_log import RunLog
@@ -23,6 +22,7 @@ from stationkeep.session.rescue import Rescue
 from stationkeep.session.signals import Signals
 from stationkeep.session.skips import SkipCount
 from stationkeep.session.state import BoundaryState, Plan, Requests, RunState
+from stationkeep.step.protocol import Engine, Hooks, TrainResult
 from stationkeep.storage.storage import Storage
 
 

@@ -10,7 +10,7 @@ from stationkeep._compat import graphs
 from tests import toy
 from tests.accelerators import steps
 from tests.accelerators.waits import waits_in_a_step
-from tests.engine.test_own_steps import Gan
+from tests.step.test_own_steps import Gan
 
 # The network's smallest kernel. The batch's tensors are larger still.
 WEIGHT_SIZED = 12

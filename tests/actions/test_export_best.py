@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions
-from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
 from tests import toy
 from tests.toy import Crash, crash
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions
-from stationkeep.checkpoints.bundles import Bundle
+from stationkeep.checkpoints.files.bundles import Bundle
 from stationkeep.optimization.posthoc import gamma_of
 from tests import toy
 

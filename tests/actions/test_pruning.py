@@ -9,7 +9,7 @@ import tensorflow as tf
 import stationkeep as sk
 from stationkeep import actions, distribute
 from stationkeep._compat.variables import copies, plain
-from stationkeep.checkpoints.graph import read
+from stationkeep.checkpoints.objects.graph import read
 from stationkeep.optimization import ExponentialMovingAverage
 from tests import toy
 

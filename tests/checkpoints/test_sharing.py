@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import stationkeep as sk
-from stationkeep.checkpoints import sharing
+from stationkeep.checkpoints.files import sharing
 from tests import runners, toy
 from tests.faults import children
 from tests.storage.outages import Outage

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import stationkeep as sk
-from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
 from tests import toy
 from tests.clusters import scenarios
 from tests.clusters.launcher import Cluster, TaskError

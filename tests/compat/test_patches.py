@@ -15,8 +15,8 @@ import stationkeep as sk
 from stationkeep._compat import private_names
 from stationkeep._compat.patches import wrapped_for_all
 from tests import toy
-from tests.trainers.fit import scripts
-from tests.trainers.fit.scripts import X, Y, compiled, dense
+from tests.trainers.keras_fit import scripts
+from tests.trainers.keras_fit.scripts import X, Y, compiled, dense
 
 TENSORFLOWS = (tf.GradientTape, BaseResourceVariable, ConcreteFunction)
 

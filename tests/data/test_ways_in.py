@@ -12,9 +12,9 @@ import stationkeep as sk
 from stationkeep._compat import data as compat
 from stationkeep._compat.iterator_state import _edited
 from stationkeep.data.release import release
-from stationkeep.engine.keras_fit import data as fit_data
+from stationkeep.trainers.keras_fit import data as fit_data
 from tests import runners, toy
-from tests.trainers.fit.scripts import assert_same_weights
+from tests.trainers.keras_fit.scripts import assert_same_weights
 
 KERAS3 = toy.KERAS["keras3"]
 X, Y = toy.arrays()

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_keras
 
 from stationkeep import distribute
-from stationkeep._compat import mesh_values
+from stationkeep._compat.mesh import values as mesh_values
 
 dtensor = tf.experimental.dtensor
 VALUES = np.arange(16, dtype="float32").reshape(4, 4)

@@ -1,6 +1,6 @@
 """The names whose values are left out of a description."""
 
-from stationkeep.session.experiment import noise
+from stationkeep.session.experiment.digests import noise
 
 
 def test_a_secret_is_left_out_and_a_special_token_is_not():

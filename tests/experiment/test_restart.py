@@ -9,8 +9,8 @@ import pytest
 
 import stationkeep as sk
 from stationkeep import actions, cli
-from stationkeep.checkpoints import set_aside
-from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.files import set_aside
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
 from stationkeep.session.experiment import restart
 from stationkeep.storage.storage import Storage
 from tests import toy

@@ -12,7 +12,7 @@ import tf_keras
 
 import stationkeep as sk
 from stationkeep import actions, cli
-from stationkeep.reporting.run_directory import RunDirectory
+from stationkeep.reporting.reading.run_directory import RunDirectory
 from tests import toy
 from tests.faults import ways
 from tests.faults.harness import model_and_optimizer_in, named

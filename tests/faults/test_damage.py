@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import stationkeep as sk
-from stationkeep.checkpoints import bundles
+from stationkeep.checkpoints.files import bundles
 from tests import toy
 from tests.faults.children import protected
 

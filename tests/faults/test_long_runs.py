@@ -12,7 +12,7 @@ import tf_keras
 
 import stationkeep as sk
 from stationkeep import actions
-from stationkeep.checkpoints import bundles
+from stationkeep.checkpoints.files import bundles
 from tests import runners, toy
 from tests.faults import children, ways
 from tests.faults.harness import named
@@ -185,7 +185,7 @@ def test_the_default_margin_leaves_time_for_the_steps_and_the_save(tmp_path, mon
     trainer.fit(10)
     quick, write = limit.run.seconds_to_pause, bundles.write
     monkeypatch.setattr(
-        "stationkeep.checkpoints.bundles.write", lambda *given: (time.sleep(0.4), write(*given))
+        "stationkeep.checkpoints.files.bundles.write", lambda *given: (time.sleep(0.4), write(*given))
     )
     trainer.fit(20)
     assert limit.run.seconds_to_pause > max(quick, 3 * 1.2)

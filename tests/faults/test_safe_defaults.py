@@ -13,7 +13,7 @@ from stationkeep.optimization.adapters import adapt
 from tests import toy
 from tests.faults import ways
 from tests.faults.ways import Script
-from tests.trainers.fit.scripts import X, Y, assert_same_weights, compiled
+from tests.trainers.keras_fit.scripts import X, Y, assert_same_weights, compiled
 
 IN_ORDER = {"batch_size": 8, "shuffle": False, "verbose": 0}
 WAYS = [Script(way, version, actions=(), evaluates=False) for way in ways.WAYS for version in toy.KERAS]

@@ -5,7 +5,7 @@ import pytest
 
 import stationkeep as sk
 from stationkeep import actions
-from stationkeep.engine.inner_loops import TrainLoop
+from stationkeep.step.inner_loops import TrainLoop
 from tests import toy
 from tests.trainers.controller import jobs
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions
-from stationkeep.checkpoints import bundles
+from stationkeep.checkpoints.files import bundles
 from tests import toy
 from tests.faults import children
 from tests.faults.children import exit_code, protected, start

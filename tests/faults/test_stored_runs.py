@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import stationkeep as sk
-from stationkeep.checkpoints.ledger import FORMAT
+from stationkeep.checkpoints.files.ledger import FORMAT
 from tests import toy
 from tests.fixtures import make_runs
 from tests.trainers.controller import jobs

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import stationkeep as sk
-from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
 from tests import toy
 from tests.faults import ways
 from tests.faults.harness import model_and_optimizer_in, named, state_in

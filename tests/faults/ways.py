@@ -14,11 +14,11 @@ import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions
-from stationkeep.checkpoints import bundles
-from stationkeep.engine.xla import Compiler
+from stationkeep.checkpoints.files import bundles
+from stationkeep.step.drivers.xla import Compiler
 from tests import runners, toy
 from tests.clusters import scenarios
-from tests.trainers.fit.scripts import dense
+from tests.trainers.keras_fit.scripts import dense
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,9 @@ import filelock
 import pytest
 
 from stationkeep import cli
-from stationkeep.checkpoints.ledger import Entry, Ledger
+from stationkeep.checkpoints.files.ledger import Entry, Ledger
 from stationkeep.reporting.events import read_events
-from stationkeep.reporting.run_directory import RunDirectory
+from stationkeep.reporting.reading.run_directory import RunDirectory
 from tests.reporting.logs import EVENTFUL, evaluation, event, inspected, train, write_run
 
 

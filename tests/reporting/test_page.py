@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from stationkeep import cli, reporting
-from stationkeep.reporting.charts import thinned
-from stationkeep.reporting.curves import read_course
 from stationkeep.reporting.history import read_history
-from stationkeep.reporting.run_directory import RunDirectory
+from stationkeep.reporting.reading.charts import thinned
+from stationkeep.reporting.reading.curves import read_course
+from stationkeep.reporting.reading.run_directory import RunDirectory
 from tests.reporting.logs import EVENTFUL, event, train, write_run, write_sweep
 
 NASTY = '"><img src=x><script>document.title=1</script> $\\frac$ {{ 7*7 }}'
@@ -143,7 +143,7 @@ def test_the_output_cannot_replace_the_log(tmp_path, capsys):
 
 def test_a_missing_extra_is_named(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "jinja2", None)
-    monkeypatch.delitem(sys.modules, "stationkeep.reporting.page", raising=False)
+    monkeypatch.delitem(sys.modules, "stationkeep.reporting.reading.page", raising=False)
     monkeypatch.delattr(reporting, "page", raising=False)
     assert cli.main(["report", str(write_run(tmp_path, EVENTFUL)), "-o", str(tmp_path / "x.html")]) == 2
     [line] = capsys.readouterr().err.splitlines()

@@ -5,11 +5,11 @@ import tensorflow as tf
 from stationkeep import actions
 from stationkeep.actions.registry import Registry
 from stationkeep.checkpoints.protocols import NullCheckpointer, SaveResult
-from stationkeep.engine.protocol import Engine, TrainResult
 from stationkeep.reporting.run_log import RunLog
 from stationkeep.session.model_dir import ModelDir
 from stationkeep.session.session import Session
 from stationkeep.session.state import StepPlan
+from stationkeep.step.protocol import Engine, TrainResult
 from stationkeep.storage.file_systems import file_system_of
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 from tests import toy

@@ -10,7 +10,7 @@ import tf_keras
 
 import stationkeep as sk
 from stationkeep import actions
-from stationkeep.checkpoints import bundles
+from stationkeep.checkpoints.files import bundles
 from stationkeep.reporting import events
 from stationkeep.storage.storage import DEFAULT_STORAGE
 from tests import toy

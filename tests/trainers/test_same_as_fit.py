@@ -12,7 +12,7 @@ import tf_keras
 import stationkeep as sk
 from stationkeep import actions
 from tests import toy
-from tests.trainers.fit import scripts
+from tests.trainers.keras_fit import scripts
 
 ROWS, STEPS, LENGTH = 32, 4, 5
 CHOICES = {

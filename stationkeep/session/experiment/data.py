@@ -8,12 +8,13 @@ import tensorflow as tf
 
 from stationkeep._compat.layers import keras_of
 from stationkeep.checkpoints.description import Setting
-from stationkeep.data.array_source import ArraySource, InPlace
-from stationkeep.data.dataset_source import DatasetSource
+from stationkeep.data.sources.array_source import ArraySource, InPlace
+from stationkeep.data.sources.dataset_source import DatasetSource
 from stationkeep.data.stream import paths_in
-from stationkeep.session.experiment import arrays, datasets
+from stationkeep.session.experiment import datasets
+from stationkeep.session.experiment.digests import arrays
+from stationkeep.session.experiment.digests.values import Values
 from stationkeep.session.experiment.part import Part
-from stationkeep.session.experiment.values import Values
 
 
 def of_python_data(name: str, data: Any) -> Part:

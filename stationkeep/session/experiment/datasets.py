@@ -10,10 +10,10 @@ import tensorflow as tf
 from stationkeep._compat import data as compat
 from stationkeep._compat import graphs, variable_use
 from stationkeep.checkpoints.description import Setting, Settings, updated
-from stationkeep.session.experiment import arrays, files, noise
-from stationkeep.session.experiment.code import users_functions_in
-from stationkeep.session.experiment.graphs import Graph
-from stationkeep.session.experiment.values import Values
+from stationkeep.session.experiment.digests import arrays, files, noise
+from stationkeep.session.experiment.digests.code import users_functions_in
+from stationkeep.session.experiment.digests.graphs import Graph
+from stationkeep.session.experiment.digests.values import Values
 
 _METHODS = {"TensorSlice": "from_tensor_slices", "Tensor": "from_tensors", "TFRecord": "TFRecordDataset"}
 _SELECTING = ("Take", "Skip", "Shard")

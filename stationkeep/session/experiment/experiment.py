@@ -7,11 +7,11 @@ from typing import Any
 
 from stationkeep import _checks
 from stationkeep.checkpoints import description, protocols
-from stationkeep.checkpoints.bundles import Bundle, Damaged
-from stationkeep.checkpoints.choosing import newest_first
 from stationkeep.checkpoints.description import Description, Difference
-from stationkeep.checkpoints.directory import CheckpointDirectory
 from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.files.bundles import Bundle, Damaged
+from stationkeep.checkpoints.files.choosing import newest_first
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
 from stationkeep.checkpoints.protocols import Events, StartOver
 from stationkeep.distribute.team import Team
 from stationkeep.session.experiment import messages, restart

@@ -7,13 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.variables import copies
-from stationkeep.checkpoints import provenance
-from stationkeep.checkpoints.bundles import Bundle
 from stationkeep.checkpoints.description import Setting, Settings
-from stationkeep.checkpoints.digests import digest
+from stationkeep.checkpoints.files.bundles import Bundle
+from stationkeep.checkpoints.files.digests import digest
+from stationkeep.checkpoints.objects import provenance
 from stationkeep.optimization.adapters import Adapter
-from stationkeep.session.experiment import code
-from stationkeep.session.experiment.weights import RANDOM_DRAW, Weights, seed_of_draws
+from stationkeep.session.experiment.digests import code
+from stationkeep.session.experiment.digests.weights import RANDOM_DRAW, Weights, seed_of_draws
 
 SEED = "the seed of the weights that do not train"
 

@@ -10,7 +10,7 @@ from typing import Any
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.variables import is_variable
 from stationkeep.checkpoints.description import Setting
-from stationkeep.session.experiment.code import (
+from stationkeep.session.experiment.digests.code import (
     Call,
     Chain,
     digest,

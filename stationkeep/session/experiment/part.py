@@ -6,7 +6,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from stationkeep.checkpoints.description import Setting, Settings, updated
-from stationkeep.session.experiment.values import Values
+from stationkeep.session.experiment.digests.values import Values
 
 
 @dataclasses.dataclass

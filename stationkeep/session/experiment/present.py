@@ -9,16 +9,17 @@ import tensorflow as tf
 
 from stationkeep._compat.variables import copies, plain
 from stationkeep.actions.registry import Registration
-from stationkeep.checkpoints import description, provenance
+from stationkeep.checkpoints import description
 from stationkeep.checkpoints.description import Description, Difference, Setting, Settings
+from stationkeep.checkpoints.objects import provenance
 from stationkeep.distribute.team import team_of
-from stationkeep.engine.step import TracedStep
 from stationkeep.optimization.adapters import Adapter
 from stationkeep.optimization.variables import Undo, distinct
 from stationkeep.session.experiment import step
 from stationkeep.session.experiment.held import SEED, HeldVariables, SavedValues, TrainedVariables
 from stationkeep.session.experiment.hooks import Hooks
 from stationkeep.session.experiment.part import Part
+from stationkeep.step.step import TracedStep
 
 START = "the weights that the run starts from"
 UPDATES_AT_START = "the optimizer's updates before the run"

@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterable
 
-from stationkeep.checkpoints import set_aside as set_aside_files
-from stationkeep.checkpoints.directory import CheckpointDirectory
+from stationkeep.checkpoints.files import set_aside as set_aside_files
+from stationkeep.checkpoints.files.directory import CheckpointDirectory
 from stationkeep.reporting import events
-from stationkeep.reporting.overview import Overview
-from stationkeep.reporting.run_directory import RunDirectory
+from stationkeep.reporting.reading.overview import Overview
+from stationkeep.reporting.reading.run_directory import RunDirectory
 from stationkeep.storage import paths
 
 _BY_FOLDER = {

@@ -13,14 +13,14 @@ from stationkeep._compat.checkpoints import as_trackable
 from stationkeep._compat.layers import keras_of, layers_in
 from stationkeep._compat.variables import copies, plain
 from stationkeep.checkpoints.description import VERSIONS, Setting, Settings
-from stationkeep.checkpoints.graph import variables_by_path
-from stationkeep.engine.discovery import Trace
-from stationkeep.engine.step import TracedStep
+from stationkeep.checkpoints.objects.graph import variables_by_path
 from stationkeep.optimization.adapters import Adapter
-from stationkeep.session.experiment import arrays
-from stationkeep.session.experiment.code import users_functions_in
-from stationkeep.session.experiment.graphs import Graph
+from stationkeep.session.experiment.digests import arrays
+from stationkeep.session.experiment.digests.code import users_functions_in
+from stationkeep.session.experiment.digests.graphs import Graph
 from stationkeep.session.experiment.part import Part
+from stationkeep.step.discovery import Trace
+from stationkeep.step.step import TracedStep
 
 STEP, VALIDATION_STEP = "the training step", "the validation step"
 _TRACES = {"train": STEP, "eval": VALIDATION_STEP, "metrics": "the metrics"}

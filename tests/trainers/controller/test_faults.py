@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from stationkeep import actions
-from stationkeep.checkpoints import bundles
+from stationkeep.checkpoints.files import bundles
 from tests.faults.children import PROCESSES, exit_code, start
 from tests.faults.test_damage import files_limited_to, flip
 from tests.trainers.controller import children, jobs

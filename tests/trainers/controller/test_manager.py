@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from stationkeep import actions
-from stationkeep.checkpoints import bundles
+from stationkeep.checkpoints.files import bundles
 from tests.trainers.controller import jobs
 from tests.trainers.controller.jobs import Job, names, once
 

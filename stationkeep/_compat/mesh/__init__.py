@@ -1,0 +1,1 @@
+"""The private names behind `SPMDStrategy`, which runs on a DTensor mesh."""

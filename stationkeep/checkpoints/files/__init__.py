@@ -1,0 +1,1 @@
+"""The files of a checkpoint directory, and the ledger that says which of them count."""

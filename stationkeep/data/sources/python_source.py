@@ -1,0 +1,176 @@
+"""Batches that Python code makes: a generator, a `PyDataset` or a `Sequence`."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stationkeep._compat import data as compat
+from stationkeep._compat.layers import keras_of
+from stationkeep.data import randomness
+from stationkeep.data.replay import Replay
+from stationkeep.data.sources.source import Origin, Source, default_seed, prefetched
+from stationkeep.data.sources.workers import Workers
+
+_HOOKS_CALLED = "_stationkeep_hooks_called"
+# As many as can have been read ahead of the step.
+_BATCHES_REMEMBERED = 4
+
+
+class PythonSource(Source):
+    """The part that both kinds share.
+
+    Args:
+        first: One or two batches, which tell the shapes. Sizes that they share are taken to be fixed.
+        any_shape: No size is taken to be fixed.
+        prepare: Makes tensors of each batch.
+    """
+
+    def __init__(self, first: list[Any], prepare: Callable[[Any], Any], *, any_shape: bool) -> None:
+        if not first:
+            raise ValueError("The data is empty: it gave no batch.")
+        self._first = list(map(prepare, first))
+        self._opened: Iterable[Any] = ()
+        batches = lambda: map(prepare, self._opened)  # noqa: E731
+        spec = compat.batch_spec(self._first, any_shape=any_shape)
+        super().__init__(prefetched(tf.data.Dataset.from_generator(batches, output_signature=spec)))
+
+    @property
+    def generators(self) -> list[Any]:
+        return list(randomness.GLOBALS)
+
+    def first_batch(self) -> Any:
+        return self._first[0]
+
+
+class _Progress:
+    """How far a generator has been read, and its last few batches."""
+
+    def __init__(self) -> None:
+        self.read = self.given = 0
+        self.recent: collections.deque[Any] = collections.deque(maxlen=_BATCHES_REMEMBERED)
+
+    @property
+    def oldest(self) -> int:
+        return self.read - len(self.recent)
+
+
+# It belongs to the generator and not to a run, since a second call may be given the same one.
+_PROGRESS: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
+
+
+class GeneratorSource(PythonSource):
+    """A resume reads a new one up to where the old one was. Within a process, it cannot go back."""
+
+    can_seek = can_rewind = False
+
+    def __init__(self, generator: Iterator[Any], prepare: Callable[[Any], Any], *, any_shape: bool) -> None:
+        self._generator, self._progress = generator, _Progress()
+        with contextlib.suppress(TypeError):  # An iterator that is built in has no weak reference.
+            self._progress = _PROGRESS.setdefault(generator, self._progress)
+        first = list(itertools.islice(self._batches(given := self._progress.given), 2))
+        self._progress.given = given
+        super().__init__(first, prepare, any_shape=any_shape)
+
+    def _batches(self, start: int) -> Iterator[Any]:
+        progress, end = self._progress, object()
+        for index in itertools.count(max(start, progress.oldest)):
+            while progress.read <= index:
+                if (batch := next(self._generator, end)) is end:
+                    return
+                progress.recent.append(batch)
+                progress.read += 1
+            progress.given = index + 1
+            yield progress.recent[index - progress.oldest]
+
+    def origin(self, number: int) -> Origin:
+        return {"index": self._progress.given}
+
+    def can_reach(self, origin: Origin, start: int) -> bool:
+        return origin.get("index", 0) + start >= self._progress.oldest
+
+    def nearest(self, origin: Origin, start: int, *, has_drawn: bool) -> int:
+        return 0 if self.can_reach(origin, 0) else start
+
+    def open(self, number: int, start: int, origin: Origin, replay: Replay | None) -> tf.data.Dataset:
+        self._opened = self._batches(origin["index"] + start)
+        return self.dataset
+
+
+class IndexedSource(PythonSource):
+    """A `PyDataset` or a `Sequence`. `options` are those of tf_keras's `fit`, where it has none of its own."""
+
+    def __init__(self, data: Any, prepare: Callable[[Any], Any], *, any_shape: bool, **options: Any) -> None:
+        self._data, self._calls = data, -1 if keras_of(data, "PyDataset") else 0
+        defaults: dict[str, Any] = {
+            "workers": 1,
+            "use_multiprocessing": False,
+            "max_queue_size": 10,
+            **options,
+        }
+        self._workers = Workers(
+            data, **{name: getattr(data, name, value) for name, value in defaults.items()}
+        )
+        peeked = range(min(2, 2 if (length := self.length()) is None else length))
+        super().__init__([data[index] for index in peeked], prepare, any_shape=any_shape)
+        # Its hooks run with NumPy's generator seeded from this, and a script that seeds only that must stay repeatable.
+        self.seed = default_seed(otherwise=0)
+
+    @property
+    def generators(self) -> list[Any]:
+        return [*super().generators, *randomness.held_by(self._data)]
+
+    def length(self) -> int | None:
+        return self._data.num_batches if keras_of(self._data, "PyDataset") else len(self._data)
+
+    def open(self, number: int, start: int, origin: Origin, replay: Replay | None) -> tf.data.Dataset:
+        length = self.length()
+        indices = itertools.count(start) if length is None else self._order(number, length)[start:].tolist()
+        self._opened = self._workers.batches(indices, [self.seed, number])
+        return self.dataset
+
+    def call_hooks(self, count: int, *, is_restore: bool = False) -> None:
+        """A resumed run repeats the earlier calls. Keras 3 makes one call of `on_epoch_end` before all others."""
+        if is_restore:  # This process may have made them already.
+            self._calls = max(self._calls, vars(self._data).get(_HOOKS_CALLED, self._calls))
+        while self._calls < count:
+            with randomness.undisturbed():  # A hook that shuffles then does the same in every process.
+                randomness.seed_globals([self.seed, self._calls + 1])
+                getattr(self._data, ("on_epoch_begin", "on_epoch_end")[self._calls % 2], lambda: None)()
+            self._calls = vars(self._data)[_HOOKS_CALLED] = self._calls + 1
+
+    def close(self) -> None:
+        self._workers.close()
+
+
+def python_source(
+    data: Any, prepare: Callable[[Any], Any] | None = None, *, any_shape: bool = False, **options: Any
+) -> Source | None:
+    """None unless `data` is a `PyDataset`, a `Sequence` or a generator."""
+    prepare = prepare or as_tensors
+    if keras_of(data, "PyDataset") or keras_of(data, "Sequence"):
+        return IndexedSource(data, prepare, any_shape=any_shape, **options)
+    is_generator = isinstance(data, Iterator) and not isinstance(data, tf.distribute.DistributedIterator)
+    return GeneratorSource(data, prepare, any_shape=any_shape) if is_generator else None
+
+
+def as_tensors(batch: Any, float64_as: str = "float32") -> Any:
+    convert = functools.partial(as_tensors, float64_as=float64_as)
+    if isinstance(batch, dict):
+        return {name: convert(part) for name, part in batch.items()}
+    if isinstance(batch, list | tuple):
+        return tuple(map(convert, batch))
+    if hasattr(batch, "tocoo"):  # A SciPy sparse matrix.
+        entries = batch.tocoo()
+        positions = np.stack([entries.row, entries.col], 1)
+        return tf.sparse.reorder(tf.SparseTensor(positions, convert(entries.data), entries.shape))
+    if batch is None or tf.is_tensor(batch):
+        return batch
+    array = np.asarray(batch)
+    return tf.constant(array.astype(float64_as, copy=False) if array.dtype == np.float64 else array)

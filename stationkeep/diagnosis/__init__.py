@@ -1,0 +1,1 @@
+"""Replays a skipped step or a divergence, and names its cause."""

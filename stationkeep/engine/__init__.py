@@ -1,1 +1,0 @@
-"""The inner loops, and the guarded step that they repeat. Internal."""

@@ -1,1 +1,0 @@
-"""Runs a failed step again under inspection, and finds the first thing that was wrong."""

@@ -1,1 +1,0 @@
-"""The guarded engine over a `StandardTrainer`'s own step."""

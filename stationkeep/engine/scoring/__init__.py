@@ -1,1 +1,0 @@
-"""Losses and metrics, as a `Trainer` is given them."""

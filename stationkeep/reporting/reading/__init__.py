@@ -1,0 +1,1 @@
+"""Reads a run's directory for `inspect`, `explain` and the HTML report."""

@@ -1,0 +1,1 @@
+"""Turns code, values, arrays, files and graphs into settings that can be compared."""

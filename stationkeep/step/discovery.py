@@ -1,0 +1,148 @@
+"""A dry run of a step, which builds its variables and shows what it does, and changes nothing."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stationkeep._compat import graphs, variable_use
+from stationkeep._compat.tracing import traced
+from stationkeep._compat.variables import copies
+from stationkeep.data.stream import Stream
+from stationkeep.optimization.variables import distinct
+from stationkeep.step.guarded_step import Call, reported_scalars
+from stationkeep.step.setup import Setup
+
+# Unlike their "Stateless" twins, these keep their state in the kernel, where no checkpoint reaches.
+_STATEFUL_RANDOM = re.compile(
+    r"Random[A-Z]\w+|(Parameterized)?TruncatedNormal|Multinomial|\w+CandidateSampler"
+)
+
+
+@dataclasses.dataclass
+class Trace:
+    """A concrete function, and the tensors in it that its caller gets: losses, gradients and what it returns."""
+
+    function: Any
+    results: list[tf.Tensor]
+
+
+class DryRuns:
+    """What the dry runs of a step have shown.
+
+    Attributes:
+        calls: The training step's `apply_gradients` calls.
+        reported: The names of the scalars that it returns.
+        written: The variables that it changes, in the order of their first use.
+        used: The variables that it reads or changes.
+        traces: By phase, the last trace. A step that runs eagerly has none.
+        function, nodes: Its concrete function and that one's operations, unless it ran eagerly.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self.calls: list[Call] = []
+        self.reported: list[str] = []
+        self.written: list[tf.Variable] = []
+        self.used: list[tf.Variable] = []
+        self.traces: dict[str, Trace] = {}
+        self.random_ops: set[str] = set()
+        self.function: Any = None
+        self.nodes: list[Any] = []
+
+    def run(
+        self,
+        step: Callable[[Any], Any],
+        phase: str,
+        *,
+        keeps_changes: bool = False,
+        on_trace: Callable[[], Any] = lambda: None,
+    ) -> None:
+        """`phase` is "train", "eval", or another name for a further part of the training step.
+
+        Args:
+            keeps_changes: What an evaluation changes is state too.
+            on_trace: Precedes each trace. A step that makes variables is traced twice.
+        """
+        setup = self._setup
+        stream = setup.eval_stream if phase == "eval" else setup.train_stream or setup.eval_stream
+        assert stream is not None
+
+        results: list[Any] = []
+
+        def on_replica(batch: Any, share: Any) -> None:
+            calls: list[Call] = []
+
+            def receive(call: Call, gradients: list[Any], loss: tf.Tensor) -> None:
+                calls.extend([call] * setup.replicas.is_first())
+                results.append([gradients, loss])
+
+            with setup.scope.entered(share, receive):
+                results.append(returned := step(batch))
+            if phase == "train":
+                self.calls, self.reported = calls, list(reported_scalars(returned))
+
+        with setup.driver.dry_run():
+            used, written, function = (
+                _executed(on_replica, stream) if setup.run_eagerly else _traced(on_replica, stream, on_trace)
+            )
+        nodes = graphs.nodes_of(function) if function else []
+        self.random_ops |= {node.op for node in nodes if _STATEFUL_RANDOM.fullmatch(node.op)}
+        if function is not None:
+            tensors = filter(tf.is_symbolic_tensor, tf.nest.flatten(results, expand_composites=True))
+            self.traces[phase] = Trace(function, [each for each in tensors if each.graph is function.graph])
+        if phase == "train":
+            self.function, self.nodes, self.used = function, nodes, used
+        if phase != "eval" or keeps_changes:
+            self.written += written
+
+
+def _traced(
+    step: Callable[[Any, Any], Any], stream: Stream, on_trace: Callable[[], Any]
+) -> tuple[list[tf.Variable], list[tf.Variable], Any]:
+    """Traces `step(batch, share)` on every replica. Returns what it uses, what it writes, and the concrete function."""
+    replicas = stream.replicas
+
+    def on_replicas(batch: Any) -> None:
+        on_trace()
+        replicas.run(step, replicas.split(batch), ())
+
+    with variable_use.noting_use() as used:
+        function = traced(on_replicas, stream.element_spec)
+    used = {id(copy.handle): v for v in function.graph.variables for copy in copies(v)} | used
+    written = (
+        used[id(handle)] if id(handle) in used else variable_use.variable_of(handle)
+        for handle in variable_use.written_handles(function)
+    )
+    wholes = distinct(variable_use.whole(variable) for variable in written if variable is not None)
+    return distinct(variable_use.variables_of(function)), wholes, function
+
+
+def _executed(
+    step: Callable[[Any, Any], Any], stream: Stream
+) -> tuple[list[tf.Variable], list[tf.Variable], None]:
+    """Runs a step that cannot be traced on the first batch, and puts back what it has changed."""
+    before: list[tuple[tf.Variable, tf.Tensor]] = []
+
+    def remember(variable: tf.Variable) -> None:
+        if variable_use.has_value(variable):
+            with tf.init_scope():
+                before.append((variable, variable.read_value()))
+
+    shards, written = stream.replicas.split(stream.first_batch()), []
+    try:
+        with variable_use.noting_use(remember):
+            stream.replicas.run(step, shards, ())
+    finally:
+        for variable, value in before:
+            if not _same_bits(variable.read_value(), value):
+                variable.assign(value)
+                written.append(variable_use.whole(variable))
+    return distinct(variable_use.whole(variable) for variable, _ in before), distinct(written), None
+
+
+def _same_bits(first: tf.Tensor, second: tf.Tensor) -> bool:
+    return np.array_equal(first, second, equal_nan=first.dtype in (tf.float16, tf.float32, tf.float64))

@@ -1,0 +1,1 @@
+"""`GuardedController`, which also guards the step of an Orbit runner."""

@@ -1,0 +1,1 @@
+"""`stationkeep.fit`, which guards a compiled Keras model's own `train_step`."""

@@ -1,0 +1,1 @@
+"""`Trainer`, which makes the step from a model, a loss and an optimizer."""
