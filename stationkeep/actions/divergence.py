@@ -34,14 +34,14 @@ class Ruin:
 
 
 def size_of(weights: Iterable[tf.Tensor]) -> list[float]:
-    """Returns each one's root mean square."""
+    """Returns each weight's root mean square."""
     wide = (tf.cast(each, tf.float32) for each in weights)
     sizes = (float(tf.norm(each)) / math.sqrt(max(1, each.shape.num_elements())) for each in wide)
     return [math.inf if math.isnan(size) else size for size in sizes]
 
 
 class Divergence:
-    """`state` is JSON that is saved with the run, and goes back with the model."""
+    """Judges each loop's loss. Its `state` is JSON that is saved with the run, and goes back with the model."""
 
     def __init__(self, run: Run, state: dict[str, Any]) -> None:
         self._run, self._state = run, state
@@ -59,24 +59,24 @@ class Divergence:
     def begin(self) -> None:
         if not (self._state["losses"] or self._state["size"]):
             self._state["size"] = self._largest_size()
-        self._run._keep_checkpoint(self._state["boundaries"][-1] if self._state["doubts"] else None)
+        self._run.checkpoints.keep(self._state["boundaries"][-1] if self._state["doubts"] else None)
 
     def _largest_size(self) -> float | None:
-        return max(size_of(map(read, self._run._trained_weights())), default=None)
+        return max(size_of(map(read, self._run.checkpoints.trained_weights())), default=None)
 
     def look(self, loss: float, *, may_doubt: bool) -> Ruin | None:
-        """Takes each loop's mean loss."""
+        """Takes a loop's mean loss, and returns the ruin that it shows, if any."""
         state, ruin = self._state, None
         if may_doubt and self._is_suspect(loss):
             if self._run.step < _FEWEST_STEPS:  # The doubt stays open.
                 state.update(doubts=1, examined=None)
-                self._run._keep_checkpoint(state["boundaries"][-1])
+                self._run.checkpoints.keep(state["boundaries"][-1])
                 return None
             state["doubts"] += 1
             if state["doubts"] <= 2 or state["examined"] is None or loss > _above(state["examined"], 0.5):
                 state["examined"], ruin = loss, self._examine(loss)
             if ruin or (state["losses"] and state["doubts"] < _LOOPS_IN_DOUBT):
-                self._run._keep_checkpoint(ruin.healthy_step if ruin else state["boundaries"][-1])
+                self._run.checkpoints.keep(ruin.healthy_step if ruin else state["boundaries"][-1])
                 return ruin
             state["losses"] = []
         self._accept(loss)
@@ -87,7 +87,7 @@ class Divergence:
         state["losses"] = [*state["losses"][1 - _RECENT_LOOPS :], loss]
         state["worst"] = loss if state["worst"] is None else max(loss, state["worst"])
         state.update(boundaries=[state["boundaries"][-1], self._run.step], size=None, doubts=0, examined=None)
-        self._run._keep_checkpoint(None)
+        self._run.checkpoints.keep(None)
 
     def _usual(self) -> tuple[float, float]:
         """Returns the recent loss, and the size that a rise is measured in. A loss near 0 has that of its jitter."""
@@ -104,13 +104,13 @@ class Divergence:
         return loss > usual + _FAR * scale or loss > max(usual + scale, state["worst"])
 
     def _examine(self, loss: float) -> Ruin | None:
-        """The last update before a boundary shows only in the next loss, so it tries the boundary before too."""
+        """Compares the weights with those of two boundaries, since an update shows only in the next loop's loss."""
         steps = self._run.checkpoint_steps
         candidates = {
             max((step for step in steps if step <= end), default=None) for end in self._state["boundaries"]
         }
         for candidate in sorted((step for step in candidates if step is not None), reverse=True):
-            step, saved = self._run._saved_weights(candidate)
+            step, saved = self._run.checkpoints.saved_weights(candidate)
             if saved and self._is_ruined(loss, saved, growth := _growth(saved)):
                 grown = f"grown {growth:.3g} times" if math.isfinite(growth) else "blown up"
                 return Ruin(
@@ -125,7 +125,7 @@ class Divergence:
         if growth < (_BLOWN_UP if isinstance(self._run.optimizer, Mapping) else _GROWN):
             return False
         worst = self._state["worst"]
-        if (losses := self._run._losses_on_last_batch(saved)) is None:
+        if (losses := self._run.checkpoints.losses_on_last_batch(saved)) is None:
             return worst is not None and growth >= _BLOWN_UP and loss > _above(worst, _BEYOND_DOUBT)
         before, now = losses
         usual, scale = self._usual() if self._state["losses"] else (before, abs(before))

@@ -1,6 +1,7 @@
 """What the actions that export weights share: a directory of their own, which follows the run's rollbacks."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +41,8 @@ class ExportingAction(Action):
         return tf.train.Checkpoint(model=run.model)
 
     def begin(self, run: Run) -> None:
-        claimed = [other._path for other in run._actions_before(self) if isinstance(other, ExportingAction)]
+        earlier = itertools.takewhile(lambda other: other is not self, run.actions)
+        claimed = [other._path for other in earlier if isinstance(other, ExportingAction)]
         if self._path in claimed or self._path == run.model_dir:
             raise ValueError(
                 f"`{type(self).__name__}` needs a directory to itself, and {self._path} is taken by the run or "

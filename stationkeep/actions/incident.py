@@ -22,7 +22,7 @@ class Diagnosis:
 
 @dataclasses.dataclass(frozen=True)
 class Incident:
-    """Every worker has to call `diagnose`, or none. It leaves the run as it was.
+    """A skipped step or a divergence. Every worker has to call `diagnose`, or none; that leaves the run as it was.
 
     Attributes:
         kind: "skip" or "rollback".

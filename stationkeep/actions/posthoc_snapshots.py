@@ -47,7 +47,7 @@ class PostHocSnapshots(ExportingAction):
     def build(self, run: Run) -> None:
         if run.model_dir is None:
             raise ValueError("`PostHocSnapshots` has nowhere to write, because the run has no `model_dir`.")
-        if any(isinstance(other, PostHocSnapshots) for other in run._actions_before(self)):
+        if any(isinstance(other, PostHocSnapshots) and other is not self for other in run.actions):
             raise ValueError(
                 "A run takes one `PostHocSnapshots`. For more averages, give it more `sigma_rels`."
             )

@@ -9,8 +9,9 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep.actions.base import Action, Output
 from stationkeep.actions.divergence import Divergence, Ruin
-from stationkeep.actions.run import SKIP_LIMIT, Rollback, Run
+from stationkeep.actions.run import Run
 from stationkeep.optimization.adapters import Adapter, rate_holders_in
+from stationkeep.step.protocol import SKIP_LIMIT
 
 # The loops that a loss is compared with, and how many of them it takes to judge a spike.
 _RECENT_LOOPS, _FEWEST_LOOPS = 32, 5
@@ -79,7 +80,7 @@ class Recovery(Action):
                 "`learning_rate_factor` needs the runner or the checkpoint to have an `optimizer`."
             )
         self._adapters = rate_holders_in(run.optimizer)
-        run._keep_last_batch()
+        run.checkpoints.keep_last_batch()
         self._schedule_scale = tf.Variable(1.0, trainable=False, name="learning_rate_scale")
         for adapter in self._adapters:
             if self.learning_rate_factor != 1 and adapter.learning_rate_variable is None:
@@ -99,11 +100,11 @@ class Recovery(Action):
         if error:
             raise error
         self.begin(run)
-        if run._has_left_out_culprits():
+        if run.checkpoints.culprits:
             self.state["is_cured"] = True
 
     def _lower_learning_rates(self) -> None:
-        """A checkpoint holds the rate of its own time, which later rollbacks have not lowered yet."""
+        """Lowers the restored learning rates by the rollbacks that have come since their checkpoint."""
         wanted, applied = self.state["rate_scale"], self._course.state["rate_scale"]
         self._schedule_scale.assign(wanted)
         for adapter in self._adapters if wanted != applied else ():
@@ -126,8 +127,8 @@ class Recovery(Action):
                 self.state.update(trials=0, healthy_loops=0)
 
     def _ruin(self, reported: float | None) -> Ruin | None:
-        if (loss := self.run._loss()) is None:  # A runner's own may differ between workers.
-            loss = self.run._from_chief(reported)
+        if (loss := self.run.loss) is None:  # A runner's own may differ between workers.
+            loss = self.run.from_chief(reported)
         if loss is None or not math.isfinite(loss):
             return None
         return self._divergence.look(loss, may_doubt=self.run.step >= self.begin_step)
@@ -186,7 +187,13 @@ class Recovery(Action):
             healthy_loops=0,
             rate_scale=state["rate_scale"] * self.learning_rate_factor,
         )
-        self.run._request_rollback(Rollback(fault, steps_back, self.skip_batches, not is_repeat, bool(ruin)))
+        self.run.request_rollback(
+            fault,
+            min_steps_back=steps_back,
+            skip_batches=self.skip_batches,
+            replay=not is_repeat,
+            find_culprits=bool(ruin),
+        )
 
 
 class _Course(Action):

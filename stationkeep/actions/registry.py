@@ -1,25 +1,18 @@
-"""A run's actions: their names, their order, their hooks and their saved state."""
+"""A run's actions: their names, their order and their hooks."""
 
-import base64
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from stationkeep import _checks
-from stationkeep.actions import state
 from stationkeep.actions.base import Action, Output
 from stationkeep.actions.run import Run
+from stationkeep.actions.saved_states import ActionStates
 from stationkeep.actions.triggers import Cadence, When
-from stationkeep.checkpoints.extras import Extras
 
-_FIRST_STATE = "_state_before_any_run"
 PHASES = ("train", "eval")
 ActionFn = Callable[[Output], Any]
-_Saved = tuple[Any, state.Tensors]
 
 
 @dataclasses.dataclass
@@ -33,7 +26,7 @@ class Registration:
     when: When
 
     def refuse_if_eval_only(self, lack: str) -> None:
-        """For a run with no evaluations, in which such an action would never be called."""
+        """Raises if the action runs only after evaluations. `lack` says why the run has none."""
         if self.phases == ("eval",):
             raise ValueError(f"The action `{self.name}` runs after evaluations, but {lack}.")
 
@@ -43,7 +36,7 @@ def overrides(action: Action, hook: str) -> bool:
 
 
 def _within(action: ActionFn, name: str) -> Iterator[tuple[str, Action]]:
-    """The `Action`s in a callable, itself first, each with the name that its state is saved under."""
+    """Yields the `Action`s in a callable, itself first, each with the name that its state is saved under."""
     if isinstance(action, Action):
         yield name, action
     for index, nested in enumerate(getattr(action, "nested_actions", ())):
@@ -51,14 +44,19 @@ def _within(action: ActionFn, name: str) -> Iterator[tuple[str, Action]]:
 
 
 class Registry:
+    """The actions of a run.
+
+    Args:
+        keeps_unclaimed: Checkpoints pass on the state of actions that the run does not have now.
+
+    Attributes:
+        stateful: The `Action`s, nested ones included, by the name that their state is saved under.
+        states: Saves and restores that state.
+    """
+
     def __init__(self, *, keeps_unclaimed: bool = False) -> None:
         self.registrations: list[Registration] = []
-        # Each built action's first state. It holds on to the action, so that no other gets its id.
-        self._built: dict[int, tuple[Action, _Saved]] = {}
-        # By name, the state of actions that have left, or that a checkpoint has and the run has not added yet.
-        self._unclaimed: dict[str, _Saved] = {}
-        # Whether checkpoints pass that state on.
-        self.keeps_unclaimed = keeps_unclaimed
+        self.states = ActionStates(keeps_unclaimed=keeps_unclaimed)
         # The actions between their `begin` and their `end`; None outside a run.
         self._open: list[Action] | None = None
         self._groups: dict[tuple[str, bool], list[Registration]] = {}
@@ -111,14 +109,14 @@ class Registry:
         for registration in registrations:
             name, number = registration.name, 1
             while not registration.is_named and name in taken:
-                name = f"{registration.name}_{(number := number + 1)}"
+                number += 1
+                name = f"{registration.name}_{number}"
             taken.add(name)
             for path, action in _within(registration.action, name):
                 named.setdefault(id(action), (path, action))
-        for name, action in self.stateful.items():
-            if id(action) in self._built and id(action) not in named:
-                self._unclaimed[name] = self._encode(name, action)
-        self.stateful, self._with_hook = dict(named.values()), {}
+        self.stateful = dict(named.values())
+        self.states.use(self.stateful)
+        self._with_hook = {}
 
     def group(self, phase: str, *, guards: bool) -> list[Registration]:
         return self._groups.get((phase, guards), [])
@@ -132,18 +130,9 @@ class Registry:
         return [getattr(action, name) for action in self.with_hook(name)]
 
     def hooks_due_at(self, name: str, step: int) -> list[Callable[..., Any]]:
-        """Those of the actions that may be called at that step."""
+        """Returns that hook of each action which may be called at that step."""
         due = (r for r in self.registrations if r.cadence.may_be_due(step)) if self.with_hook(name) else ()
         return [getattr(a, name) for r in due for _, a in _within(r.action, "") if overrides(a, name)]
-
-    @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        """Puts every action's state back."""
-        self.save_to(before := Extras())
-        try:
-            yield
-        finally:
-            self.restore_from(before)
 
     def next_due(self, step: int) -> int | None:
         steps = (r.cadence.next_step(step) for r in self.registrations if "train" in r.phases)
@@ -151,22 +140,9 @@ class Registry:
 
     def build(self, run: Run) -> None:
         """Builds the actions that are new, with any state that waits under their names. In a run, they begin."""
-        for name, action in self.stateful.items():
-            action.run = run
-            if id(action) not in self._built:
-                if "state" not in vars(action):  # One in the class's body would be shared by all instances.
-                    action.state = copy.deepcopy(action.state)
-                self._reset_if_used(name, action)
-                action.build(run)
-                self._built[id(action)] = action, self._encode(name, action)
-                if self.keeps_unclaimed and name in self._unclaimed:
-                    self._load(action, self._unclaimed.pop(name))
+        self.states.build(run)
         if self._open is not None:
             self._begin(run)
-
-    def forget_builds(self) -> None:
-        """Has every action built again, for another optimizer."""
-        self._built.clear()
 
     def _begin(self, run: Run) -> None:
         assert self._open is not None
@@ -178,14 +154,6 @@ class Registry:
             action.end("completed")
         for action in new:
             action.begin(run)
-
-    def _reset_if_used(self, name: str, action: Action) -> None:
-        """An action that another run has used starts this one as it started that."""
-        if _FIRST_STATE not in vars(action):
-            vars(action)[_FIRST_STATE] = self._encode(name, action)
-            return
-        saved, tensors = vars(action)[_FIRST_STATE]
-        action.state = state.decode(saved, action.state, tensors)
 
     @contextlib.contextmanager
     def begun(self, run: Run, outcome: Callable[[], str]) -> Iterator[None]:
@@ -206,66 +174,12 @@ class Registry:
             self._begin(run)
             yield
 
-    @staticmethod
-    def _encode(name: str, action: Action) -> _Saved:
-        if not isinstance(action.state, dict):
-            raise TypeError(f"The `state` of {name} must be a dict. Received: {action.state!r}")
-        tensors: state.Tensors = {}
-        return state.encode(action.state, f"{name}.state", tensors), tensors
-
-    def _load(self, action: Action, *layers: _Saved) -> None:
-        """Sets the state to its first, then from each layer, so that a key which a later one lacks keeps a value."""
-        loaded: dict[str, Any] = {}
-        for saved, tensors in (self._built[id(action)][1], *layers):
-            loaded |= state.decode(saved, {**loaded, **action.state}, tensors)
-        action.state.clear()
-        action.state.update(loaded)
-
-    def save_to(self, extras: Extras) -> None:
-        states = dict(self._unclaimed) if self.keeps_unclaimed else {}
-        states |= {name: self._encode(name, action) for name, action in self.stateful.items()}
-        extras.values["actions"] = {name: saved for name, (saved, _) in states.items()}
-        for _, tensors in states.values():
-            extras.tensors.update(tensors)
-
-    def restore_from(self, extras: Extras) -> None:
-        self._unclaimed = {
-            name: (saved, {key: t for key, t in extras.tensors.items() if key.startswith(f"{name}.state")})
-            for name, saved in extras.values.get("actions", {}).items()
-        }
-        for name, action in self.stateful.items():
-            self._load(action, *filter(None, [self._unclaimed.pop(name, None)]))
-
-    def carried(self) -> dict[str, Any]:
-        """The state that a rollback leaves alone, as JSON."""
-        encoded = {name: self._encode(name, a) for name, a in self.stateful.items() if not a.rewinds}
-        return {
-            name: {"state": saved, "tensors": {key: _to_text(value) for key, value in tensors.items()}}
-            for name, (saved, tensors) in encoded.items()
-        }
-
-    def set_carried(self, carried: dict[str, Any]) -> None:
-        for name, kept in carried.items():
-            saved = kept["state"], {key: _from_text(*text) for key, text in kept["tensors"].items()}
-            if name in self.stateful:
-                self._load(self.stateful[name], saved)
-            else:
-                self._unclaimed[name] = saved
-
 
 def _own_trigger(action: Action) -> When:
-    """Python binds `when = lambda output: ...` in a class's body, which would give it the action too."""
+    """Returns an action's `when`. Python binds a lambda in a class's body, which would give it the action too."""
     function = getattr(action.when, "__func__", None)
     return function if function and function.__code__.co_argcount == 1 else action.when
 
 
 def _ending(action: Action, outcome: Callable[[], str]) -> Callable[..., None]:
     return lambda error_type, *_: action.end(outcome() if error_type is None else "failed")
-
-
-def _to_text(tensor: tf.Tensor) -> list[str]:
-    return [tensor.dtype.name, base64.b64encode(tf.io.serialize_tensor(tensor).numpy()).decode()]
-
-
-def _from_text(dtype: str, text: str) -> tf.Tensor:
-    return tf.io.parse_tensor(base64.b64decode(text), tf.as_dtype(dtype))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow as tf
 
@@ -19,6 +19,8 @@ _JSON_KEY = "json"
 
 @dataclasses.dataclass
 class Extras:
+    """The state of a run that an ordinary checkpoint does not hold."""
+
     values: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON.
     tensors: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
     # What each worker has of its own, such as its position in the data. An evaluation does not read it.
@@ -33,7 +35,7 @@ class Extras:
         self.unencoded = {}
 
     def files(self, name: str, fingerprint: str) -> dict[str, Any]:
-        """The tensors of each file that goes with the checkpoint of that name and fingerprint."""
+        """Returns the tensors of each file that goes with the checkpoint of that name and fingerprint."""
         self.encode_positions()
         positions, buffers = apart_from_rows(self.positions)
         header = {"format": ledger.FORMAT, "of": fingerprint, "has_input": bool(positions)}
@@ -45,7 +47,7 @@ class Extras:
     def read(
         cls, directory: CheckpointDirectory, entry: ledger.Entry, fingerprint: str, *, with_input: bool
     ) -> "Extras | None":
-        """None if another program wrote the checkpoint, perhaps over one of ours."""
+        """Reads the state beside a checkpoint. Returns None if another program wrote that, perhaps over one of ours."""
         prefix = directory.extras_prefix(entry, _STATE)
         if not entry.has_extras and not directory.storage.exists(f"{prefix}.index"):
             return None
@@ -62,31 +64,14 @@ class Extras:
                 positions = dict(bundles.Bundle(prefix, directory.storage).items())
         except bundles.Damaged as error:
             raise bundles.Damaged(f"the state saved with it, {prefix}, is damaged: {error}") from error
-        if positions and directory.storage.exists(
-            f"{(prefix := directory.extras_prefix(entry, BUFFERS))}.index"
-        ):
+        prefix = directory.extras_prefix(entry, BUFFERS)
+        if positions and directory.storage.exists(f"{prefix}.index"):
             with contextlib.suppress(bundles.Damaged, PermissionError):  # A replay leads to the same place.
                 positions |= dict(bundles.Bundle(prefix, directory.storage).items())
         return cls(document["values"], tensors, positions)
 
 
 def apart_from_rows(positions: dict[str, tf.Tensor]) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
-    """Returns those that hold no training row, and those that do."""
+    """Splits positions into those that hold no training row, and those that do."""
     rows = {key: value for key, value in positions.items() if key.endswith(f"/{ROWS}")}
     return {key: value for key, value in positions.items() if key not in rows}, rows
-
-
-class Saveable(Protocol):
-    """State that an ordinary checkpoint does not hold."""
-
-    def save_to(self, extras: Extras) -> None: ...
-
-    def restore_from(self, extras: Extras) -> None:
-        """`extras` is empty where another program wrote the checkpoint."""
-
-    def carried(self) -> Any:
-        """The state that is carried back through a rollback, as JSON. By default nothing."""
-        return None
-
-    def set_carried(self, carried: Any) -> None:
-        return None

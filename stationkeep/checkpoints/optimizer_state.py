@@ -10,30 +10,31 @@ from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.objects.graph import LiveGraph, read, variables_by_path
 from stationkeep.checkpoints.objects.matching import Match
 from stationkeep.optimization.adapters import Adapter
-from stationkeep.step.weight_copies import Pairs
 
 _KEY = "optimizer_state"
 
 
 class OptimizerState:
-    """Construct it before the first restore, when the slots have the values that they start from.
+    """Saves what each optimizer variable is for. Construct it before the first restore, to note the first values.
 
     Args:
-        weight_copies: The slots that start as their weight, each with that.
-        idle_slots: The ids of those whose weights get no gradient. A checkpoint may lack them.
+        weight_copies: Each slot that starts as a copy of its weight, with that weight.
+        idle_slots: The ids of the slots whose weights get no gradient. A checkpoint may lack them.
+        adapts: Whether a checkpoint of another optimizer may be restored.
     """
 
     def __init__(
         self,
         adapters: dict[str, Adapter],
         checkpoint: tf.train.Checkpoint,
-        weight_copies: Pairs,
+        weight_copies: list[tuple[tf.Variable, tf.Variable]],
         idle_slots: set[int],
         *,
         adapts: bool,
     ) -> None:
         paths = {id(plain(v)): path for path, v in variables_by_path(checkpoint).items()}
-        self._adapts, self._roles = adapts, {}
+        self._adapts = adapts
+        self._roles = {}
         for name, adapter in adapters.items():
             for role, owner, variable in adapter.roles():
                 self._roles[f"{name}/{role}/{paths.get(id(owner), '')}"] = role, owner, variable
@@ -53,7 +54,7 @@ class OptimizerState:
         ]
 
     def has_changed(self, extras: Extras) -> bool:
-        """False unless it may adapt. The order counts, since that is what an ordinary restore goes by."""
+        """Returns whether to restore by role. Another order counts, since an ordinary restore goes by position."""
         is_other = _KEY in extras.values and [label for label, _ in extras.values[_KEY]] != [*self._roles]
         return is_other and (self._adapts or self._lacks_only_idle_slots(extras))
 
@@ -62,8 +63,9 @@ class OptimizerState:
         return saved < self._roles.keys() and self._roles.keys() - saved <= self._idle
 
     def restore(self, match: Match, extras: Extras, warn: Callable[[str], None]) -> None:
-        """Follows the weights' restore."""
-        keys, fresh = dict(extras.values[_KEY]), 0
+        """Restores the optimizers' variables, after the weights have been restored."""
+        keys = dict(extras.values[_KEY])
+        fresh = 0
         for label, (role, owner, variable) in self._roles.items():
             key: Any = keys.get(label)
             if key in match.bundle.shapes and variable.shape.is_compatible_with(match.bundle.shapes[key]):

@@ -1,4 +1,4 @@
-"""What a session needs of its checkpointer, and what that needs in turn."""
+"""What a session needs in order to save and restore. The classes here keep nothing, as a run with no directory does."""
 
 import contextlib
 import dataclasses
@@ -8,9 +8,12 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from stationkeep.checkpoints.description import Description
-from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.files.bundles import Bundle
 from stationkeep.checkpoints.files.directory import CheckpointDirectory
+
+# Variables, each with a value that it had earlier.
+SavedWeights = list[tuple[tf.Variable, tf.Tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +33,10 @@ class StartOver(ValueError):
 
 
 class Experiment:
-    """What a checkpointer asks of the run's description. This one describes nothing, and so admits any checkpoint."""
+    """Decides whether a call may go on from a checkpoint. This base class admits any."""
 
     def expect(self, has_steps_left: Callable[[int, Extras], bool]) -> None:
-        """Is told of a training call, and whether that would take a step from a checkpoint of some step and state."""
+        """Notes a training call. The function tells whether it would take a step from a given checkpoint."""
 
     def begin_call(self) -> None:
         """Reads what the variables hold, ahead of a restore."""
@@ -46,7 +49,7 @@ class Experiment:
         return error
 
     def confirm(self) -> None:
-        """Precedes the training of a run that was restored earlier, when it may have had fewer actions."""
+        """Checks the actions that were added between the restore and the training."""
 
     def is_left_over(self, directory: CheckpointDirectory, start: Callable[[], Extras]) -> bool:
         """Returns whether another experiment, which never got to a checkpoint, has left results behind."""
@@ -56,7 +59,7 @@ class Experiment:
         """Sets the run in the directory aside. The caller holds the lock."""
 
     def restoring(self, extras: Extras) -> contextlib.AbstractContextManager[Any]:
-        """Frames any restore. It fills in `extras.changed`, and afterwards applies the code's values if asked to."""
+        """Returns a context for a restore, which fills in `extras.changed` and then applies the code's values."""
         return contextlib.nullcontext()
 
     def recorded(self) -> Description | None:
@@ -70,35 +73,21 @@ class Experiment:
         """Notes what a call that has restored or trained leaves in the variables, whether or not it has failed."""
 
 
-class Checkpointer(Protocol):
-    """Saves, restores and rolls back a run. Every worker calls the same methods. The defaults keep nothing."""
+class Saver:
+    """Writes a run's checkpoints. Every worker makes the same calls.
 
-    # None if nothing outlasts the process.
-    model_dir: str | None = None
-    # What is saved beside each checkpoint: the session's own state, and the rest by name.
-    run_state: Any = None
-    saveables: dict[str, Saveable]
-    experiment: Experiment = Experiment()
-    # The step that each rollback returned to.
-    rollbacks: list[int]
-    # How long the last save took, from its snapshot to its publication; before one, the restore.
-    seconds_to_save: float = 0.0
+    Attributes:
+        seconds_to_save: How long the last save took; before there is one, how long the restore took.
+    """
+
+    seconds_to_save = 0.0
 
     def writing(self) -> contextlib.AbstractContextManager[Any]:
-        """Holds the directory's lock. No write outlasts it."""
+        """Returns a context that holds the directory's lock. No write outlasts it."""
         return contextlib.nullcontext()
 
-    def prepare(self, *, training: bool) -> bool:
-        """Restores, if memory is behind the disk. False if the model holds weights that the user has loaded."""
-        return True
-
-    def save_start(self) -> None:
-        """Saves what a rollback before the first checkpoint returns to."""
-        return None
-
-    def record_settings(self) -> None:
-        """Stores those of a call that trains, for readers that have no TensorFlow."""
-        return None
+    def begin_training(self) -> None:
+        """Stores the run's settings, and the state that a rollback before the first checkpoint returns to."""
 
     def is_due(self, step: int) -> bool:
         return False
@@ -109,65 +98,89 @@ class Checkpointer(Protocol):
 
     def report_writes(self, *, wait: bool = False) -> None:
         """Logs the writes that have ended."""
-        return None
 
     def note_change(self) -> None:
-        """The state is no longer that of the last checkpoint."""
-        return None
+        """Notes that the state is no longer that of the last checkpoint."""
 
     def is_saved(self) -> bool:
-        """Whether a published checkpoint holds the present state. It waits for a write in flight."""
+        """Waits for the write in flight, and returns whether a checkpoint holds the present state."""
         return True
 
     def require_saved(self) -> None:
-        return None
+        """Raises OSError unless a checkpoint holds the present state."""
 
     def checkpoint_steps(self) -> list[int]:
         return []
 
-    def roll_back(self, reason: str, min_steps_back: int, adjust: Callable[[], None]) -> None:
-        """Returns to an earlier checkpoint. `adjust` may then change the carried state, before that is stored."""
-        raise RuntimeError(f"A rollback was requested ({reason}), which needs a `checkpoint_manager`.")
-
-    def abandon_later(self, reason: str) -> None:
-        """Makes a return to the present step permanent."""
-        return None
-
-    def saved_weights(self, step: int) -> tuple[int, list[tuple[tf.Variable, tf.Tensor]]]:
-        """Returns the step of the newest sound checkpoint up to `step`, and each trained variable's value there."""
-        return step, []
-
     def keep(self, step: int | None) -> None:
         """Spares the newest checkpoint up to `step` from rotation."""
-        return None
 
     def watched_weights(self) -> list[tf.Variable]:
-        """The model's variables that have to stay finite."""
+        """Returns the model's variables that have to stay finite."""
         return []
 
     def non_finite_weights(self) -> list[str]:
         return []
 
 
-class NullCheckpointer(Checkpointer):
-    """For a `Controller` without a manager."""
+class Restorer:
+    """Takes a run back to a checkpoint. Every worker makes the same calls.
+
+    Attributes:
+        rollbacks: The step that each of the run's rollbacks returned to.
+    """
 
     def __init__(self) -> None:
-        self.saveables, self.rollbacks = {}, []
+        self.rollbacks: list[int] = []
+
+    def prepare(self, *, training: bool) -> bool:
+        """Restores if memory is behind the disk. Returns False if the model holds weights that the user has loaded."""
+        return True
+
+    def roll_back(self, reason: str, min_steps_back: int, adjust: Callable[[], None]) -> None:
+        """Returns to an earlier checkpoint. `adjust` may then change the carried state, before that is stored."""
+        raise RuntimeError(f"A rollback was requested ({reason}), which needs a `checkpoint_manager`.")
+
+    def abandon_later(self, reason: str) -> None:
+        """Deletes the checkpoints after the present step, and logs a rollback."""
+
+    def saved_weights(self, step: int) -> tuple[int, SavedWeights]:
+        """Returns the step of the newest sound checkpoint up to `step`, and each trained variable's value there."""
+        return step, []
+
+
+@dataclasses.dataclass
+class Checkpointer:
+    """What saves and restores a run. Without arguments, it keeps nothing.
+
+    Attributes:
+        model_dir: It is None if nothing outlasts the process.
+    """
+
+    saver: Saver = dataclasses.field(default_factory=Saver)
+    restorer: Restorer = dataclasses.field(default_factory=Restorer)
+    experiment: Experiment = dataclasses.field(default_factory=Experiment)
+    model_dir: str | None = None
 
 
 class Policy(Protocol):
-    """When a run saves and restores, and what it calls its checkpoints."""
+    """Decides when a run saves and restores, and what it calls its checkpoints.
+
+    Attributes:
+        saves_start: Whether the state before the first step is saved, for an early rollback.
+    """
 
     saves_start: bool
 
     def prepare(self, *, training: bool) -> bool:
-        """As `Checkpointer.prepare`."""
+        """Does the work of `Restorer.prepare`."""
 
     def is_due(self, step: int) -> bool: ...
+
     def next_name(self, step: int) -> str: ...
+
     def restart_interval(self) -> None:
-        """Follows a save or a rollback."""
+        """Starts counting towards the next save, after a save or a rollback."""
         return None
 
 

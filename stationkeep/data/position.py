@@ -2,14 +2,15 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 import tensorflow as tf
 
 from stationkeep import _checks
 from stationkeep._compat.layers import replaced
-from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.registry import PutBack, Saveable
 from stationkeep.data import outline
 from stationkeep.data.randomness import GlobalState
 from stationkeep.data.reader import Reader
@@ -28,26 +29,28 @@ def kept_of(keep_data: bool) -> Kept:
 
 
 class Position(Saveable):
-    """A count of batches and of passes, for all of a stream's readers. They get there when a loop needs them.
+    """A count of batches and of passes. A stream's readers are moved there when a loop needs them.
 
     Args:
-        model: The run's. NumPy's and Python's global random state is saved with the position.
+        model: Identifies the run. NumPy's and Python's global random state is saved with the position.
 
     Attributes:
         drawn: The batches since the start of the run, those left out included.
-        repeats: Goes on with the next pass by itself, and takes each for an epoch.
+        repeats: Whether the next pass follows by itself, each counting as an epoch.
     """
 
     def __init__(
         self, stream: Stream, model: Any, replay: Replay, warn: Callable[[str], None], kept: Kept
     ) -> None:
         self.replay, self._warn, self._kept = replay, warn, kept
-        self._team, self._randomness = team_of(stream.replicas.strategy), GlobalState(model)
+        self._team = team_of(stream.replicas.strategy)
+        self._randomness = GlobalState(model)
         self.use(stream)
 
     def use(self, stream: Stream) -> None:
         """Starts at the beginning of other data."""
-        self._stream, self._readers, self.source = stream, stream.readers, stream.readers[0].source
+        self._readers = stream.readers
+        self.source = stream.readers[0].source
         self.repeats = self._has_passes = self.source.can_seek
         self.drawn = self._drawn_before_rollback = 0
         self._has_arrived = False
@@ -58,20 +61,23 @@ class Position(Saveable):
         self._inexact: list[str] = []
         for reader in self._readers:
             source = reader.source
-            reader.keeps_buffers = (
-                self._kept == "buffers" and isinstance(source, DatasetSource) and source.can_save_buffers
-            )
-            if isinstance(source, DatasetSource) and (
-                obstacle := source.obstacle(replays=not reader.keeps_buffers)
-            ):
+            if not isinstance(source, DatasetSource):
+                continue
+            reader.keeps_buffers = self._kept == "buffers" and source.can_save_buffers
+            if obstacle := source.obstacle(replays=not reader.keeps_buffers):
                 self._inexact.append(f"`{reader.name}` {obstacle}")
-        for cause in self._inexact if self._kept != "nothing" else ():
+
+    def warn_if_inexact(self) -> None:
+        """Warns of data that a resume cannot repeat, unless its position is not saved at all."""
+        if self._kept == "nothing":
+            return
+        for cause in self._inexact:
             self._warn(
                 f"A resumed or rolled-back run will not see the same batches as an unbroken one, because {cause}"
             )
 
     def leave_passes_to_the_caller(self) -> None:
-        """It will call `begin_epoch`, `end_epoch` and `next_pass`, whatever the data."""
+        """Leaves it to the caller to call `begin_epoch`, `end_epoch` and `next_pass`, whatever the data."""
         self.repeats, self._has_passes = False, True
 
     @property
@@ -91,12 +97,14 @@ class Position(Saveable):
         self.source.call_hooks(self._hooks)
 
     def next_pass(self) -> None:
-        self._number, self._start, self._has_arrived = self._number + 1, self.drawn, False
+        self._number += 1
+        self._start = self.drawn
+        self._has_arrived = False
         for reader in self._readers:
             reader.begin_pass(self._number)
 
     def goes_on(self) -> bool:
-        """Follows the end of the data. Returns whether there is more after all."""
+        """Begins the next pass at the end of data that repeats, and returns whether it has."""
         if not (self.repeats and self.in_pass):
             return False
         self.end_epoch()
@@ -109,7 +117,7 @@ class Position(Saveable):
         return [] if rows is None else rows[positions].tolist()
 
     def lose_place(self) -> None:
-        """Follows an error in a loop, which may have used up batches that no step has taken."""
+        """Has the readers find their place again, since a failed loop may have drawn batches that no step took."""
         self._has_arrived = False
         for reader in self._readers:
             reader.is_open &= self._kept == "nothing"
@@ -142,21 +150,24 @@ class Position(Saveable):
         can_rewind = all(reader.source.can_rewind for reader in self._readers)
         return can_rewind and self._kept != "nothing" and not self._inexact
 
-    @contextlib.contextmanager
-    def returning(self) -> Iterator[None]:
-        """Comes back here afterwards."""
-        self.save_to(here := Extras())
+    def crossing_passes(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which one pass follows another, even if the caller usually sees to that."""
+        return replaced(self, repeats=self._has_passes)
+
+    def snapshot(self) -> PutBack:
+        here = Extras()
+        self.save_to(here)
         here.encode_positions()
         before_rollback = self._drawn_before_rollback
-        try:
-            with replaced(self, repeats=self._has_passes):
-                yield
-        finally:
+
+        def put_back() -> None:
             self.restore_from(here)
             self._drawn_before_rollback = before_rollback
 
+        return put_back
+
     def leave_out(self, batches: int, culprits: list[range], *, replay: bool) -> None:
-        """Follows a rollback. A later one that goes further back leaves these batches out again."""
+        """Marks the batches to leave out after a rollback. A later one that goes further back leaves them out too."""
         self._left_out += [[each.start, each.stop] for each in culprits]
         end = max(self.drawn + batches, 0 if replay else self._drawn_before_rollback)
         if end > self.drawn:
@@ -179,13 +190,12 @@ class Position(Saveable):
                 reader.save_to(extras, _prefix(index, worker), self.in_pass)
 
     def restore_from(self, extras: Extras) -> None:
-        record, batches_before = extras.values.get("input"), self.in_pass
-        passes = extras.values.get("passes") or {
-            "number": 0,
-            "batch": record["drawn"] if record else 0,
-            "hooks": 0,
-        }
-        self._drawn_before_rollback, self._has_arrived = self.drawn, False
+        record = extras.values.get("input")
+        first_pass = {"number": 0, "batch": record["drawn"] if record else 0, "hooks": 0}
+        passes = extras.values.get("passes") or first_pass
+        batches_before = self.in_pass
+        self._drawn_before_rollback = self.drawn
+        self._has_arrived = False
         moves = [self._move(index, extras, passes, batches_before) for index in range(len(self._readers))]
         # After the readers have stopped, since their threads may draw.
         if (states := extras.positions.get(f"{self._team.index}/random")) is not None:
@@ -195,11 +205,8 @@ class Position(Saveable):
         else:  # The data goes on from where it is, so no old count may point into it.
             ends = [end for _, end in self._left_out + (record["left_out"] if record else [])]
             self.drawn = max([self.drawn, record["drawn"] if record else 0, *ends])
-        self._number, self._start, self._hooks = (
-            passes["number"],
-            self.drawn - passes["batch"],
-            passes["hooks"],
-        )
+        self._number, self._hooks = passes["number"], passes["hooks"]
+        self._start = self.drawn - passes["batch"]
         self.source.call_hooks(self._hooks, is_restore=True)
         for move in filter(None, moves):
             move()
@@ -212,10 +219,8 @@ class Position(Saveable):
         record = (extras.values.get(f"input/{index}", {}) if index else extras.values).get("input")
         has_own = any(key.startswith(f"{_prefix(index, self._team.index)}/") for key in extras.positions)
         prefix = _prefix(index, self._team.index if has_own else 0)
-        place, edits = (
-            reader.saved_place(extras, prefix, batches),
-            outline.edits_of(reader.name, extras.changed),
-        )
+        place = reader.saved_place(extras, prefix, batches)
+        edits = outline.edits_of(reader.name, extras.changed)
         if record and passes["number"] == reader.number and reader.is_at(place, batches_before):
             reader.set_elements(place["elements"], batches)
             return lambda: None
@@ -230,7 +235,10 @@ class Position(Saveable):
         reader.source.seed = place["seed"]
         # Buffers would bring back the rows from before an edit, and a cache would keep them for the rest of the run.
         fits = reader.outline and not edits and not outline.obstacle(record["pipeline"], reader.outline)
-        elements_at = lambda behind: place["elements"] - behind * reader.per_batch()  # noqa: E731
+
+        def elements_at(behind: int) -> int:
+            return place["elements"] - behind * reader.per_batch()
+
         buffers = Buffers.saved_in(extras, prefix, elements_at, record.get("behind", 0)) if fits else None
         return lambda: reader.go_to(place, passes["number"], batches, buffers)
 

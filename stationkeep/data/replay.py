@@ -9,7 +9,6 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.variables import host_variable
-from stationkeep.data.pulse import Pulse
 from stationkeep.optimization.variables import compiled
 
 _as_written = tf.autograph.experimental.do_not_convert
@@ -21,14 +20,16 @@ _NOTICE = (
 
 
 class Replay:
-    """`interrupted` is true once a signal has come.
+    """Skips data until a count is reached, or until a signal has set the variable `interrupted`.
 
     Attributes:
-        display: Frames a long replay of the data of that name, and yields what is told the share that is done.
+        display: Given the data's name, returns a context that yields a function for the share that is done.
+        progress: Goes up as a replay advances. Any thread may read it.
     """
 
-    def __init__(self, interrupted: tf.Variable, pulse: Pulse) -> None:
-        self._interrupted, self._pulse = interrupted, pulse
+    def __init__(self, interrupted: tf.Variable) -> None:
+        self._interrupted = interrupted
+        self.progress = 0
         self._share = host_variable(tf.constant(0, tf.float64), "replayed")
         self.display: Callable[[str], contextlib.AbstractContextManager[Callable[[float], None]]] = _bar
 
@@ -41,7 +42,7 @@ class Replay:
         return (done >= count) | ~self._interrupted.read_value()
 
     def _watched(self, dataset: tf.data.Dataset, count: int, chunk: int) -> tf.data.Dataset:
-        """Returns it in chunks, for one reading. A look costs more than a small row, and goes on after the replay."""
+        """Returns the dataset in chunks, with a check for a signal after each. A check per row would cost too much."""
         done = host_variable(tf.constant(0, tf.int64), "chunks")
         look = _as_written(lambda *_: self._goes_on(done.assign_add(1), max(1, count)))
         return (dataset.window(chunk) if chunk > 1 else dataset).take_while(look)
@@ -57,7 +58,7 @@ class Replay:
         return rest.flat_map(joined).skip(count % chunk) if chunk > 1 else rest
 
     def count(self, dataset: tf.data.Dataset, limit: int, chunk: int = 1) -> int | None:
-        """Reads it to learn its length. Returns None if that is over `limit`, or a signal has come."""
+        """Reads the dataset to learn its length. Returns None if that is over `limit`, or a signal has come."""
         chunk = _chunk_for(dataset, chunk)
 
         def add(total: tf.Tensor, element: Any) -> tf.Tensor:
@@ -68,7 +69,7 @@ class Replay:
         return None if length > limit or self.is_interrupted else length
 
     def dropping(self, drop_one: Callable[[], tf.Tensor], *, is_watched: bool) -> Callable[[int], int]:
-        """Returns what calls `drop_one` so many times, or until it is false, and tells how often it was true."""
+        """Returns a function that calls `drop_one` up to a number of times, and returns how often there was data."""
 
         def may_go_on(done: tf.Tensor, has_data: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
             return has_data & (done < count) & (self._goes_on(done, count) if is_watched else True)
@@ -85,7 +86,7 @@ class Replay:
 
     @contextlib.contextmanager
     def shown(self, name: str) -> Iterator[None]:
-        """Frames a replay. One that is not over soon gets a notice and a bar on standard error."""
+        """Shows a notice and a progress bar on standard error, if the replay inside is not over soon."""
         self._share.assign(0)
         is_over = threading.Event()
         watcher = threading.Thread(target=self._show, args=(name, is_over), name="stationkeep-replay")
@@ -100,8 +101,9 @@ class Replay:
         waited, shown, bar = 0.0, 0.0, None
         with contextlib.ExitStack() as stack:
             while not is_over.wait(_SECONDS_BETWEEN_LOOKS):
-                waited, share = waited + _SECONDS_BETWEEN_LOOKS, min(1.0, float(self._share.numpy()))
-                self._pulse.replayed += share != shown
+                waited += _SECONDS_BETWEEN_LOOKS
+                share = min(1.0, float(self._share.numpy()))
+                self.progress += share != shown
                 if waited >= _QUIET_SECONDS:
                     bar = bar or stack.enter_context(self.display(name))
                     bar(share)
@@ -134,7 +136,7 @@ def _bar(name: str) -> Iterator[Callable[[float], None]]:
 
 
 def _chunk_for(dataset: tf.data.Dataset, chunk: int) -> int:
-    """A window holds only dense tensors as they are."""
+    """Returns 1 unless every part is dense, since a window keeps only dense tensors as they are."""
     return (
         chunk if all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(dataset.element_spec)) else 1
     )

@@ -26,7 +26,7 @@ Data: TypeAlias = Any
 
 
 class Stream:
-    """A dataset's batches are split between the replicas. A function's dataset gives each a whole batch.
+    """Draws the batches of a step, and splits them between the replicas. A function's dataset gives each its own.
 
     Attributes:
         readers: What training draws from, and a `Position` moves.
@@ -37,9 +37,8 @@ class Stream:
 
     def __init__(self, name: str, data: Data, replicas: Replicas, pulse: Pulse) -> None:
         self.name, self.replicas, self._pulse = name, replicas, pulse
-        self.source = source = (
-            data if isinstance(data, Source) else python_source(data) or DatasetSource(data)
-        )
+        source = data if isinstance(data, Source) else python_source(data) or DatasetSource(data)
+        self.source = source
         self._evaluations = 0
         self.is_from_function = callable(source.dataset)
         self.is_per_replica = self.is_from_function and replicas.count > 1
@@ -76,7 +75,7 @@ class Stream:
 
     @property
     def iterator(self) -> tf.data.Iterator:
-        """The one that training reads."""
+        """The iterator that training reads."""
         return self.readers[0].iterator
 
     def first_batch(self) -> Any:
@@ -102,7 +101,7 @@ class Stream:
         return seeded(self.dataset, [0])
 
     def _first_pass(self, warn: Callable[[str], None], is_whole: bool) -> tf.data.Dataset:
-        """The dataset in the order of its first pass, so that every evaluation scores the same batches."""
+        """Returns the dataset in the order of its first pass, so that every evaluation scores the same batches."""
         varies = f"Each evaluation scores other batches, also after a resume, because `{self.name}`"
         dataset = self.dataset if is_whole or self._seeded is None else self._seeded
         if not is_whole and self._seeded is None:
@@ -153,7 +152,7 @@ class Stream:
         return batch, tf.where(optional.has_value(), rows_in(batch), 0)
 
     def pieces(self, shards: Shards) -> list[tuple[str, int, int, int, Any]]:
-        """Each batch in `shards`: a prefix that names its dataset, its draw, its replica, its rows, and itself."""
+        """Lists each batch in `shards`, after its dataset's prefix, its draw, its replica and its rows."""
         own = zip(self.replicas.ids, shards.rows, shards.batches, strict=True)
         return [("", 0, replica, int(rows), batch) for replica, rows, batch in own]
 
@@ -162,7 +161,7 @@ class Stream:
         return [Shards([batch], [rows], shards.total_rows) for batch, rows in own]
 
     def held(self) -> contextlib.AbstractContextManager[Any]:
-        """Frames a step that is run again, and must draw nothing."""
+        """Returns a context for a step that is run again, and so must draw nothing."""
         return contextlib.nullcontext()
 
     def drop_batch(self) -> tf.Tensor:
@@ -187,7 +186,7 @@ def _check_batched(name: str, spec: Any) -> None:
 
 
 def paths_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
-    """The keys that lead to each leaf, in the order of `tf.nest.flatten`."""
+    """Yields the keys that lead to each leaf, in the order of `tf.nest.flatten`."""
     if not tf.nest.is_nested(value):
         yield path
         return

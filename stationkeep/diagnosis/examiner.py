@@ -11,19 +11,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from stationkeep._compat.checkpoints import reachable
 from stationkeep._compat.layers import layers_in
 from stationkeep._compat.tracing import functions_inlined
 from stationkeep._compat.variables import copies, plain
 from stationkeep._compat.watching import host_seeds_kept
 from stationkeep.actions.incident import Diagnosis
+from stationkeep.checkpoints.registry import undone
 from stationkeep.diagnosis.batch import Batch
 from stationkeep.diagnosis.probe import Finding, Probe, name_of
 from stationkeep.distribute.replicas import Shards
 from stationkeep.distribute.team import team_of
 from stationkeep.optimization.update import all_finite
-from stationkeep.optimization.variables import Undo, compiled
-from stationkeep.step.guarded_step import GuardedStep
-from stationkeep.step.setup import Setup
+from stationkeep.optimization.variables import compiled
+from stationkeep.step.variables import RunVariables
 
 # Up to this many rows with non-finite labels are tried one by one, since the loss may mask some of them.
 _ROWS_TRIED = 16
@@ -31,7 +32,7 @@ _ROWS_TRIED = 16
 
 @dataclasses.dataclass
 class Replay:
-    """What all workers have seen."""
+    """What all workers have seen in one eager run of a step."""
 
     finding: Finding | None
     losses: dict[int, float]
@@ -44,36 +45,39 @@ class Replay:
 
 
 class Examiner:
-    """Every worker makes the same calls, and gets the same answers.
+    """Runs a step eagerly under a `Probe`. Every worker makes the same calls, and gets the same answers."""
 
-    Args:
-        variables: All of the run's.
-        layers: Those whose calls are watched.
-    """
-
-    def __init__(
-        self, setup: Setup, guarded: GuardedStep, variables: list[tf.Variable], layers: list[Any]
-    ) -> None:
-        self._layers = layers
-        self._setup, self._guarded, self.team = setup, guarded, team_of(setup.replicas.strategy)
+    def __init__(self, variables: RunVariables) -> None:
+        self._variables = variables
+        self._setup, self._step, self._calls = (
+            variables.traced.setup,
+            variables.traced.step,
+            variables.traced.calls,
+        )
+        self.team = team_of(self._setup.replicas.strategy)
+        holders = tf.nest.flatten([self._setup.model, self._step.attributes(), self._step.settings()])
+        self._layers = layers_in([*holders, *reachable(variables.checkpoint).values()])
         self._is_all_finite: Callable[[], Any] | None = None
-        self._undo = Undo([*variables, setup.global_step, guarded.sums.variable])
+
+    @contextlib.contextmanager
+    def quietly(self) -> Iterator[None]:
+        """Writes no summary inside, and puts back the random state that lives in Python."""
+        with host_seeds_kept(layers_in(tf.nest.flatten(self._setup.model))), tf.summary.record_if(False):
+            yield
 
     @contextlib.contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
-        before = self._undo.read()
-        try:
-            with host_seeds_kept(layers_in(tf.nest.flatten(self._setup.model))), tf.summary.record_if(False):
-                yield
-        finally:
-            self._undo.restore(before)
+        """Does as `quietly` does, and also puts back every variable."""
+        with undone(self._variables.snapshot()), self.quietly():
+            yield
 
     def batch(self, shards: list[Shards]) -> Batch:
         return Batch(shards, self._setup.required_train_stream(), self.team)
 
     def replay(self, batch: Batch, scale: Callable[[Any], Any] = lambda same: same) -> Replay:
-        """`scale` changes each dynamic loss scale."""
-        probe, setup, error = Probe(), self._setup, None
+        """Runs the step on a batch, with `scale` applied to each dynamic loss scale."""
+        probe, setup = Probe(), self._setup
+        error = None
         self.team.meet()
         try:
             with self.leaving_no_trace(), setup.replicas.strategy.scope(), warnings.catch_warnings():
@@ -104,7 +108,7 @@ class Examiner:
     def _on_replica(self, probe: Probe, batches: int, batch: Any, share: Any) -> None:
         weight = (1.0 if share is None else float(share)) / batches
         with self._setup.scope.entered(share, functools.partial(probe.receive, weight)):
-            self._guarded.step(batch)
+            self._step.train(batch)
 
     @property
     def _loss_scales(self) -> list[tf.Variable]:
@@ -113,8 +117,8 @@ class Examiner:
         ]
 
     def non_finite_variable(self) -> str | None:
-        """The first weight that is not finite, or else the first slot."""
-        calls = self._guarded.calls
+        """Names the first weight that is not finite, or else the weight of the first such slot."""
+        calls = self._calls
         trained = [variable for call in calls for variable in call.variables]
         state = [
             variable for call in calls for variable in call.adapter.variables() if variable.dtype.is_floating
@@ -133,7 +137,8 @@ class Examiner:
     def why_not_finite(self, step: int, shards: list[Shards], was_finite_here: bool) -> Diagnosis | None:
         batch = self.batch(shards)
         unscaled = functools.partial(self.replay, scale=tf.ones_like)
-        found, bad = unscaled(batch), batch.non_finite()
+        found = unscaled(batch)
+        bad = batch.non_finite()
         if found.finding is None:
             # The skip has halved the scale.
             if self._loss_scales and self.replay(batch, lambda scale: scale * 2).finding:
@@ -145,7 +150,10 @@ class Examiner:
             return Diagnosis(step, "transient", where, batch=batch.arrays)
         # A value in the batch is the cause only if the step does not fail in the same way without it.
         if bad and (clean := unscaled(batch.cleaned()).verdict) != found.verdict:
-            matters = lambda *kept: unscaled(batch.cleaned(*kept)).verdict != clean  # noqa: E731
+
+            def matters(*kept: Any) -> bool:
+                return unscaled(batch.cleaned(*kept)).verdict != clean
+
             *others, last = bad
             kind, where = part = next(filter(matters, others), last)
             rows, is_nan = bad[part]
@@ -163,9 +171,10 @@ class Examiner:
         healthy: list[Shards] | None,
         usual: dict[str, float] | None = None,
     ) -> Diagnosis:
-        """`healthy` is an earlier step's data, and `usual` the gradient norms of earlier steps, if they are known."""
+        """Diagnoses a finite spike, against a `healthy` step's data and the `usual` gradient norms, if known."""
         batch = self.batch(shards)
-        spike, other = self.replay(batch), healthy and self.replay(self.batch(healthy))
+        spike = self.replay(batch)
+        other = healthy and self.replay(self.batch(healthy))
         usual = usual or (other.norms if other else {})
         # A gradient that is usually next to nothing would otherwise win by its noise.
         floor = 1e-3 * max(usual.values(), default=1.0) or 1.0
@@ -183,12 +192,12 @@ class Examiner:
 
 
 def _is_not_finite(variable: Any) -> bool:
-    """Exactly, where the quick check may have overflowed."""
+    """Looks at each element, since the quick check's sum may have overflowed."""
     return not all(tf.reduce_all(tf.math.is_finite(copy)) for copy in copies(plain(variable)))
 
 
 def _first(findings: list[Finding]) -> Finding | None:
-    """With the rows of every replica that has found the same."""
+    """Returns the earliest finding, with the rows of every replica that has found the same."""
     if not findings:
         return None
     first = min(findings, key=lambda finding: finding.order)

@@ -22,6 +22,11 @@ class Shards:
 
 
 class Replicas:
+    """Splits a batch between a strategy's replicas, and runs a step on each."""
+
+    # Whether `run` calls the step once for each replica, each in a thread of its own.
+    calls_step_on_each = True
+
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self.strategy = strategy
         self.count: int = strategy.num_replicas_in_sync
@@ -38,7 +43,7 @@ class Replicas:
         return tf.distribute.InputContext(self.workers, self.ids[0] // len(self.ids), self.count)
 
     def saved_value(self, variable: tf.Variable) -> tf.Tensor:
-        """What the chief reads from a floating-point variable, and so writes to a checkpoint."""
+        """Returns what the chief reads from a floating-point variable, and so writes to a checkpoint."""
         value = variable.read_value()
         if self.workers == 1 or _is_combined_on_read(variable):
             return value
@@ -83,11 +88,11 @@ class Replicas:
         return result
 
     def is_first(self) -> bool:
-        """In replica context: whether this is the first replica that the `step` of `run` has reached."""
+        """Returns, in replica context, whether this is the first replica that one call of the step reaches."""
         return True
 
     def summed(self, values: Sequence[Any]) -> list[Any]:
-        """Per-replica values, each summed over the cluster and copied to every replica."""
+        """Sums each per-replica value over the cluster, and copies the sum to every replica."""
         if self.count == 1:
             return list(values)
         return self.strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, [(v, v) for v in values])
@@ -106,7 +111,7 @@ class Replicas:
         return tf.unstack(tf.cast(self.strategy.reduce("SUM", spread, axis=None), tf.int32), len(counts))
 
     def spread(self, values: Sequence[Any]) -> Any:
-        """One distributed value from one for each of this worker's replicas."""
+        """Makes one distributed value from a value for each of this worker's replicas."""
         if is_on_tpu_core():  # There a core sees only its own.
             return values[0]
         return self.strategy.experimental_distribute_values_from_function(
@@ -115,7 +120,9 @@ class Replicas:
 
 
 class UnsplitReplicas(Replicas):
-    """For a step that takes its batches whole, and calls `strategy.run` itself. Each step counts as one row."""
+    """Serves a step that takes its batches whole, and calls `strategy.run` itself. Each step counts as one row."""
+
+    calls_step_on_each = False
 
     def split(self, batch: Any) -> Shards:
         return Shards([batch], [tf.constant(1)], tf.constant(1))
@@ -129,7 +136,7 @@ class UnsplitReplicas(Replicas):
 
 
 def when(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None) -> None:
-    """`tf.cond` for branches that only have effects."""
+    """Runs a `tf.cond` whose branches return nothing."""
 
     def effect(branch: Callable[[], Any]) -> Callable[[], tf.Tensor]:
         return lambda: (branch(), tf.constant(0))[1]
@@ -138,7 +145,7 @@ def when(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[], 
 
 
 def on_host(*values: Any) -> list[tf.Tensor]:
-    """As int32, which TensorFlow keeps in the host's memory. To branch on another type, it waits for a GPU."""
+    """Casts to int32, which TensorFlow keeps in the host's memory. A branch on another type waits for the GPU."""
     with tf.device(HOST):
         return [tf.cast(value, tf.int32) for value in values]
 
@@ -158,7 +165,7 @@ def _assign(pairs: list[tuple[tf.Variable, tf.Tensor]]) -> None:
 
 
 def _is_replicas_own(variable: tf.Variable) -> bool:
-    """Such as a statistic or a metric. An idle replica's seeds go on, so that they stay equal to the others'."""
+    """Returns whether it is a statistic or a metric. An idle replica's seeds must keep up with the others'."""
     is_statistic = variable.aggregation == tf.VariableAggregation.NONE and variable.dtype.is_floating
     return differs_by_replica(variable) and (is_statistic or _is_combined_on_read(variable))
 

@@ -15,7 +15,7 @@ _SNAPSHOTS_PER_TRACE = 100
 
 
 def distinct(variables: Iterable[Any]) -> list[tf.Variable]:
-    """The plain variables behind `variables`, each once."""
+    """Returns the plain variables behind `variables`, each once."""
     return list({id(variable): variable for variable in map(plain, variables)}.values())
 
 
@@ -26,7 +26,7 @@ def scope_of(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """A `tf.function` that does not warn of retracing when many objects or shapes share its code."""
+    """Returns a `tf.function` that does not warn of retracing when many objects or shapes share its code."""
     traced = tf.function(function, autograph=False, **options)
     return lambda *args: traced.get_concrete_function(*args)(*args)
 
@@ -36,7 +36,8 @@ class Undo:
 
     def __init__(self, variables: Iterable[tf.Variable]) -> None:
         self.variables = distinct(variables)
-        self._restore_at_once, self._snapshots = compiled(self.restore), 0
+        self._restore_at_once = compiled(self.restore)
+        self._snapshots = 0
 
     @property
     def copies(self) -> list[tf.Variable]:
@@ -53,20 +54,23 @@ class Undo:
     def read(self) -> list[tf.Tensor]:
         return [copy.read_value() for copy in self.copies]
 
+    def read_on_host(self) -> list[tf.Tensor]:
+        """Reads the variables outside a graph. While the values are held, the next update costs a copy."""
+        self._snapshots += 1
+        is_traced = self._snapshots > _SNAPSHOTS_PER_TRACE
+        return self._read_at_once() if is_traced else [read() for read in self._reads]
+
     def restore(self, values: list[tf.Tensor]) -> None:
         for copy, value in zip(self.copies, values, strict=True):
             copy.assign(value, read_value=False)
 
     def snapshot(self) -> Callable[[], None]:
-        """For the host. Returns what puts them back. While that is held, their next update costs a copy."""
-        self._snapshots += 1
-        is_traced = self._snapshots > _SNAPSHOTS_PER_TRACE
-        values = self._read_at_once() if is_traced else [read() for read in self._reads]
-        return functools.partial(self._restore_at_once, values)
+        """Returns a compiled function that puts the variables back as they are now. Call it outside a graph."""
+        return functools.partial(self._restore_at_once, self.read_on_host())
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[Callable[[], None]]:
-        """For the host. Yields a function that also puts them back, ahead of the end."""
+        """Puts the variables back when the block ends, and yields a function that does so earlier."""
         put_back = self.snapshot()
         try:
             yield put_back

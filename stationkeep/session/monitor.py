@@ -3,18 +3,18 @@
 import time
 
 from stationkeep.actions.run import Activity
-from stationkeep.session.phases import Phases
-from stationkeep.step.protocol import Engine
+from stationkeep.session.parts import Parts
 
 
 class Monitor:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self.phases = engine, Phases()
-        # The pulse as the call's first training loop began.
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._loop, self._phases = parts, parts.engine.loop, parts.phases
+        # The pulse when the call's first training loop began, and at the first look during the present loop.
         self._first_pulse: int | None = None
-        # When the loop under way began; how far replays had come at the last look; and its pulse at the first.
-        self._began, self._replayed = 0.0, 0
         self._loop_pulse: int | None = None
+        self._loop_began = 0.0
+        # How far replays had come at the last look.
+        self._replayed = 0
         self._seconds_per_step = 0.0
 
     def begin_call(self) -> None:
@@ -22,42 +22,50 @@ class Monitor:
 
     def begin_training_loop(self) -> None:
         if self._first_pulse is None:
-            self._first_pulse = self._engine.pulse()
+            self._first_pulse, _ = self._loop.pulse()
         self.begin_loop()
 
     def begin_loop(self) -> None:
-        self._began, self._loop_pulse = time.perf_counter(), None
+        self._loop_began = time.perf_counter()
+        self._loop_pulse = None
 
-    def _beats_in_loop(self, pulse: int) -> int:
-        """Since the first look, so that a loop which nobody watches costs no read."""
-        first = self._loop_pulse = pulse if (known := self._loop_pulse) is None else known
-        return pulse - first
+    def _steps_in_loop(self, pulse: int) -> float:
+        """Returns the steps since the first look at this loop, so that one which nobody watches costs no read."""
+        first = self._loop_pulse  # The training thread may reset it at any moment.
+        if first is None:
+            first = self._loop_pulse = pulse
+        return (pulse - first) / 2 / self._loop.batches_per_step
 
     def end_loop(self, steps: int) -> float:
-        """Returns its steps per second."""
-        seconds = time.perf_counter() - self._began
-        self._seconds_per_step = seconds / steps if steps else self._seconds_per_step
+        """Returns the loop's steps per second."""
+        seconds = time.perf_counter() - self._loop_began
+        if steps:
+            self._seconds_per_step = seconds / steps
         return steps / seconds
 
     def activity(self) -> Activity:
-        engine, phase, pulse = self._engine, self.phases.current, self._engine.pulse()
-        if engine.is_guarded and pulse % 2 and phase in ("step", "evaluation"):
+        phase = self._phases.current
+        pulse, replayed = self._loop.pulse()
+        if pulse % 2 and phase in ("step", "evaluation"):
             phase = "input"
         # A graph is compiled ahead of its first draw, or within its first step.
-        is_early = self._beats_in_loop(pulse) <= 2 * engine.batches_per_step
+        is_early = self._steps_in_loop(pulse) <= 1
         is_unseen = (phase in ("step", "evaluation") and is_early) or phase == "rollback"
-        has_stepped = (first := self._first_pulse) is not None and pulse > first
-        return Activity(phase, (self.phases.changes, pulse + engine.replayed()), has_stepped, is_unseen)
+        first = self._first_pulse
+        has_stepped = first is not None and pulse > first
+        return Activity(phase, (self._phases.changes, pulse + replayed), has_stepped, is_unseen)
 
-    def seconds_to_pause(self, seconds_to_save: float) -> float:
-        """The save may have to wait for another, and storage is uneven."""
-        engine, longest, step = self._engine, self.phases.longest, self._seconds_per_step
-        if (replayed := engine.replayed()) != self._replayed:  # It says nothing of how long a step takes.
-            self._began, self._replayed = time.perf_counter(), replayed
-        if not engine.is_guarded:  # Its loop has to end first.
+    def seconds_to_pause(self) -> float:
+        """Estimates it generously, since the save may have to wait for another, and storage is uneven."""
+        interruptible, longest = self._parts.engine.interruptible, self._phases.longest
+        pulse, replayed = self._loop.pulse()
+        if replayed != self._replayed:  # A replay says nothing of how long a step takes.
+            self._loop_began, self._replayed = time.perf_counter(), replayed
+        step = self._seconds_per_step
+        if "step" not in interruptible:
             step = longest.get("steps", 0.0)
-        elif self.phases.current == "step" and not step:
-            steps = self._beats_in_loop(engine.pulse()) / 2 / engine.batches_per_step
-            step = (time.perf_counter() - self._began) / max(steps, 1)
-        evaluation = 0.0 if engine.interrupts_evaluations else longest.get("evaluation", 0.0)
-        return 2 * step + evaluation + longest.get("actions", 0.0) + 3 * seconds_to_save
+        elif self._phases.current == "step" and not step:
+            step = (time.perf_counter() - self._loop_began) / max(self._steps_in_loop(pulse), 1)
+        evaluation = 0.0 if "evaluation" in interruptible else longest.get("evaluation", 0.0)
+        save = self._parts.checkpointer.saver.seconds_to_save
+        return 2 * step + evaluation + longest.get("actions", 0.0) + 3 * save

@@ -1,77 +1,62 @@
 """The way back to the last sound state, for the save that follows an error of the input or of an action."""
 
-import dataclasses
 from collections.abc import Callable
 
 from stationkeep.actions.base import UnknownMetric
-from stationkeep.actions.registry import Registry
-from stationkeep.checkpoints.extras import Extras
-from stationkeep.session.state import RunState
-from stationkeep.step.protocol import Engine
+from stationkeep.checkpoints.registry import Stage
+from stationkeep.session.parts import Parts
 
-# Given the error, it goes back if it can, and says whether it has.
-Way = Callable[[Exception], bool]
+# Given the error, it goes back if it can, and returns whether it has.
+WayBack = Callable[[Exception], bool]
 
 
 class Rescue:
-    """The session tells it where it is. The state that it returns to is one that a signal could have saved."""
+    """Keeps one way back at a time. The state that it leads to is one that a signal could have saved.
 
-    def __init__(self, state: RunState, engine: Engine, actions: Registry) -> None:
-        self._state, self._engine, self._actions = state, engine, actions
-        self._way: Way | None = None
-        # Whether the state that it went back to has steps which no guard has seen.
+    Attributes:
+        way_back: The session sets it for each stage. A snapshot that is still held costs a copy at the next update.
+        needs_guards: Whether the state that it has gone back to has steps which no guard has seen.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self.way_back: WayBack | None = None
         self.needs_guards = False
 
-    def use(self, way: Way | None) -> None:
-        self._way = way
-
-    def forget(self) -> None:
-        """A snapshot that is still held would cost a copy at the next update."""
-        self._way = None
-
     def go_back(self, error: Exception) -> bool:
-        way, self._way, self.needs_guards = self._way, None, False
-        return bool(way and way(error))
+        """Returns whether the run is now in a state that is worth saving."""
+        way_back, self.way_back = self.way_back, None
+        return bool(way_back and way_back(error)) and self._parts.state.step > 0
 
-    def before_loop(self) -> None:
-        if self._actions.with_hook("before_loop"):
-            self._way = self._to_here(of_evaluation=False)
+    def to_the_last_step(self, start: int) -> WayBack:
+        """Returns a way back from an error of the input, in the loop that begins after the step `start`."""
 
-    def in_loop(self) -> None:
-        self._way = self._after_the_last_step
+        def go_back(error: Exception) -> bool:
+            if (result := self._parts.engine.recover_from_input()) is None:
+                return False
+            self._parts.state.note_loop(result, start)
+            self._parts.state.non_finite = None
+            self.needs_guards = result.step != start
+            return True
 
-    def _after_the_last_step(self, error: Exception) -> bool:
-        state, start = self._state, self._state.step
-        if (result := self._engine.recover_from_input()) is None:
-            return False
-        state.step, state.output, state.loss, state.non_finite = result.step, result.output, result.loss, None
-        if state.step != start:
-            state.boundary.evaluated_at, self.needs_guards = None, True
-            state.boundary.loop_start = (
-                start if state.boundary.loop_start is None else state.boundary.loop_start
-            )
-        return state.step > 0
+        return go_back
 
-    def at_boundary(self, *, of_evaluation: bool) -> Way | None:
-        """The way back to this moment, ahead of the actions. A guard that raises has found nothing sound."""
-        is_needed = of_evaluation or self._actions.group("train", guards=False)
-        return self._to_here(of_evaluation=of_evaluation) if is_needed else None
-
-    def _to_here(self, *, of_evaluation: bool) -> Way | None:
-        variables = self._engine.sound_state(of_evaluation=of_evaluation)
-        if not (variables or of_evaluation):
+    def to_here(self, stage: Stage) -> WayBack | None:
+        """Returns a way back to this moment, from an error in the `stage` that follows."""
+        parts = self._parts
+        if parts.engine.loop.can_snapshot:
+            snapshots = [parts.registry.snapshot(stage)]
+        elif stage is Stage.EVALUATION:
+            snapshots = [parts.actions.states.snapshot(), parts.state.snapshot()]
+        else:
             return None
-        self._actions.save_to(extras := Extras())
-        boundary = dataclasses.replace(self._state.boundary)
 
         def go_back(error: Exception) -> bool:
             # A misspelt metric shows only now, which may be hours into the run, and changes no variable.
-            if not (variables or isinstance(error, UnknownMetric)):
+            if not (parts.engine.loop.can_snapshot or isinstance(error, UnknownMetric)):
                 return False
-            if variables:
-                variables()
-            self._actions.restore_from(extras)
-            self._state.boundary = boundary
-            return self._state.step > 0
+            for put_back in snapshots:
+                put_back()
+            return True
 
         return go_back

@@ -3,32 +3,46 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import Rollback
 from stationkeep.actions.triggers import next_multiple
-from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.registry import PutBack, Saveable
 from stationkeep.distribute.team import Team
+from stationkeep.step.protocol import TrainResult
 
 _REPLAY_LIMIT = 100
 
 
-class Plan(Protocol):
-    """What a training call is to do."""
+class EndedLoop(NamedTuple):
+    result: TrainResult
+    steps_per_second: float
 
-    # In the unit of `progress`.
+
+class Plan(Protocol):
+    """What a training call is to do.
+
+    Attributes:
+        target: Where it ends, in the unit of `progress`.
+        last_step: The step at the target, if that is known.
+        eval_steps: The batches in an evaluation, or None if it never evaluates.
+    """
+
     target: int
-    # The step at the target, if that is known.
     last_step: int | None
-    # None never evaluates.
     eval_steps: int | None
     save_at_end: bool = True
 
-    def progress(self, step: int) -> int: ...
+    def progress(self, step: int) -> int:
+        """Returns how far the run has come, in steps or in whatever else `target` counts."""
+        return step
+
     def has_steps_left_at(self, step: int, extras: Extras) -> bool:
         """Returns whether the call would take a step from a checkpoint of that step and state."""
-        (state := RunState(step)).restore_from(extras)
+        state = RunState(step)
+        state.restore_from(extras)
         is_stopped = (state.boundary.stopped_short_of or -1) >= self.target
         return self.saved_progress(step, extras) < self.target and not is_stopped
 
@@ -36,10 +50,10 @@ class Plan(Protocol):
         return step
 
     def loop_end(self, step: int) -> int:
-        """The next boundary, unless an action falls due before it."""
+        """Returns the step of the next boundary, unless an action falls due before it."""
 
     def owes_evaluation(self, state: "RunState", has_data: bool | None) -> bool:
-        """`has_data` is from the loop that has just ended; None after a restore."""
+        """Returns whether an evaluation is due. `has_data` is the last loop's, or None after a restore."""
 
     def evaluate(self, state: "RunState", evaluate: Callable[[int], Output]) -> None:
         """Makes the evaluation that is owed, with the session's `evaluate`."""
@@ -47,6 +61,8 @@ class Plan(Protocol):
 
 @dataclasses.dataclass
 class StepPlan(Plan):
+    """A call that trains up to a step, and may evaluate at an interval."""
+
     target: int
     next_boundary: Callable[[int], int]
     eval_steps: int | None = None
@@ -61,9 +77,6 @@ class StepPlan(Plan):
 
     def __post_init__(self) -> None:
         self.last_step = self.target
-
-    def progress(self, step: int) -> int:
-        return step
 
     def _next_evaluation(self, step: int) -> int:
         if self.eval_steps is None or self.eval_interval is None:
@@ -80,7 +93,7 @@ class StepPlan(Plan):
             is_due = boundary.evaluation_owed or (is_finished and self.evaluates_if_finished)
         else:
             is_due = not has_data or step >= self._next_evaluation(step - 1)
-        return is_due and self.eval_steps is not None and boundary.evaluated_at != step > 0
+        return is_due and self.eval_steps is not None and step > 0 and boundary.evaluated_at != step
 
     def evaluate(self, state: "RunState", evaluate: Callable[[int], Output]) -> None:
         assert self.eval_steps is not None
@@ -116,7 +129,7 @@ class Requests:
         )
 
     def agreed(self, team: Team) -> "Requests":
-        """What any worker has asked for."""
+        """Returns all that any worker has asked for."""
         if team.size == 1:
             return self
         shared = [
@@ -142,6 +155,8 @@ class BoundaryState:
 
 @dataclasses.dataclass
 class RunState(Saveable):
+    """Where a run is. Only `boundary` is saved; the step is in the checkpoint, and the rest lasts for one call."""
+
     step: int = 0
     boundary: BoundaryState = dataclasses.field(default_factory=BoundaryState)
     requests: Requests = dataclasses.field(default_factory=Requests)
@@ -170,6 +185,24 @@ class RunState(Saveable):
     def restore_from(self, extras: Extras) -> None:
         self.boundary = BoundaryState(**extras.values.get("marks", {}))
 
+    def snapshot(self) -> PutBack:
+        boundary = dataclasses.replace(self.boundary)
+        return lambda: setattr(self, "boundary", boundary)
+
+    def begin_training(self, plan: Plan) -> None:
+        self.eval_steps, self.last_step = plan.eval_steps, plan.last_step
+        self.furthest_step = self.replays = 0
+
+    def note_loop(self, result: TrainResult, start: int) -> None:
+        """Takes the result of the steps after `start`. Their actions are then owed."""
+        if result.step != start:
+            self.boundary.evaluated_at = None  # A step that was set back by hand comes round again.
+            if self.boundary.loop_start is None:
+                self.boundary.loop_start = start
+        self.step, self.output, self.loss = result.step, result.output, result.loss
+        self.skipped_in_a_row = result.skipped_in_a_row
+        self.non_finite = [] if result.known_finite else None
+
     def request(self, **fields: Any) -> None:
         self.requests = self.requests.merged_with(Requests(**fields))
 
@@ -187,7 +220,7 @@ class RunState(Saveable):
         )
 
     def outcome(self, plan: Plan, has_data: bool) -> str | None:
-        """None if the run goes on."""
+        """Returns how the call ends at this boundary, or None if it goes on."""
         if self.requests.interrupts and (self.boundary.evaluation_owed or self.has_steps_left(plan)):
             return "preempted" if self.requests.signalled else "paused"
         if self.boundary.stopped_short_of is not None:
@@ -197,7 +230,7 @@ class RunState(Saveable):
         return None if has_data else "data_exhausted"
 
     def count_rollback(self, request: Rollback | None) -> None:
-        """A rollback that leaves batches out makes progress through the data. One that replays may never."""
+        """Raises after too many rollbacks that replay the same batches and get no further."""
         is_replay = request is None or (request.replay and not request.skip_batches)
         self.replays = self.replays + 1 if is_replay and self.step <= self.furthest_step else 0
         self.furthest_step = max(self.furthest_step, self.step)

@@ -10,20 +10,25 @@ from stationkeep._compat.variables import copies, plain, twin_of
 from stationkeep.data.stream import Stream
 from stationkeep.distribute.replicas import Shards, on_host, rows_in
 from stationkeep.optimization.update import Gradient, scaled
-from stationkeep.step.drivers.drivers import Driver
+from stationkeep.step.calls import Call, reported_scalars
+from stationkeep.step.drivers.in_process import Driver
 from stationkeep.step.drivers.xla import Compiler
-from stationkeep.step.guarded_step import Attempt, Call, GuardedStep, reported_scalars
-from stationkeep.step.inner_loops import NextStep
+from stationkeep.step.guard import Attempt, GuardedStep
+from stationkeep.step.protocol import NextStep, Observer
 
 
 class Accumulation:
-    """Each replica sums its own gradients, weighted by rows, so the replicas communicate once a step.
+    """Has each replica sum its own gradients, weighted by rows, so that the replicas communicate once a step.
 
     The sums are zero between steps, so no checkpoint holds them.
+
+    Args:
+        batches: How many make a step.
+        reported: How many scalars the step returns.
     """
 
     def __init__(self, guarded: GuardedStep, batches: int, reported: int) -> None:
-        self._guarded, self._batches = guarded, batches
+        self._undo, self._batches = guarded.undo, batches
         # What the step under way has to put back. A variable shares a tensor's memory, so this copies nothing.
         self._before: list[Any] = []
         strategy = guarded.replicas.strategy
@@ -38,26 +43,27 @@ class Accumulation:
         # For each call its loss and gradients; last, what the step reports.
         self._sums = [*map(sums_for, guarded.calls), [_sum([], tf.float32) for _ in range(reported)]]
 
-    def step(
-        self,
-        stream: Stream,
-        iterator: tf.data.Iterator,
-        driver: Driver,
-        noting: Callable[..., Any],
-        xla: Compiler | None,
+    def next_step(
+        self, guarded: GuardedStep, stream: Stream, driver: Driver, observer: Observer, xla: Compiler | None
     ) -> NextStep:
-        """`noting` wraps the use of a batch, given its number within the step."""
-        add = driver.on_batch(xla.on_batch(self._add) if xla else self._add, stream)
-        apply = driver.call(xla.call(self._apply) if xla else self._apply)
-        add_next = lambda stop, count: stream.with_next_batch(iterator, stop, noting(add, count), 0)  # noqa: E731
+        """Returns the body of a loop, which adds up a step's batches and then has `guarded` apply their mean."""
+        add: Callable[..., tf.Tensor] = functools.partial(self._add, guarded)
+        add = driver.on_batch(xla.on_batch(add) if xla else add, stream)
+        apply: Callable[..., tf.Tensor] = functools.partial(self._apply, guarded)
+        apply = driver.call(xla.call(apply) if xla else apply)
+        iterator = stream.iterator
+
+        def add_next(stop: tf.Tensor, number: tf.Tensor) -> tuple[Any, tf.Tensor, tf.Tensor]:
+            return stream.with_next_batch(iterator, stop, observer.watching(add, number), 0)
+
         return functools.partial(self._step, driver, add_next, apply)
 
     def _step(
         self, driver: Driver, add_next: Callable[..., Any], apply: Callable[..., tf.Tensor], stop: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """As `NextStep`. A last step takes the batches that are left."""
-        self._hold(self._guarded.undo.read())
-        before = driver.read(self._guarded.undo)
+        """Takes one step. The last step of the data takes the batches that are left."""
+        self._hold(self._undo.read())
+        before = driver.read(self._undo)
 
         def add_one(count: tf.Tensor, rows: tf.Tensor, _: tf.Tensor, stop: tf.Tensor) -> list[tf.Tensor]:
             added, *flags = add_next(stop > 0, count)
@@ -77,20 +83,18 @@ class Accumulation:
             self._before = values
             return
         with tf.init_scope():
-            self._before = self._before or [twin_of(part) for part in self._guarded.undo.copies]
+            self._before = self._before or [twin_of(part) for part in self._undo.copies]
         for variable, value in zip(self._before, values, strict=True):
             variable.assign(value, read_value=False)
 
     def abandon_step(self, *, undoes: bool) -> None:
-        """Follows an error. `undoes` says that it came while the step's batches were drawn."""
+        """Clears the sums after an error. With `undoes`, it also puts back what the step's batches have changed."""
         if undoes:
-            self._guarded.undo.restore(list(map(tf.convert_to_tensor, self._before)))
+            self._undo.restore(list(map(tf.convert_to_tensor, self._before)))
         for part in (part for sums in self._sums for total in sums for part in copies(total)):
             part.assign(tf.zeros_like(part))
 
-    def _add(self, shards: Shards) -> tf.Tensor:
-        guarded = self._guarded
-
+    def _add(self, guarded: GuardedStep, shards: Shards) -> tf.Tensor:
         def on_replica(batch: Any, share: Any) -> None:
             rows = rows_in(batch) if share is None else share * tf.cast(shards.total_rows, tf.float32)
             groups = iter(self._sums)
@@ -106,9 +110,7 @@ class Accumulation:
         guarded.replicas.run(on_replica, shards, guarded.state)
         return shards.total_rows
 
-    def _apply(self, before: list[tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
-        guarded = self._guarded
-
+    def _apply(self, guarded: GuardedStep, before: list[tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
         def take_mean(total: tf.Variable) -> tf.Tensor:
             mean = total.read_value() / tf.cast(rows, total.dtype)
             total.assign(tf.zeros_like(mean))

@@ -1,9 +1,9 @@
-"""A dry run of a step, which builds its variables and shows what it does, and changes nothing."""
+"""What a step has to offer, and the dry run that builds its variables and shows what it does."""
 
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,8 @@ from stationkeep._compat.tracing import traced
 from stationkeep._compat.variables import copies
 from stationkeep.data.stream import Stream
 from stationkeep.optimization.variables import distinct
-from stationkeep.step.guarded_step import Call, reported_scalars
+from stationkeep.step.calls import Call, reported_scalars
+from stationkeep.step.guard import Counting
 from stationkeep.step.setup import Setup
 
 # Unlike their "Stateless" twins, these keep their state in the kernel, where no checkpoint reaches.
@@ -31,7 +32,7 @@ class Trace:
 
 
 class DryRuns:
-    """What the dry runs of a step have shown.
+    """Traces a step without changing anything, and notes what it would do.
 
     Attributes:
         calls: The training step's `apply_gradients` calls.
@@ -61,11 +62,12 @@ class DryRuns:
         keeps_changes: bool = False,
         on_trace: Callable[[], Any] = lambda: None,
     ) -> None:
-        """`phase` is "train", "eval", or another name for a further part of the training step.
+        """Traces one replica's function of a batch, or runs and undoes it if the run is eager.
 
         Args:
-            keeps_changes: What an evaluation changes is state too.
-            on_trace: Precedes each trace. A step that makes variables is traced twice.
+            phase: "train", "eval", or another name for a further part of the training step.
+            keeps_changes: Counts what an evaluation changes as state too.
+            on_trace: Is called before each trace. A step that makes variables is traced twice.
         """
         setup = self._setup
         stream = setup.eval_stream if phase == "eval" else setup.train_stream or setup.eval_stream
@@ -77,18 +79,21 @@ class DryRuns:
             calls: list[Call] = []
 
             def receive(call: Call, gradients: list[Any], loss: tf.Tensor) -> None:
-                calls.extend([call] * setup.replicas.is_first())
+                if setup.replicas.is_first():
+                    calls.append(call)
                 results.append([gradients, loss])
 
             with setup.scope.entered(share, receive):
-                results.append(returned := step(batch))
+                returned = step(batch)
+            results.append(returned)
             if phase == "train":
                 self.calls, self.reported = calls, list(reported_scalars(returned))
 
         with setup.driver.dry_run():
-            used, written, function = (
-                _executed(on_replica, stream) if setup.run_eagerly else _traced(on_replica, stream, on_trace)
-            )
+            if setup.run_eagerly:
+                used, written, function = _executed(on_replica, stream)
+            else:
+                used, written, function = _traced(on_replica, stream, on_trace)
         nodes = graphs.nodes_of(function) if function else []
         self.random_ops |= {node.op for node in nodes if _STATEFUL_RANDOM.fullmatch(node.op)}
         if function is not None:
@@ -98,6 +103,69 @@ class DryRuns:
             self.function, self.nodes, self.used = function, nodes, used
         if phase != "eval" or keeps_changes:
             self.written += written
+
+
+class Step(Protocol):
+    """The code that one replica runs on a batch. Each way in has its own, and needs only `build` and `train`."""
+
+    def build(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> list[Call]:
+        """Creates every variable, by dry runs. Returns the `apply_gradients` calls that `train` makes."""
+
+    def train(self, batch: Any) -> Any:
+        """Computes gradients, and hands them to `ReplicaScope.submit`. It may return a dict of scalars."""
+
+    def evaluate(self, batch: Any) -> tf.Tensor:
+        """Returns the mean loss of a batch of evaluation data."""
+        raise TypeError(f"`{type(self).__name__}` does not evaluate.")
+
+    def metric_variables(self) -> dict[str, tf.Variable]:
+        """Returns the metrics' variables, by the names that they are saved under."""
+        return {}
+
+    def reset_metrics(self) -> None:
+        """Is traced into the start of each inner loop and each evaluation."""
+        return None
+
+    def results(self, phase: str) -> dict[str, tf.Tensor]:
+        """Returns what a loop of "train" or "eval" reports at its end, besides the loss."""
+        return {}
+
+    def settings(self) -> dict[str, Any]:
+        """Returns by name what decides its result besides the model and the optimizer, such as the loss."""
+        return {}
+
+    def untraced_settings(self) -> dict[str, Any]:
+        """Returns by name what else decides its result, and takes no part in its dry runs."""
+        return {}
+
+    def attributes(self) -> dict[str, Any]:
+        """Returns the layers, variables and generators that are to be saved beside the model."""
+        return {}
+
+
+@dataclasses.dataclass
+class TracedStep:
+    """A step after its dry runs, while its optimizers are still as the user has handed them over."""
+
+    setup: Setup
+    step: Step
+    dry_runs: DryRuns
+    calls: list[Call]
+
+    @classmethod
+    def of(cls, step: Step, setup: Setup, warn: Callable[[str], None]) -> "TracedStep":
+        """Makes the step's dry runs, in the strategy's scope."""
+        dry_runs = DryRuns(setup)
+        with setup.replicas.strategy.scope():
+            return cls(setup, step, dry_runs, step.build(dry_runs, warn))
+
+    @property
+    def counting(self) -> Counting:
+        """When the step advances the global step by itself, as an Orbit runner's does."""
+        global_step = self.setup.global_step
+        if any(call.adapter.iterations is global_step for call in self.calls):
+            return "if applied"
+        return "always" if any(variable is global_step for variable in self.dry_runs.written) else "never"
 
 
 def _traced(
@@ -132,7 +200,8 @@ def _executed(
             with tf.init_scope():
                 before.append((variable, variable.read_value()))
 
-    shards, written = stream.replicas.split(stream.first_batch()), []
+    shards = stream.replicas.split(stream.first_batch())
+    written = []
     try:
         with variable_use.noting_use(remember):
             stream.replicas.run(step, shards, ())

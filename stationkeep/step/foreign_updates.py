@@ -18,26 +18,27 @@ from stationkeep.step.setup import Setup
 
 
 def optimizers_on(holders: Iterable[Any]) -> dict[str, Any]:
-    """Those among the attributes of some objects, each once, by the attribute's name."""
+    """Returns the optimizers among the attributes of some objects, each once, by the attribute's name."""
     found: dict[str, Any] = {}
     for holder in holders:
         for name, value in list(vars(holder).items()):
-            items = (
-                value.values()
-                if isinstance(value, dict)
-                else value
-                if isinstance(value, list | tuple)
-                else [value]
-            )
-            for item in items if not name.startswith("_self_") else ():
+            if name.startswith("_self_"):
+                continue
+            for item in _items_of(value):
                 if is_optimizer(item) and not any(item is other for other in found.values()):
                     key = name.lstrip("_")
                     found[f"{key}_{len(found)}" if key in found else key] = item
     return found
 
 
+def _items_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else [value]
+
+
 class ForeignUpdates:
-    """The setup starts with every optimizer that the step might call."""
+    """Leads a step's own optimizer calls to the guard. The setup starts with every optimizer that it might call."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -45,6 +46,7 @@ class ForeignUpdates:
         self.has_seen_losses = True
 
     def diverted(self) -> contextlib.AbstractContextManager[None]:
+        """Returns the context to run the step in."""
         return self._diversion.active()
 
     def _receive(self, optimizer: Any, pairs: list[Any], loss: Any, is_summed: bool) -> bool:
@@ -52,16 +54,19 @@ class ForeignUpdates:
         if not setup.scope.can_submit():
             return False
         [adapter] = (adapter for adapter in setup.adapters.values() if adapter.optimizer is optimizer)
-        self.has_seen_losses &= (has_loss := loss is not None)
+        has_loss = loss is not None
+        self.has_seen_losses &= has_loss
         is_narrow = any(getattr(part, "dtype", None) == tf.float16 for part in tf.nest.flatten(loss))
         parts = [
             tf.reduce_sum(tf.cast(part, tf.float32))
             for part in tf.nest.flatten(0.0 if loss is None else loss)
         ]
         [loss] = adapter.unscale_gradients([tf.add_n(parts)])
-        count, is_weighted = setup.replicas.count, setup.scope.share is not None
+        count = setup.replicas.count
+        is_weighted = setup.scope.share is not None
         if is_weighted:  # The step has divided by the count, and the guard weights by rows.
-            factor, loss = tf.constant(1.0 if is_summed else float(count)), loss * count
+            factor = tf.constant(1.0 if is_summed else float(count))
+            loss *= count
             pairs = [
                 (g if g is None or takes_gradient_as_value(v) else scaled(g, factor), v) for g, v in pairs
             ]
@@ -77,15 +82,18 @@ class ForeignUpdates:
             apply_own=apply_own,
             is_summed=is_summed,
             is_loss_narrow=is_narrow,
+            moves_averages=True,
         )
         return True
 
     def dry_run(self, dry_runs: DryRuns, train: Callable[[Any], Any]) -> None:
-        """Leaves the seeds of tf_keras's layers, which count traces, at those of the trace that another loop runs.
+        """Makes the training step's dry run.
 
-        That is its second if the first has made variables, such as the slots, and otherwise its first.
+        The seeds of tf_keras's layers count traces. They are left at those of the trace that another loop would run:
+        its second if the first has made variables, such as the slots, and otherwise its first.
         """
-        layers, seeds = layers_in(tf.nest.flatten(self._setup.model)), []
+        layers = layers_in(tf.nest.flatten(self._setup.model))
+        seeds: list[Any] = []
         self.has_seen_losses = True
         dry_runs.run(train, "train", on_trace=lambda: seeds.append(legacy_seeds(layers)))
         makes_variables = len(seeds) > 1 or not all(call.adapter.is_built for call in dry_runs.calls)
@@ -93,7 +101,7 @@ class ForeignUpdates:
             set_legacy_seeds(seeds[makes_variables])
 
     def unguarded(self, dry_runs: DryRuns) -> list[str]:
-        """The trainable variables that the step changes by other means."""
+        """Names the trainable variables that the step changes by other means."""
         guarded = {id(plain(variable)) for call in dry_runs.calls for variable in call.variables}
         others = [v for v in dry_runs.written if v.trainable and id(v) not in guarded]
         # TensorFlow keeps a step's collectives in order with plain variables of its own.
@@ -104,12 +112,13 @@ class ForeignUpdates:
         ]
 
     def keep_used_optimizers(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> None:
-        """Follows the dry run of the training step."""
+        """Drops the optimizers that the dry run has not called, and warns of updates that cannot be guarded."""
         setup, calls = self._setup, dry_runs.calls
         used = {call.name: call.adapter for call in calls} or dict([next(iter(setup.adapters.items()))])
         setup.use_only(used)
-        for call in calls if len(used) == 1 else ():
-            call.name = ""
+        if len(used) == 1:
+            for call in calls:
+                call.name = ""
         if others := self.unguarded(dry_runs):
             warn(
                 f"The step changes {len(others)} trainable variables, such as {others[0]!r}, without an optimizer "

@@ -11,19 +11,24 @@ from stationkeep._compat import graphs, variable_use
 from stationkeep._compat.optimizers import takes_gradient_as_value
 from stationkeep._compat.variables import copies, plain
 from stationkeep.optimization.update import Gradient, Update
-from stationkeep.step.guarded_step import Call
+from stationkeep.step.calls import Call
 from stationkeep.step.protocol import Hooks
 
 
 class HookEffects:
-    """Use it in the strategy's scope. `tables` are the weights whose gradients are known to be sparse."""
+    """Tells which variables and ops the hooks use. Use it in the strategy's scope.
+
+    Args:
+        tables: The weights whose gradients are known to be sparse.
+    """
 
     def __init__(self, hooks: Hooks, calls: list[Call], tables: Iterable[tf.Variable] = ()) -> None:
-        self._hooks, self._calls, self._sparse = hooks, calls, set(map(id, tables))
+        self._hooks, self._calls = hooks, calls
+        self._sparse = set(map(id, tables))
 
     @functools.cached_property
     def _function(self) -> Any:
-        """None if a hook needs the real gradients, and so may do anything. The real trace shows its errors."""
+        """The hooks' trace, or None if one needs the real gradients, and so may do anything."""
         with contextlib.suppress(Exception):
             return tf.function(self._run, autograph=False).get_concrete_function()
 

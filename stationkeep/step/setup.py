@@ -1,4 +1,4 @@
-"""What a guarded engine works on: the model, its optimizers and its data, checked, and where they run."""
+"""What a guarded loop works on: the model, its optimizers and its data, checked, and where they run."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,92 +13,61 @@ from stationkeep._compat.variables import host_variable, plain
 from stationkeep.data.pulse import Pulse
 from stationkeep.data.stream import Data, Stream
 from stationkeep.distribute.placement import LogicalDeviceStrategy
-from stationkeep.distribute.replicas import Replicas, UnsplitReplicas
+from stationkeep.distribute.replicas import Replicas
 from stationkeep.distribute.spmd import SPMDStrategy
 from stationkeep.distribute.team import team_of
 from stationkeep.distribute.tpu import is_tpu
 from stationkeep.optimization.adapters import Adapter, adapt, is_optimizer
-from stationkeep.step.drivers.drivers import Driver, GraphDriver, MeshDriver, TpuDriver
-from stationkeep.step.drivers.parameter_server import CoordinatedDriver
-from stationkeep.step.guarded_step import PerThreadScope, ReplicaScope
+from stationkeep.step.calls import PerThreadScope, ReplicaScope
+from stationkeep.step.drivers.choose import driver_for
 
 _KERAS_NAMES = {"keras": "Keras 3", "tf_keras": "tf_keras"}
 _SPREAD_VARIABLES = (LogicalDeviceStrategy, tf.distribute.ParameterServerStrategy)
 
 
 class Setup:
-    """It builds nothing, so that bad arguments are refused at once.
+    """The arguments of a guarded run, checked. It builds nothing, so that bad ones are refused at once.
 
-    Args:
-        owns_update: The step is the user's, up to its update, so `jit_compile` can compile only all of it.
-        is_foreign: The step was written for another loop, whose results it has to give to the last bit.
-        runs_replicas: The step is called in cross-replica context, and calls `strategy.run` itself.
+    Attributes:
+        adapters: The optimizers by name. The name of a single one is empty.
+        compiles_whole_step: Whether XLA compiles the step with its guard and update. A TPU does so anyway.
+        interrupted: Another thread sets it to end a loop after the present step.
     """
 
     def __init__(
         self,
         model: Any,
         optimizer: Any,
-        strategy: tf.distribute.Strategy,
+        replicas: Replicas,
         global_step: tf.Variable,
         *,
-        owns_update: bool,
-        is_foreign: bool = False,
-        runs_replicas: bool = False,
         accumulation_steps: int = 1,
         jit_compile: bool = False,
         run_eagerly: bool = False,
     ) -> None:
-        self.model, self.optimizer, self.global_step = model, optimizer, global_step
+        self.model, self.optimizer, self.replicas, self.global_step = model, optimizer, replicas, global_step
         self.accumulation_steps = _checks.integer("accumulation_steps", accumulation_steps, minimum=1)
-        self.jit_compile, self.run_eagerly, self.is_foreign = jit_compile, run_eagerly, is_foreign
+        self.jit_compile, self.run_eagerly = jit_compile, run_eagerly
         self.adapters = _adapters(optimizer)
         self.keras = next(iter(self.adapters.values())).keras
         for package in ("tensorflow", self.keras.__name__):
             require_private_names(package)
+        strategy = replicas.strategy
         group_keys.give_own_keys(strategy)
-        self.replicas = (UnsplitReplicas if runs_replicas else Replicas)(strategy)
-        self.is_on_tpu = is_tpu(strategy)
         is_on_mesh = isinstance(strategy, SPMDStrategy)
-        self.is_on_one_device = self.replicas.count == 1 and not (
-            self.is_on_tpu or is_on_mesh or isinstance(strategy, _SPREAD_VARIABLES)
-        )
-        self._owns_update, self._is_on_mesh = owns_update, is_on_mesh
         # A mesh has no sparse updates, and a collective in a loop needs the same shapes at every step.
-        self.scope = (ReplicaScope if runs_replicas else PerThreadScope)(
-            dense_gradients=is_on_mesh or self.is_on_tpu or self.replicas.count > 1, sums_rows=not is_foreign
-        )
+        is_dense = is_on_mesh or is_tpu(strategy) or replicas.count > 1
+        self.is_on_one_device = not (is_dense or isinstance(strategy, _SPREAD_VARIABLES))
+        self.compiles_whole_step = jit_compile and (self.is_on_one_device or is_on_mesh)
+        scope_class = PerThreadScope if replicas.calls_step_on_each else ReplicaScope
+        self.scope = scope_class(dense_gradients=is_dense)
         self.interrupted = host_variable(False)
         self.pulse = Pulse()
         self.train_stream: Stream | None = None
         self.eval_stream: Stream | None = None
-        self.driver = self._driver(strategy)
+        self.driver = driver_for(replicas, run_eagerly, jit_compile, self.accumulation_steps)
         self._check_versions()
-        self._check_compilation(strategy)
         self.require_in_scope("model", self.trainable_variables())
-
-    @property
-    def compiles_whole_step(self) -> bool:
-        """With `jit_compile`. A TPU does so anyway."""
-        return self.jit_compile and (self.is_on_one_device or (self._is_on_mesh and self._owns_update))
-
-    def _driver(self, strategy: tf.distribute.Strategy) -> Driver:
-        if isinstance(strategy, tf.distribute.ParameterServerStrategy):
-            return CoordinatedDriver(
-                self.replicas, self.run_eagerly, self.jit_compile, self.accumulation_steps
-            )
-        if isinstance(strategy, SPMDStrategy):
-            if self.run_eagerly:
-                raise ValueError(
-                    "`run_eagerly` cannot be used under SPMDStrategy, whose eager operations reject ordinary "
-                    "tensors. Debug the step on one device: it sees the same whole tensors there."
-                )
-            return MeshDriver(self.replicas)
-        if self.is_on_tpu:
-            if self.run_eagerly:
-                raise ValueError("A TPU cannot run a step eagerly. Debug the step on the CPU.")
-            return TpuDriver(self.replicas)
-        return Driver(self.replicas) if self.run_eagerly else GraphDriver(self.replicas)
 
     def _check_versions(self) -> None:
         models = tf.nest.flatten(self.model)
@@ -119,20 +88,6 @@ class Setup:
                 "from one Keras version: `keras` or `tf_keras`."
             )
 
-    def _check_compilation(self, strategy: tf.distribute.Strategy) -> None:
-        if self.jit_compile and self.run_eagerly:
-            raise ValueError("`jit_compile` and `run_eagerly` cannot both be true.")
-        if self.jit_compile and self._owns_update and self.replicas.count > 1 and not self.is_on_tpu:
-            raise ValueError(
-                "`jit_compile` cannot compile your own `train_step` across replicas. Put "
-                "its forward and gradient pass in a `tf.function(jit_compile=True)` instead."
-            )
-        if self.jit_compile and isinstance(strategy, LogicalDeviceStrategy):
-            raise ValueError(
-                "`jit_compile` cannot be used under LogicalDeviceStrategy: XLA compiles for one device. Put each "
-                "device's layers in a `tf.function(jit_compile=True)` instead."
-            )
-
     def require_in_scope(self, what: str, variables: Any) -> None:
         strategy = self.replicas.strategy
         if not all(strategy.extended.variable_created_in_scope(plain(variable)) for variable in variables):
@@ -142,29 +97,31 @@ class Setup:
             )
 
     def use_only(self, adapters: dict[str, Adapter]) -> None:
-        """Drops the other optimizers. One by itself has no name."""
-        self.optimizer = {name: adapter.optimizer for name, adapter in adapters.items()}
+        """Drops the other optimizers. A single one loses its name."""
         if len(adapters) == 1:
-            [self.optimizer], adapters = self.optimizer.values(), dict.fromkeys([""], *adapters.values())
-        self.adapters = adapters
+            [adapter] = adapters.values()
+            self.optimizer, self.adapters = adapter.optimizer, {"": adapter}
+        else:
+            self.optimizer = {name: adapter.optimizer for name, adapter in adapters.items()}
+            self.adapters = adapters
 
     def set_data(
         self, train: Data, held_out: Data, names: tuple[str, str] = ("train_data", "eval_data")
     ) -> None:
-        with team_of(self.replicas.strategy).together():  # One worker's data may be missing.
-            self.train_stream = None if train is None else Stream(names[0], train, self.replicas, self.pulse)
-            self.eval_stream = (
-                None if held_out is None else Stream(names[1], held_out, self.replicas, self.pulse)
-            )
+        """Makes the streams. Messages call the training and the evaluation data by `names`."""
+        team = team_of(self.replicas.strategy)
+        with team.together():  # One worker's data may be missing.
+            if train is not None:
+                self.train_stream = Stream(names[0], train, self.replicas, self.pulse)
+            if held_out is not None:
+                self.eval_stream = Stream(names[1], held_out, self.replicas, self.pulse)
         for stream in filter(None, (self.train_stream, self.eval_stream)):
             self.driver.check(stream)
         if self.train_stream:  # Workers that split each batch need the same order.
-            self.train_stream.source.seed = team_of(self.replicas.strategy).from_chief(
-                self.train_stream.source.seed
-            )
+            self.train_stream.source.seed = team.from_chief(self.train_stream.source.seed)
 
     def go_on_from(self, earlier: "Setup") -> None:
-        """Takes over its data, and what other threads read and set."""
+        """Takes over an earlier setup's data, and the variables that other threads read and set."""
         self.train_stream, self.eval_stream = earlier.train_stream, earlier.eval_stream
         self.interrupted, self.pulse = earlier.interrupted, earlier.pulse
 
@@ -184,7 +141,7 @@ class Setup:
         return self.eval_stream
 
     def trainable_variables(self) -> list[Any]:
-        """Those that exist so far."""
+        """Returns the models' trainable variables, as far as they exist yet."""
         # A tf_keras model refuses to list its weights until it is built.
         models = tf.nest.flatten(self.model)
         built = [m for m in models if getattr(m, "built", True) or keras_of(m, "Layer") == "keras"]
@@ -192,6 +149,12 @@ class Setup:
 
     def trainable_ids(self) -> set[int]:
         return set(map(id, self.trainable_variables()))
+
+    def learning_rates(self) -> dict[str, tf.Tensor]:
+        """Returns the first optimizer's rate as `learning_rate`, and each named one's under its name."""
+        rates = {name: adapter.learning_rate() for name, adapter in self.adapters.items()}
+        named = {f"learning_rate/{name}": rate for name, rate in rates.items() if name}
+        return {"learning_rate": next(iter(rates.values())), **named}
 
 
 def _adapters(optimizer: Any) -> dict[str, Adapter]:

@@ -1,23 +1,23 @@
 """The variables that a forward pass changes: statistics, seeds and metrics."""
 
 import collections
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat import checkpoints, layers, variable_use
+from stationkeep._compat import checkpoints, layers
 from stationkeep._compat.variables import copies, plain
-from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.objects.graph import read, variables_by_path
+from stationkeep.checkpoints.registry import Saveable
 from stationkeep.distribute.replicas import Replicas
 
 _FOUND = "found/"
 
 
 def statistics_in(root: Any) -> dict[str, tf.Variable]:
-    """By path, the variables that no optimizer is meant to change. A frozen layer's weights are not among them."""
+    """Returns by path the variables that no optimizer is meant to change, which a frozen layer's weights are not."""
     found = layers.layers_in(checkpoints.reachable(root).values())
     learned = {id(plain(weight)) for layer in found for weight in layers.learned_weights(layer)}
     variables = {path: plain(variable) for path, variable in variables_by_path(root).items()}
@@ -34,35 +34,8 @@ def seeds_in(root: Any) -> dict[str, tf.Variable]:
     }
 
 
-class EvaluationSeeds:
-    """Generators that only evaluation draws from. Each evaluation gets the same numbers, as after a resume."""
-
-    def __init__(self, known: Iterable[tf.Variable]) -> None:
-        self._known = {id(copy) for variable in known for copy in copies(variable)}
-        self._seeds: list[tf.Variable] = []
-
-    @contextlib.contextmanager
-    def put_back(self, *, is_new: bool) -> Iterator[Callable[[], None]]:
-        """Frames an evaluation, and looks for them if it `is_new`. Call what it yields between trace and run."""
-        with contextlib.ExitStack() as stack:
-
-            def read() -> None:
-                with tf.init_scope():
-                    for seed in filter(variable_use.has_value, self._seeds):
-                        stack.callback(seed.assign, seed.read_value())
-
-            def note(variable: tf.Variable) -> None:
-                if variable_use.is_seed(variable) and id(variable) not in self._known:
-                    self._known.add(id(variable))
-                    self._seeds.append(variable)
-                    read()
-
-            with variable_use.noting_use(note) if is_new else contextlib.nullcontext():
-                yield read
-
-
 def named_by_use(variables: Iterable[tf.Variable]) -> dict[str, tf.Variable]:
-    """Names for variables that have no path, which are the same in every process that traces the same step."""
+    """Names variables that have no path, in the same way in every process that traces the same step."""
     counts: collections.Counter[str] = collections.Counter()
     named = {}
     for variable in variables:

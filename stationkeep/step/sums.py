@@ -1,5 +1,6 @@
 """What an inner loop has added up so far. It lives in a variable, so that a checkpoint can fall mid-loop."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +11,14 @@ import tensorflow as tf
 _IN_A_ROW, _SKIPPED, _ROWS, _SUMS = range(4)
 
 
+@functools.lru_cache(maxsize=256)
+def packed_integers(*numbers: int) -> tf.Tensor:
+    """Returns a compiled loop's arguments as one tensor. Making it anew at each call would be slower."""
+    return tf.constant(numbers, tf.int64)
+
+
 class LoopSums:
-    """The skipped steps, and the sums behind the means of the others.
+    """Counts the skipped steps, and adds up the scalars of the others, weighted by rows.
 
     Args:
         names: The scalars that each step reports.
@@ -45,7 +52,7 @@ class LoopSums:
         return self._vector(rest=0)
 
     def has_applied(self, counts: tf.Tensor) -> tf.Tensor:
-        """For the sums of a single step."""
+        """Returns whether the single step that has these sums was applied."""
         return counts[_SKIPPED] == 0
 
     def merge(self, counts: tf.Tensor) -> None:
@@ -56,7 +63,7 @@ class LoopSums:
         return tf.convert_to_tensor(self.variable)[_IN_A_ROW]
 
     def unpack(self, values: list[float]) -> tuple[dict[str, float], int, int]:
-        """From the variable's value: the means, if any step applied; the skipped steps; and those in a row."""
+        """Returns, from the variable's value, the means, the skipped steps, and the skipped steps in a row."""
         rows, sums = values[_ROWS], values[_SUMS:]
         means = {name: total / rows for name, total in zip(self._names, sums, strict=True)} if rows else {}
         return means, int(values[_SKIPPED]), int(values[_IN_A_ROW])
@@ -76,7 +83,7 @@ class PackedResults:
         return tf.concat(flat, 0) if flat else tf.zeros([1], tf.float64)
 
     def unpack(self, values: list[float]) -> dict[Any, Any]:
-        """Python numbers, or lists of them."""
+        """Returns the results by name, as Python numbers or lists of them."""
         start, results = 0, {}
         for name, shape in self._shapes.items():
             end = start + math.prod(shape)

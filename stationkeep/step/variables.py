@@ -1,71 +1,133 @@
-"""Every variable of a guarded run: the optimizers' own, the checkpoint, and what a step changes besides."""
+"""Every variable of a guarded run, as one part of its state."""
 
-import dataclasses
-import types
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from stationkeep._compat import checkpoints, layers
+from stationkeep._compat import checkpoints, preprocessing
 from stationkeep._compat.variables import copies, plain
+from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.objects.graph import variables_by_path
-from stationkeep.optimization.adapters import Adapter
-from stationkeep.optimization.variables import distinct
-from stationkeep.step.guarded_step import Call
-from stationkeep.step.setup import Setup
-from stationkeep.step.step import Step
+from stationkeep.checkpoints.objects.layer_constants import LayerConstants
+from stationkeep.checkpoints.optimizer_state import OptimizerState
+from stationkeep.checkpoints.registry import PutBack, Saveable
+from stationkeep.optimization.variables import Undo, distinct
+from stationkeep.step.calls import Call
+from stationkeep.step.discovery import Step, TracedStep
+from stationkeep.step.guard import scalar_names
+from stationkeep.step.optimizers import BuiltOptimizers
 from stationkeep.step.step_state import ExtraVariables, named_by_use, seeds_in, statistics_in
 from stationkeep.step.sums import LoopSums
-from stationkeep.step.weight_copies import Pairs, build_and_find_copies
+from stationkeep.step.untouched.shortcuts import Untouched
 
 
-@dataclasses.dataclass
-class Built:
-    """What `build_optimizers` has made, where the user had not.
+class RunVariables(Saveable):
+    """Builds the optimizers, and sorts out what a step changes. Construct it in the strategy's scope.
+
+    Args:
+        checkpoint: The user's own. Whatever it lacks is saved beside it.
 
     Attributes:
-        optimizers: Those that were not built before.
-        averages: Those whose averages it has started.
-        weight_copies: The slots that it has filled with their weights.
-        idle_slots: The ids of the slots of weights that get no gradient.
+        statistics: The variables in the checkpoint that no optimizer is meant to change, such as BatchNorm's.
+        found: The variables that the step changes, and that belong to no model, optimizer or known metric.
+        of_step: Everything that a step changes without an optimizer: those two kinds, seeds and metrics.
+        undo_step: Puts back what a skipped step has changed.
+        all: Every variable that a snapshot covers.
     """
 
-    optimizers: list[Adapter] = dataclasses.field(default_factory=list)
-    averages: list[Adapter] = dataclasses.field(default_factory=list)
-    weight_copies: Pairs = dataclasses.field(default_factory=list)
-    idle_slots: set[int] = dataclasses.field(default_factory=set)
+    def __init__(
+        self, traced: TracedStep, warn: Callable[[str], None], checkpoint: tf.train.Checkpoint | None = None
+    ) -> None:
+        setup, step, calls = traced.setup, traced.step, traced.calls
+        self.traced = traced
+        self._trainable = setup.trainable_ids()
+        self.optimizers = BuiltOptimizers(
+            setup, calls, [*tf.nest.flatten(setup.model), *step.attributes().values()]
+        )
+        self.checkpoint = checkpoint or _checkpoint_of(traced)
+        self.constants = TracedConstants(self.checkpoint, step)
+        self.sums = LoopSums(scalar_names(calls, traced.dry_runs.reported))
+
+        statistics = {
+            path: variable
+            for path, variable in statistics_in(self.checkpoint).items()
+            if variable is not setup.global_step and path != "save_counter"
+        }
+        seeds = {f"seeds/{path}": seed for path, seed in seeds_in(self.checkpoint).items()}
+        metrics = {f"metrics/{name}": variable for name, variable in step.metric_variables().items()}
+        listed = [*statistics.values(), *seeds.values(), *metrics.values()]
+        of_optimizers = [variable for adapter in setup.adapters.values() for variable in adapter.variables()]
+        saved = distinct([*variables_by_path(self.checkpoint).values(), *of_optimizers])
+        written = _written(traced, [*saved, *listed])
+        known = set(map(id, [*saved, *listed]))
+        found = named_by_use(variable for variable in written if id(variable) not in known)
+        self.statistics, self.found = list(statistics.values()), list(found.values())
+        self.of_step = distinct([*listed, *written])
+
+        extra = {
+            "tally": self.sums.variable,
+            **seeds,
+            **found,
+            **metrics,
+            **_left_out(traced, self.checkpoint),
+        }
+        self._extra = ExtraVariables(extra, statistics, setup.replicas, warn)
+        # Each update is applied at once, so that the next one sees it. So all but the last may have to be undone.
+        self.undo_step = Undo([*self.of_step, *(v for call in calls[:-1] for v in _changed_by(call))])
+        self.untouched = Untouched(setup, calls, traced.dry_runs.function, self.of_step)
+        # A table's own variables come last, since assigning its weight or its average changes them.
+        self.all = distinct(
+            [*saved, *self.of_step, setup.global_step, self.sums.variable, *self.untouched.variables]
+        )
+        self._undo_all = Undo(self.all)
+
+    def save_to(self, extras: Extras) -> None:
+        self._extra.save_to(extras)
+
+    def restore_from(self, extras: Extras) -> None:
+        self._extra.restore_from(extras)
+
+    def snapshot(self) -> PutBack:
+        values = self._undo_all.read_on_host()
+        return lambda: self._undo_all.restore(values)
+
+    def optimizer_state(self, *, adapts: bool) -> OptimizerState:
+        built = self.optimizers
+        return OptimizerState(
+            self.traced.setup.adapters, self.checkpoint, built.weight_copies, built.idle_slots, adapts=adapts
+        )
+
+    def require_same_trainable(self) -> None:
+        """Raises if other weights are trainable than those that the optimizers were built for."""
+        if self.traced.setup.trainable_ids() != self._trainable:
+            raise ValueError(
+                "Layers were frozen or unfrozen after this trainer built its optimizer. Make a new one, with "
+                "a new optimizer and a new `model_dir`."
+            )
 
 
-def build_optimizers(setup: Setup, step: Step, calls: list[Call]) -> Built:
-    built = Built()
-    for name, adapter in setup.adapters.items():
-        own = {id(v): v for call in calls if call.name == name for v in call.variables}
-        if not own:  # A foreign step may make all its updates by itself.
-            continue
-        offered = [v for call in calls if call.name == name for v in call.offered or call.variables]
-        built.optimizers += [] if adapter.is_built else [adapter]
-        built.weight_copies += build_and_find_copies(adapter, offered)
-        if idle := {id(plain(v)) for v in offered if id(v) not in own}:
-            built.idle_slots |= {id(slot) for slot, owner in adapter.slot_owners() if id(owner) in idle}
-        # Model Garden forgets to start its average inside a loss scale.
-        if (ema := adapter.ema or adapter.garden) is not None and not ema.has_shadow_copy:
-            # With `trainable_weights_only=False`, an optimizer also averages its own layers' statistics.
-            found = layers.layers_in([*tf.nest.flatten(setup.model), *step.attributes().values()])
-            if len(setup.adapters) > 1:
-                found = [layer for layer in found if any(id(w) in own for w in layers.learned_weights(layer))]
-            weights = own | {id(weight): weight for layer in found for weight in layer.weights}
-            parts = {"trainable_": list(own.values()), "": list(weights.values())}
-            names = {
-                f"{kind}{word}": each for kind, each in parts.items() for word in ("weights", "variables")
-            }
-            ema.shadow_copy(types.SimpleNamespace(**names))
-            built.averages.append(adapter)
-        elif adapter.ema is None and adapter.built_in_average is not None:
-            built.averages.append(adapter)
-    return built
+class TracedConstants:
+    """Watches the layers' vocabularies and adapted statistics, which a trace holds as constants.
+
+    Attributes:
+        version: Goes up when `look` finds a change. A trace of an earlier version is out of date.
+    """
+
+    def __init__(self, checkpoint: tf.train.Checkpoint, step: Step) -> None:
+        self._constants = LayerConstants(list(checkpoints.reachable(checkpoint).values()))
+        self._step = step
+        self.version = 0
+
+    def look(self) -> None:
+        if self._constants.have_changed():
+            self.version += 1
+            preprocessing.forget_traces(self._step)
 
 
-def checkpoint_of(setup: Setup, step: Step, calls: list[Call]) -> tf.train.Checkpoint:
+def _checkpoint_of(traced: TracedStep) -> tf.train.Checkpoint:
+    """Returns a checkpoint of the model, the optimizers, the step, and the step's attributes that hold more."""
+    setup, step = traced.setup, traced.step
+
     def ids_in(root: object) -> set[int]:
         return set(map(id, distinct(variables_by_path(root).values())))
 
@@ -77,7 +139,7 @@ def checkpoint_of(setup: Setup, step: Step, calls: list[Call]) -> tf.train.Check
     checkpoint = tf.train.Checkpoint(**parts)
     checkpoint.save_counter  # noqa: B018  `restore(...).assert_consumed()` looks for one.
     known |= ids_in(checkpoint)
-    for variable in (variable for call in calls for variable in call.variables):
+    for variable in (variable for call in traced.calls for variable in call.variables):
         if id(plain(variable)) not in known:
             raise ValueError(
                 f"`train_step` updates {getattr(variable, 'path', variable.name)}, which no checkpoint would "
@@ -86,58 +148,24 @@ def checkpoint_of(setup: Setup, step: Step, calls: list[Call]) -> tf.train.Check
     return checkpoint
 
 
-class StepVariables:
-    """Sorts the variables that a step changes without an optimizer.
-
-    Args:
-        written: What the dry runs changed.
-
-    Attributes:
-        train: What a skipped step puts back.
-        eval: What an evaluation puts back.
-        all: These, and those in the checkpoint.
-        extra: What is saved beside the checkpoint.
-    """
-
-    def __init__(
-        self,
-        setup: Setup,
-        step: Step,
-        checkpoint: tf.train.Checkpoint,
-        calls: list[Call],
-        written: list[tf.Variable],
-        sums: LoopSums,
-        warn: Callable[[str], None],
-    ) -> None:
-        statistics = statistics_in(checkpoint)
-        statistics = {
-            path: v for path, v in statistics.items() if v is not setup.global_step and path != "save_counter"
-        }
-        seeds = {f"seeds/{path}": seed for path, seed in seeds_in(checkpoint).items()}
-        metrics = {f"metrics/{name}": variable for name, variable in step.metric_variables().items()}
-        listed = [*statistics.values(), *seeds.values(), *metrics.values()]
-        of_optimizers = [variable for adapter in setup.adapters.values() for variable in adapter.variables()]
-        saved = distinct([*variables_by_path(checkpoint).values(), *of_optimizers])
-        # On a parameter server, a dry run sees the variable inside the one that the model holds.
-        by_handle = {id(copies(v)[0].handle): v for v in (*saved, *listed)}
-        written = [by_handle.get(id(copies(v)[0].handle), v) for v in distinct(written)]
-        written = [variable for variable in written if variable is not setup.global_step]
-        known = set(map(id, [*saved, *listed]))
-        found = named_by_use(variable for variable in written if id(variable) not in known)
-        self.train = distinct([*listed, *written])
-        # A metric that the user keeps outside the trainer is there to be read after an evaluation.
-        totals = {id(v) for v in found.values() if v.aggregation == tf.VariableAggregation.SUM}
-        self.eval = [variable for variable in self.train if id(variable) not in totals]
-        if step.accumulates:  # Only the statistics that an evaluation has to even out between the replicas.
-            self.eval = [v for v in statistics.values() if setup.replicas.count > 1 and v.dtype.is_floating]
-            self.eval = [v for v in self.eval if v.aggregation != tf.VariableAggregation.SUM]
-        self.all = distinct([*saved, *self.train])
-        extra = {"tally": sums.variable, **seeds, **found, **metrics, **_left_out(setup, checkpoint, calls)}
-        self.extra = ExtraVariables(extra, statistics, setup.replicas, warn)
+def _written(traced: TracedStep, known: list[tf.Variable]) -> list[tf.Variable]:
+    """Returns the variables that the dry runs have changed, but for the global step."""
+    # On a parameter server, a dry run sees the variable inside the one that the model holds.
+    by_handle = {id(copies(variable)[0].handle): variable for variable in known}
+    written = [by_handle.get(id(copies(v)[0].handle), v) for v in distinct(traced.dry_runs.written)]
+    return [variable for variable in written if variable is not traced.setup.global_step]
 
 
-def _left_out(setup: Setup, checkpoint: tf.train.Checkpoint, calls: list[Call]) -> dict[str, tf.Variable]:
-    """The weights and optimizers that a user's own checkpoint lacks."""
+def _changed_by(call: Call) -> list[tf.Variable]:
+    """Returns the weights and slots that an update changes. The averages move only once the step is sound."""
+    weights = [plain(variable) for variable in call.variables]
+    averages = {id(average) for weight in weights for average in call.adapter.averages_of(weight)}
+    return weights + [variable for variable in call.adapter.variables() if id(variable) not in averages]
+
+
+def _left_out(traced: TracedStep, checkpoint: tf.train.Checkpoint) -> dict[str, tf.Variable]:
+    """Returns the weights and the optimizers' variables that a user's own checkpoint lacks."""
+    setup, calls = traced.setup, traced.calls
     held = {id(plain(item)) for item in checkpoints.reachable(checkpoint).values()}
     weights = [variable for call in calls for variable in call.variables if id(plain(variable)) not in held]
     adapters = [adapter for adapter in setup.adapters.values() if id(adapter.optimizer) not in held]

@@ -1,12 +1,12 @@
 """A session works with any engine, checkpointer and storage that keep to their interfaces."""
 
 import tensorflow as tf
+from stationkeep.session.model_dir import ModelDir
 
 from stationkeep import actions
 from stationkeep.actions.registry import Registry
 from stationkeep.checkpoints.protocols import NullCheckpointer, SaveResult
 from stationkeep.reporting.run_log import RunLog
-from stationkeep.session.model_dir import ModelDir
 from stationkeep.session.session import Session
 from stationkeep.session.state import StepPlan
 from stationkeep.step.protocol import Engine, TrainResult

@@ -38,7 +38,7 @@ class _Resumed:
     trains: bool
 
 
-class Experiment(protocols.Experiment):
+class ComparedExperiment(protocols.Experiment):
     """Compares the `present` experiment with a checkpoint's, and does what `on_change` says.
 
     Args:
@@ -61,7 +61,8 @@ class Experiment(protocols.Experiment):
 
         Returns on the chief the JSON state of the checkpoint that the call will go on from, if there is one.
         """
-        message, values = None, {}
+        message = None
+        values = {}
         if team.is_chief and (entries := newest_first(directory)):
             try:
                 bundle = Bundle(directory.prefix(entries[0]), directory.storage)
@@ -81,7 +82,8 @@ class Experiment(protocols.Experiment):
         return description.saved_in(extras.values, self.present.rate_names)
 
     def admit(self, step: int, bundle: Bundle, extras: Extras, *, trains: bool = True) -> None:
-        saved, values = self._saved_in(extras), SavedValues(bundle)
+        saved = self._saved_in(extras)
+        values = SavedValues(bundle)
         found = self.present.differences_from(saved, values)
         self._resumed = _Resumed(step, extras, saved, found, trains)
         if self.present.is_trained_beyond(step, saved, values):
@@ -112,7 +114,7 @@ class Experiment(protocols.Experiment):
             raise self._refusal(messages.lines_of(found), messages.NOTHING_TO_APPLY)
 
     def mismatch(self, error: ValueError) -> ValueError:
-        if self._resumed is None or not (self._resumed.trains and self.present.is_guarded):
+        if self._resumed is None or not (self._resumed.trains and self.present.has_step):
             return error
         return self._refusal([*messages.lines_of(self._resumed.found), str(error).replace("\n", "\n    ")])
 
@@ -122,7 +124,7 @@ class Experiment(protocols.Experiment):
             return StartOver()
         found = self._resumed.found if self._resumed else []
         has_phases = self.present.is_a_later_phase or any(each.name.endswith("/trainable") for each in found)
-        remarks = [*notes, *[messages.CANNOT_RESTART] * restarts]
+        remarks = [*notes, messages.CANNOT_RESTART] if restarts else list(notes)
         return ValueError(
             messages.refusal(self.present.directory, causes, has_phases=has_phases, notes=remarks)
         )
@@ -134,7 +136,8 @@ class Experiment(protocols.Experiment):
         )
 
     def start_over(self, directory: CheckpointDirectory) -> None:
-        found, self._resumed = self._resumed.found if self._resumed else [], None
+        found = self._resumed.found if self._resumed else []
+        self._resumed = None
         target = restart.set_aside(directory, self.present.outputs)
         self._log.emit("set_aside", path=target, reason="; ".join(messages.lines_of(found)) or None)
         self.present.forget_the_old_run()
@@ -153,13 +156,16 @@ class Experiment(protocols.Experiment):
             return
         # Another program's checkpoint has no settings, but its learning rate may be the one that was replaced.
         unknown = [name for name in self.present.rate_names if name not in saved.settings]
-        overridden, applies = held.overridden_among({*extras.changed, *unknown}), self._on_change == "apply"
-        for name in overridden if applies else ():
-            held.apply(name)
+        overridden = held.overridden_among({*extras.changed, *unknown})
+        applies = self._on_change == "apply"
+        if applies:
+            for name in overridden:
+                held.apply(name)
         if resumed:
             in_effect = extras.changed if applies else extras.changed & {START}
             lasting = filter(self.present.is_lasting, saved.settings.keys() - in_effect)
-            self._kept, self._record = {name: saved.settings[name] for name in sorted(lasting)}, None
+            self._kept = {name: saved.settings[name] for name in sorted(lasting)}
+            self._record = None
             self._tell(found)
         self._warn_of_rates([] if applies else overridden)
 

@@ -19,17 +19,17 @@ from stationkeep.session.experiment import step
 from stationkeep.session.experiment.held import SEED, HeldVariables, SavedValues, TrainedVariables
 from stationkeep.session.experiment.hooks import Hooks
 from stationkeep.session.experiment.part import Part
-from stationkeep.step.step import TracedStep
+from stationkeep.step.discovery import TracedStep
 
 START = "the weights that the run starts from"
 UPDATES_AT_START = "the optimizer's updates before the run"
 
 
 class Present:
-    """It starts out empty, and each way in adds what it knows.
+    """The description of the present experiment. It starts out empty, and each way in adds what it knows.
 
     Args:
-        actions: Gives those that the run has now.
+        actions: Gives the actions that the run has now.
         load_start: Loads into a model the weights that a new run would start from.
 
     Attributes:
@@ -64,14 +64,16 @@ class Present:
             for v in step.variables_used(traced) + list(data.variables.values())
             for copy in copies(v)
         }
-        is_used = lambda variable: id(copies(plain(variable))[0]) in used  # noqa: E731
+
+        def is_used(variable: Any) -> bool:
+            return id(copies(plain(variable))[0]) in used
+
         own |= Hooks("callbacks", setup.model, is_used).add((each, None) for each in callbacks)
         self._actions = Hooks("actions", setup.model, is_used)
         self._part |= own | data
         self.add_actions()
-        self._actions.are_required = (
-            False  # A script in stages adds others as it goes, also when it is run again.
-        )
+        # A script in stages adds others as it goes, also when it is run again.
+        self._actions.are_required = False
         self._share(data.settings)
         trained = distinct(variable for call in traced.calls for variable in call.variables)
         self._trained = TrainedVariables(trained, list(setup.adapters.values()), self.directory)
@@ -128,9 +130,9 @@ class Present:
             self.is_at_step_zero = not copies(setup.global_step)[0].numpy()
             start = self._trained.start()
             # It is never compared, which a digest that is always the same sees to.
-            self._at_start = {UPDATES_AT_START: Setting(str(self._updates), ("any",))} | (
-                {START: start} if start else {}
-            )
+            self._at_start = {UPDATES_AT_START: Setting(str(self._updates), ("any",))}
+            if start:
+                self._at_start[START] = start
 
     @contextlib.contextmanager
     def _as_at_the_start(self) -> Iterator[bool]:
@@ -151,7 +153,8 @@ class Present:
             yield is_known
 
     @property
-    def is_guarded(self) -> bool:
+    def has_step(self) -> bool:
+        """Whether the step is described. Of a runner that is not guarded, only the learning rates are."""
         return self._traced is not None
 
     def description(self) -> Description:
@@ -159,7 +162,7 @@ class Present:
         return Description(settings, self._part.environment, is_partial=self._traced is None)
 
     def differences_from(self, saved: Description, values: SavedValues) -> list[Difference]:
-        """A variable that holds what the checkpoint does has been loaded from it, and is no difference."""
+        """Returns the differences, but for variables that hold the checkpoint's values, as after a load from it."""
         now = self.description()
         now.settings.update({n: make() for n, make in self._part.on_request.items() if n in saved.settings})
 
@@ -188,9 +191,8 @@ class Present:
         ):
             return False
         # A model from a file is known only by its optimizer's count.
-        return self._updates > int(saved.settings[UPDATES_AT_START].text) + step * max(
-            1, len(self._traced.calls)
-        )
+        updates_per_step = max(1, len(self._traced.calls))
+        return self._updates > int(saved.settings[UPDATES_AT_START].text) + step * updates_per_step
 
     def forget_the_old_run(self) -> None:
         self._trained.forget()
@@ -198,7 +200,7 @@ class Present:
         self.look()
 
     def note_left(self) -> None:
-        """Follows a call that has restored or trained, whether or not it has failed."""
+        """Notes what a call that has restored or trained leaves in the variables, whether or not it has failed."""
         for values in self._part.values:
             values.note_state()
         try:

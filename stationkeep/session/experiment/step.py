@@ -19,8 +19,7 @@ from stationkeep.session.experiment.digests import arrays
 from stationkeep.session.experiment.digests.code import users_functions_in
 from stationkeep.session.experiment.digests.graphs import Graph
 from stationkeep.session.experiment.part import Part
-from stationkeep.step.discovery import Trace
-from stationkeep.step.step import TracedStep
+from stationkeep.step.discovery import Trace, TracedStep
 
 STEP, VALIDATION_STEP = "the training step", "the validation step"
 _TRACES = {"train": STEP, "eval": VALIDATION_STEP, "metrics": "the metrics"}
@@ -29,7 +28,7 @@ _GRAPH_DEPENDS_ON = ("replicas", "devices", "way in", "batches", "loss scale")
 
 
 def of_step(traced: TracedStep) -> Part:
-    """The graph decides. The model's config and code name the cause, or decide where graphs cannot be compared."""
+    """Describes the step by its graph, and by the config and code that name a cause or stand in for the graph."""
     setup, step = traced.setup, traced.step
     roots = {"model": setup.model, **step.attributes()}
     layers = layers_in(tf.nest.flatten(roots))
@@ -95,7 +94,7 @@ def _has_handle(variable: Any) -> bool:
 
 
 def _of_layers(layers: list[Any]) -> Part:
-    """A layer goes by its class and its number among those of that class, since generated names shift."""
+    """Describes each layer under its class and its number within that class, since generated names shift."""
     totals = collections.Counter(type(layer).__name__ for layer in layers)
     part = Part(environment={f"layers/{kind}/": str(total) for kind, total in totals.items()})
     counts: collections.Counter[str] = collections.Counter()

@@ -11,15 +11,14 @@ from stationkeep._compat import parameter_servers as compat
 from stationkeep._compat.tracing import traced
 from stationkeep.data.stream import Stream
 from stationkeep.distribute.replicas import Replicas, Shards, when
-from stationkeep.step.drivers.drivers import Driver, UseBatch
-from stationkeep.step.guarded_step import GuardedStep
+from stationkeep.step.drivers.in_process import Driver, UseBatch
 
 # How far the chief reads ahead of the oldest step that has not ended. A signal waits for these steps.
 _STEPS_PER_WORKER = 4
 
 
 class CoordinatedDriver(Driver):
-    """The chief keeps the data position and the counts, so a worker holds nothing that its death could lose.
+    """Keeps the data position and the counts on the chief, so a worker holds nothing that its death could lose.
 
     The chief also evaluates, which scores each row exactly once.
     """
@@ -65,7 +64,7 @@ class CoordinatedDriver(Driver):
             return traced(function, *signature)
 
     def train_step(
-        self, take: UseBatch, stream: Stream, guarded: GuardedStep, metrics: Iterable[tf.Variable]
+        self, take: UseBatch, stream: Stream, guarded: Any, metrics: Iterable[tf.Variable]
     ) -> UseBatch:
         self._guarded, self._adapter = guarded, guarded.calls[0].adapter
         _refuse(
@@ -88,7 +87,7 @@ class CoordinatedDriver(Driver):
         return hand_out
 
     def _isolated(self, take: UseBatch, batch_spec: Any, totals: set[int]) -> Any:
-        """The step, on private copies of what its forward pass changes. It returns its own sums.
+        """Returns a function that runs the step on private copies of what its forward pass changes, and gives its sums.
 
         On the shared ones, other workers would read a bad step's NaN before it was undone, and undoing
         it would wipe out their good steps.

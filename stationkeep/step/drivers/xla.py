@@ -9,7 +9,7 @@ from stationkeep.distribute.replicas import Shards
 
 
 class Compiler:
-    """`device` is that of the variables. XLA compiles for where it is called, and has to find them there."""
+    """Compiles for the variables' `device`. XLA compiles for where it is called, and has to find them there."""
 
     def __init__(self, device: str) -> None:
         self._device = device

@@ -3,15 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import tensorflow as tf
 
 from stationkeep._compat.host_use import Notice, noticing
 from stationkeep._compat.variables import copies, is_undistributed, plain
-from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.objects.graph import read
-from stationkeep.step.discovery import DryRuns
-from stationkeep.step.guarded_step import Call, Shortcuts
+from stationkeep.checkpoints.registry import Saveable
+from stationkeep.step.calls import Call, Shortcuts
 from stationkeep.step.hook_effects import HookEffects
 from stationkeep.step.setup import Setup
 from stationkeep.step.untouched.frozen import FrozenAverages
@@ -19,13 +20,14 @@ from stationkeep.step.untouched.tables import Table, is_table
 
 
 class Untouched(Saveable):
-    """Between training calls, every variable is up to date and ordinary.
+    """Skips the work on frozen weights and on unused rows. Between training calls, every variable is up to date.
 
     Args:
+        function: The step's concrete function, or None if it runs eagerly.
         state: What a forward pass changes.
     """
 
-    def __init__(self, setup: Setup, calls: list[Call], dry_runs: DryRuns, state: list[tf.Variable]) -> None:
+    def __init__(self, setup: Setup, calls: list[Call], function: Any, state: list[tf.Variable]) -> None:
         changed = set(map(id, [*state, *(plain(variable) for call in calls for variable in call.variables)]))
         pairs = [pair for adapter in setup.adapters.values() for pair in adapter.averaged_pairs()]
         self._may_be_frozen = [
@@ -33,7 +35,7 @@ class Untouched(Saveable):
             for weight, average in pairs
             if setup.driver.can_snapshot and id(weight) not in changed and _is_beside(weight, average)
         ]
-        self._may_be_tables = _tables(setup, calls, dry_runs, state, pairs)
+        self._may_be_tables = _tables(setup, calls, function, state, pairs)
         self.variables = [variable for table in self._may_be_tables for variable in table.variables]
         self.tables = [table.weight for table in self._may_be_tables]
         self._tables: list[Table] = []
@@ -42,7 +44,7 @@ class Untouched(Saveable):
         self._is_at_work = False
 
     def choose(self, effects: HookEffects) -> None:
-        """Leaves out whatever the actions' hooks work on."""
+        """Chooses the shortcuts, leaving out whatever the actions' hooks work on."""
         self._open_tables()
         self._tables = [
             table
@@ -55,7 +57,7 @@ class Untouched(Saveable):
         self._notice()
 
     def shortcuts(self) -> Shortcuts:
-        """For the step that is traced next."""
+        """Returns the shortcuts for the step that is traced next."""
         with self._at_work():
             settled = self._frozen.settled()
         blends: dict[int, Callable[[tf.Tensor], None]] = dict.fromkeys(settled, _nothing)
@@ -63,18 +65,18 @@ class Untouched(Saveable):
         return Shortcuts(blends, {id(table.weight): table.changing for table in self._tables})
 
     def still_hold(self, shortcuts: Shortcuts) -> bool:
+        """Returns whether the averages that `shortcuts` passes over still equal their weights."""
+        passed_over = {key for key, blend in shortcuts.blends.items() if blend is _nothing}
         with self._at_work():
-            return {
-                key for key, blend in shortcuts.blends.items() if blend is _nothing
-            } <= self._frozen.settled()
+            return passed_over <= self._frozen.settled()
 
     def finite_flags(self) -> dict[int, tf.Variable]:
-        """By the id of a weight that need not be read to know."""
+        """Returns, by the id of each table, a variable that tells whether it is finite."""
         return {id(table.weight): table.is_finite for table in self._tables}
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """Frames a training call, in which the tables are opened only on demand."""
+        """Lets the tables' averages lag during a training call, until something uses them."""
         self._frozen.note_use()
         try:
             with contextlib.ExitStack() as self._notices:
@@ -86,7 +88,7 @@ class Untouched(Saveable):
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        """Frames a call of the inner loop."""
+        """Closes the tables for a call of the inner loop."""
         try:
             with self._at_work():
                 for table in self._tables:
@@ -140,11 +142,11 @@ class Untouched(Saveable):
         }
 
     def save_to(self, extras: Extras) -> None:
-        """The checkpoint has the ordinary averages. To go on from those would differ in the last bits."""
+        """Saves the tables' own state, since a run that went on from the ordinary averages would round otherwise."""
         extras.tensors |= {name: read(variable) for name, variable in self._saved().items()}
 
     def restore_from(self, extras: Extras) -> None:
-        """The restore has opened the tables, so they will follow the checkpoint's averages wherever these differ."""
+        """Restores the tables' state. They are open, so they will follow the checkpoint's averages where these differ."""
         for name, variable in self._saved().items():
             saved = extras.tensors.get(name)
             fits = saved is not None and (saved.shape, saved.dtype) == (variable.shape, variable.dtype)
@@ -165,19 +167,20 @@ def _is_beside(weight: tf.Variable, average: tf.Variable) -> bool:
 def _tables(
     setup: Setup,
     calls: list[Call],
-    dry_runs: DryRuns,
+    function: Any,
     state: list[tf.Variable],
     pairs: list[tuple[tf.Variable, tf.Variable]],
 ) -> list[Table]:
     # Otherwise the gradients are dense, or an update may have to be undone.
     is_sparse = setup.is_on_one_device and not setup.compiles_whole_step and setup.accumulation_steps == 1
-    if not (is_sparse and len(calls) == 1 and dry_runs.function):
+    if not (is_sparse and len(calls) == 1 and function):
         return []
-    [call], tables = calls, []
-    excluded = {*map(id, dry_runs.function.captured_inputs)}
+    [call] = calls
+    tables = []
+    excluded = {*map(id, function.captured_inputs)}
     for variable in call.variables:
         weight = plain(variable)
-        if is_table(variable, dry_runs.function, call.adapter, setup.replicas.strategy):
+        if is_table(variable, function, call.adapter, setup.replicas.strategy):
             averages = [average for own, average in pairs if own is weight]
             is_apart = all(_is_beside(weight, each) and id(each.handle) not in excluded for each in averages)
             if is_apart and not any(weight is each for each in state):

@@ -159,7 +159,8 @@ class Controller:
         action requests a stop.
         """
         self._require("evaluator", "evaluate_continuously")
-        directory, output = self._policy("evaluate_continuously").checkpointer.directory, None
+        directory = self._policy("evaluate_continuously").directory
+        output = None
         with self._session.reading():
             for _ in new_checkpoints(directory, self._restores, timeout, timeout_fn):
                 output = self.evaluate(steps)
@@ -171,7 +172,7 @@ class Controller:
         try:
             self.restore_checkpoint(prefix)
         except (bundles.Damaged, tf.errors.NotFoundError) as error:  # The writer may delete it meanwhile.
-            self._session.log.warn(f"Passing over a checkpoint: {error}")
+            self._session.parts.log.warn(f"Passing over a checkpoint: {error}")
             return False
         return True
 
@@ -186,14 +187,15 @@ class Controller:
             if checkpoint_path is None:
                 restored = self.checkpoint_manager.restore_or_initialize()
             else:
+                restored = paths.normalize(checkpoint_path)
                 try:
-                    with self._session.team.together():
-                        policy.checkpointer.restore(restored := paths.normalize(checkpoint_path))
+                    with self._session.parts.team.together():
+                        policy.restorer.restore(restored)
                 except bundles.Damaged as error:
                     raise bundles.Damaged(f"{restored} cannot be restored: {error}.") from error
                 policy.note_restore(restored)
         if not self._session.state.is_training:
-            self._session.read_step()
+            self._session.parts.read_step()
         return restored
 
     def save_checkpoint(self) -> None:

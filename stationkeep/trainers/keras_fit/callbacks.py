@@ -8,28 +8,31 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from stationkeep._compat import keras_fit as compat
 from stationkeep._compat.layers import keras_of
 from stationkeep.actions import state
 from stationkeep.actions.callback_memory import CallbackMemory
-from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.registry import Saveable
 from stationkeep.data import randomness
-from stationkeep.optimization.variables import Undo
 from stationkeep.reporting import values
 from stationkeep.reporting.events import with_floats
+from stationkeep.step.variables import RunVariables
 from stationkeep.storage import paths
 from stationkeep.storage.storage import Storage
 from stationkeep.trainers.keras_fit.compiles import Compiles
 
 
 class Callbacks(Saveable):
-    """After a restore, the hooks that open files and start timers are called again, to no other effect.
+    """Saves the callbacks' state. After a restore, it repeats the hooks that open files and start timers.
 
     Args:
         hooks: Keras's `CallbackList`.
-        storage: None on a worker that leaves files alone.
+        storage: It is None on a worker that leaves files alone.
+
+    Attributes:
+        has_begun_epoch, has_begun_batch: Whether that hook has been called for the epoch or batch under way.
     """
 
     def __init__(self, hooks: Any, model: Any, storage: Storage | None) -> None:
@@ -42,20 +45,21 @@ class Callbacks(Saveable):
         self._named = {}
         for callback in hooks.callbacks:
             if not (keras_of(callback, "History") or keras_of(callback, "ProgbarLogger")):
-                counts[kind := type(callback).__name__] += 1
+                kind = type(callback).__name__
+                counts[kind] += 1
                 self._named[f"{kind}/{counts[kind]}"] = callback
         self._memories = {name: CallbackMemory(callback) for name, callback in self._named.items()}
         self._states: dict[str, dict[str, Any]] = {name: {} for name in self._named}
-        self.compiles, self._undo = Compiles(model, self._named, self._memories), Undo(())
+        self.compiles = Compiles(model, self._named, self._memories)
         # What `_recall` applies. None in a run that has not been restored.
         self._saved: dict[str, Any] | None = None
-        self.has_begun = False
+        self.has_begun = self.has_begun_epoch = self.has_begun_batch = False
 
-    def use(self, variables: list[tf.Variable]) -> None:
+    def use(self, variables: RunVariables) -> None:
         """Takes the run's variables, which a hook's second call must not change."""
-        self._undo = Undo(variables)
+        self._variables = variables
         for memory in self._memories.values():
-            memory.run_variables = variables
+            memory.run_variables = variables.all
 
     def begin(self, *, has_epochs_left: bool) -> None:
         self.has_begun = True
@@ -73,11 +77,11 @@ class Callbacks(Saveable):
 
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
-        """Frames a hook whose effects the restored checkpoint holds already."""
-        before = self._undo.read()
+        """Undoes what a hook does inside, since the restored checkpoint holds its effects already."""
+        put_back = self._variables.snapshot()
         with randomness.undisturbed(), self.compiles.ignored():
             yield
-        self._undo.restore(before)
+        put_back()
         self._recall()
 
     def _recall(self) -> None:
@@ -90,7 +94,7 @@ class Callbacks(Saveable):
             }
 
     def tell_of_skips(self, batch: int, *, are_all_of_the_epoch: bool) -> None:
-        """They have done no harm, so `TerminateOnNaN` hears of them only if it is to raise, or no other is left."""
+        """Tells `TerminateOnNaN` of skipped steps, which did no harm, if it is to raise or no other step is left."""
         for callback in self._named.values():
             if keras_of(callback, "TerminateOnNaN") and (
                 are_all_of_the_epoch or getattr(callback, "raise_error", False)
@@ -104,7 +108,7 @@ class Callbacks(Saveable):
         return (self._storage and self._storage.read_if_present(paths.normalize(logger.filename))) or b""
 
     def _drop_later_rows(self, name: str, logger: Any) -> None:
-        """Only from a file that starts as it did at the save."""
+        """Cuts a `CSVLogger`'s file back to the checkpoint, if it starts as it did at the save."""
         assert self._saved is not None
         size, digest = self._saved["files"].get(name, (0, None))
         rows = self._rows_of(logger)

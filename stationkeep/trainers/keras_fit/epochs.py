@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any
 
-from stationkeep.checkpoints.extras import Extras, Saveable
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.registry import Saveable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,9 +20,9 @@ class Epochs:
 
 @dataclasses.dataclass
 class EpochState(Saveable):
-    """Checkpoints hold it, by the names of these fields."""
+    """How far the epochs have come. Checkpoints hold it, by the names of these fields."""
 
-    # Those that have ended.
+    # How many have ended.
     epoch: int = 0
     # The step at which the present one began; None between two.
     began_at: int | None = None

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import secrets
 import warnings
 from collections.abc import Iterable
@@ -19,16 +18,20 @@ from stationkeep.actions.recovery import Recovery
 from stationkeep.actions.registry import ActionFn, Registry
 from stationkeep.actions.saving import SaveWhenDue
 from stationkeep.actions.triggers import Every, When
-from stationkeep.data.position import kept_of
+from stationkeep.checkpoints.registry import Stage
+from stationkeep.data.position import Position, kept_of
+from stationkeep.data.replay import only_a_warning
 from stationkeep.data.sources.python_source import PythonSource
 from stationkeep.data.sources.source import default_seed
+from stationkeep.distribute.replicas import Replicas
 from stationkeep.distribute.team import team_of
 from stationkeep.distribute.tpu import is_tpu
 from stationkeep.reporting.notices import Notices
 from stationkeep.reporting.run_log import RunLog
-from stationkeep.session.model_dir import ModelDir
 from stationkeep.session.session import Session
+from stationkeep.step.discovery import TracedStep
 from stationkeep.step.foreign_updates import optimizers_on
+from stationkeep.step.loop import GuardedLoop
 from stationkeep.step.setup import Setup
 from stationkeep.storage import paths
 from stationkeep.trainers.common import create_global_step
@@ -36,10 +39,12 @@ from stationkeep.trainers.keras_fit.callbacks import Callbacks, compiles_in
 from stationkeep.trainers.keras_fit.data import source_of
 from stationkeep.trainers.keras_fit.description import FitArguments, files_written_by
 from stationkeep.trainers.keras_fit.engine import KerasEngine
-from stationkeep.trainers.keras_fit.epochs import Epochs
+from stationkeep.trainers.keras_fit.epoch_steps import Fit
+from stationkeep.trainers.keras_fit.epochs import Epochs, EpochState
 from stationkeep.trainers.keras_fit.plan import EpochPlan
 from stationkeep.trainers.keras_fit.restored import keep_restored
-from stationkeep.trainers.result import Result
+from stationkeep.trainers.keras_fit.step import KerasStep
+from stationkeep.trainers.model_dir import ModelDir
 
 # A minute short of ten, for the loop that is under way.
 _SECONDS_BETWEEN_SAVES = 540
@@ -67,7 +72,7 @@ class Protection:
 
 
 class FitRun:
-    """Constructing it checks the arguments, and writes nothing.
+    """One call of `fit`. Constructing it checks the arguments, and writes nothing.
 
     Args:
         given: The arguments of `model.fit`.
@@ -86,7 +91,6 @@ class FitRun:
             own.model_dir,
             model,
             self._team,
-            checkpoint_interval=None,
             signals=own.signals,
             on_change=own.on_change,
             max_to_keep=own.max_to_keep,
@@ -95,79 +99,121 @@ class FitRun:
         cleanup.callback(directory.remove_if_temporary)
         self._as_compiled = cleanup.enter_context(contextlib.ExitStack())
         self._as_compiled.enter_context(compat.as_compiled(model))
-        self._setup = setup = _setup(model, keras, directory.log, None)
-        described = FitArguments(given, own.seed, is_kept=own.model_dir is not None)
-        _set_data(setup, keras, given, self._epochs, own.seed, cleanup)
-        self._callbacks = callbacks = _without_backups(given["callbacks"], directory.log)
-        _add_actions(directory.actions, own.actions, own.default_actions, setup)
-        interval = own.checkpoint_interval
-        directory.actions.add(
-            SaveWhenDue(Every(seconds=_SECONDS_BETWEEN_SAVES) if interval is None else interval)
-        )
-        listed = (
-            callbacks.callbacks if keras_of(callbacks, "CallbackList") else tf.nest.flatten(callbacks or [])
-        )
-        directory.present.is_a_later_phase = self._epochs.first > 0
-        directory.present.outputs = files_written_by(listed)
-        self._describe = functools.partial(
-            directory.describe, data=lambda: described.part(setup), callbacks=listed, trains=True
-        )
+        self._setup = _setup(model, keras, directory.log, None)
+        self._described = FitArguments(given, own.seed, is_kept=own.model_dir is not None)
+        _set_data(self._setup, keras, given, self._epochs, own.seed, cleanup)
+        self._callbacks = _without_backups(given["callbacks"], directory.log)
+        _add_actions(directory.actions, own, self._setup)
 
     def train(self) -> Any:
-        """Returns the history."""
-        directory, engine = self._directory, self._engine_after(None)
-        state = engine.state  # Every later engine shares it.
-        directory.ending = lambda _: f"after epoch {state.epoch}"
-        if compiles := self._team.from_chief(compiles_in(directory.resumed_state)):
-            engine.callbacks.compiles.repeat(compiles)
-        session = None
-        while session is None or engine.outdated_by():
-            engine = self._engine_after(engine) if engine.outdated_by() else engine
-            with self._team.together():
-                session = directory.session_after(session, engine) if session else directory.session(engine)
-            directory.checkpointer.earliest_step = lambda: state.compiled_at
-            per_execution = compat.steps_per_execution(self._model)
-            plan = EpochPlan(engine, per_execution, saves_each_epoch=self._own.checkpoint_interval is None)
-            outcome = session.train(plan)
-        if outcome not in ("preempted", "paused"):
+        """Trains, and returns Keras's history."""
+        with self._team.together():
+            engine, resumed = self._first_engine()
+        if compiles := self._team.from_chief(compiles_in(resumed)):
+            engine.fit.callbacks.compiles.repeat(compiles)
+            engine = self._next_engine(engine)
+        session = self._train_with(engine)
+        while engine.is_outdated:
+            engine = self._next_engine(engine)
+            self._go_on_from_memory(session)
+            session = self._train_with(engine)
+        if session.outcome not in ("preempted", "paused"):
             self._finish(engine, session)
-        metrics = dict(session.state.boundary.metrics)
-        self._model.history.result = Result(outcome, session.state.step, metrics, directory.history())
+        self._model.history.result = self._directory.result(session)
         return self._model.history
 
-    def _engine_after(self, earlier: KerasEngine | None) -> KerasEngine:
-        """The experiment is that of the first. Later ones follow from it, and from its callbacks."""
-        setup, log = self._setup, self._directory.log
-        if earlier:
-            self._as_compiled.pop_all()  # What a callback has compiled is what the user gets back.
-            setup = _setup(self._model, self._keras, log, setup)
-        with self._team.together(), setup.replicas.strategy.scope():
-            return KerasEngine(
-                setup,
-                self._epochs,
-                self._make_callbacks,
-                log.warn,
-                is_resumable=self._own.model_dir is not None,
-                kept=kept_of(self._own.keep_data),
-                shows_progress=self._verbose in (1, "auto"),
-                on_traced=(lambda _: None) if earlier else self._describe,
-                earlier=earlier,
-            )
+    def _train_with(self, engine: KerasEngine) -> Session:
+        """Trains until the call ends, or until a callback compiles the model again."""
+        with self._team.together():
+            self._session = session = self._directory.session(engine, engine.loop.variables)
+        self._directory.policy.restorer.earliest_step = lambda: engine.fit.state.compiled_at
+        with session.training(EpochPlan(engine, saves_each_epoch=self._own.checkpoint_interval is None)):
+            while session.outcome is None:
+                if not engine.is_outdated:
+                    session.advance()
+                session.boundary()
+        return session
+
+    def _first_engine(self) -> tuple[KerasEngine, dict[str, Any]]:
+        """Returns it, with the JSON state of the checkpoint to go on from. Its step is that of the experiment."""
+        directory, setup, epochs = self._directory, self._setup, self._epochs
+        is_list = keras_of(self._callbacks, "CallbackList")
+        listed = self._callbacks.callbacks if is_list else tf.nest.flatten(self._callbacks or [])
+        directory.present.is_a_later_phase = epochs.first > 0
+        directory.present.outputs = files_written_by(listed)
+        step = KerasStep(setup)
+        traced = TracedStep.of(step, setup, directory.log.warn)
+        resumed = directory.describe(traced, lambda: self._described.part(setup), listed)
+        state = EpochState()
+        directory.ending = lambda _: f"after epoch {state.epoch}"
+        # It comes first, since it refuses a checkpoint that `fit` has not written.
+        directory.registry.register("epoch", state, Stage.EVALUATION)
+        loop = self._loop_for(traced, None)
+        loop.position.leave_passes_to_the_caller()
+        shows_progress = self._verbose in (1, "auto")
+        if not shows_progress:
+            loop.position.replay.display = only_a_warning
+        with setup.replicas.strategy.scope():
+            callbacks = self._make_callbacks(epochs.steps or loop.position.source.length())
+        directory.registry.register("callbacks", callbacks, Stage.EVALUATION)
+        fit = Fit(epochs, state, callbacks, shows_progress, directory.log.warn)
+        return KerasEngine(fit, loop, step), resumed
+
+    def _next_engine(self, earlier: KerasEngine) -> KerasEngine:
+        """Returns an engine for the model as a callback has compiled it, which goes on in the same data."""
+        log = self._directory.log
+        self._as_compiled.pop_all()  # What a callback has compiled is what the user gets back.
+        setup = _setup(self._model, self._keras, log, self._setup)
+        with self._team.together():
+            step = KerasStep(setup)
+            loop = self._loop_for(TracedStep.of(step, setup, log.warn), earlier.loop.position)
+            earlier.fit.state.compiled_at = int(setup.global_step.numpy())
+            return KerasEngine(earlier.fit, loop, step)
+
+    def _loop_for(self, traced: TracedStep, position: Position | None) -> GuardedLoop:
+        return GuardedLoop(
+            traced,
+            self._directory.registry,
+            self._directory.log.warn,
+            is_resumable=self._own.model_dir is not None,
+            kept=kept_of(self._own.keep_data),
+            position=position,
+        )
+
+    def _go_on_from_memory(self, earlier: Session) -> None:
+        """Has the next session take over the state of `earlier` and of its actions, and save at once."""
+        directory = self._directory
+        put_actions_back = directory.actions.states.snapshot()
+        directory.actions.states.forget_builds()
+
+        def take_over() -> None:
+            directory.policy.restorer.refresh()
+            self._session.state.boundary = earlier.state.boundary
+            put_actions_back()
+            if earlier.state.step:
+                self._session.parts.checkpointer.saver.save()
+
+        directory.policy.instead_of_restore = take_over
+        directory.ending = None
 
     def _make_callbacks(self, steps: int | None) -> Callbacks:
         hooks = compat.callback_list(
             self._keras, self._model, self._callbacks, self._verbose, self._epochs.end, steps
         )
-        made = Callbacks(hooks, self._model, self._directory.storage if self._team.is_chief else None)
+        made = Callbacks(
+            hooks, self._model, self._directory.directory.storage if self._team.is_chief else None
+        )
         self._cleanup.enter_context(made.compiles.watching())
         return made
 
     def _finish(self, engine: KerasEngine, session: Session) -> None:
+        checkpointer = session.parts.checkpointer
         try:
             if self._team.from_chief(engine.end_training()) and self._own.model_dir is not None:
-                keep_restored(self._directory.checkpointer, self._model, is_chief=self._team.is_chief)
+                directory = self._directory.directory
+                keep_restored(checkpointer.saver, directory, self._model, is_chief=self._team.is_chief)
         finally:  # It may have put averages, or the best weights, into the model.
-            session.checkpointer.experiment.end_call()
+            checkpointer.experiment.end_call()
 
 
 def _epochs(given: dict[str, Any], keras: Any) -> Epochs:
@@ -197,16 +243,21 @@ def _epochs(given: dict[str, Any], keras: Any) -> Epochs:
 
 
 def _setup(model: Any, keras: Any, log: RunLog, earlier: Setup | None) -> Setup:
-    strategy, compiles = strategy_of_model(model), bool(model.jit_compile) and not model.run_eagerly
+    strategy = strategy_of_model(model)
+    compiles = bool(model.jit_compile) and not model.run_eagerly
     if compiles and strategy.num_replicas_in_sync > 1 and not is_tpu(strategy):
         log.warn("`jit_compile` is left out, since XLA cannot compile a guarded step across replicas.")
         compiles = False
     with strategy.scope():
         optimizers = optimizers_on(layers_in([model])) or {"unused": keras.optimizers.SGD(0.0)}
         setup = Setup(
-            model, optimizers, strategy, earlier.global_step if earlier else create_global_step(),
-            owns_update=True, is_foreign=True, jit_compile=compiles, run_eagerly=bool(model.run_eagerly),
-        )  # fmt: skip
+            model,
+            optimizers,
+            Replicas(strategy),
+            earlier.global_step if earlier else create_global_step(),
+            jit_compile=compiles,
+            run_eagerly=bool(model.run_eagerly),
+        )
     if earlier:
         setup.go_on_from(earlier)
     return setup
@@ -220,21 +271,19 @@ def _set_data(
     seed: int | None,
     cleanup: contextlib.ExitStack,
 ) -> None:
-    arrays, validation = (given["x"], given["y"], given["sample_weight"]), given["validation_data"]
+    arrays = given["x"], given["y"], given["sample_weight"]
+    validation = given["validation_data"]
     if given["validation_split"] and validation is None:
         arrays, validation = compat.split_off_validation(keras, arrays, given["validation_split"])
-    workers, size = {name: given[name] for name in WORKER_OPTIONS}, given["batch_size"]
-    train, held_out = source_of(keras, arrays, size, epochs.steps, given["class_weight"], **workers), None
-    train.shuffle, train.seed = (
-        given["shuffle"],
-        default_seed(otherwise=secrets.randbits(31)) if seed is None else seed,
-    )
+    workers = {name: given[name] for name in WORKER_OPTIONS}
+    train = source_of(keras, arrays, given["batch_size"], epochs.steps, given["class_weight"], **workers)
+    train.shuffle = given["shuffle"]
+    train.seed = default_seed(otherwise=secrets.randbits(31)) if seed is None else seed
     cleanup.callback(train.close)
+    held_out = None
     if validation is not None:
-        arrays, size = (
-            keras.utils.unpack_x_y_sample_weight(validation),
-            given["validation_batch_size"] or size,
-        )
+        arrays = keras.utils.unpack_x_y_sample_weight(validation)
+        size = given["validation_batch_size"] or given["batch_size"]
         held_out = source_of(keras, arrays, size, epochs.validation_steps, None, **workers)
     setup.set_data(train, held_out, names=("x", "validation_data"))
     assert setup.train_stream is not None
@@ -243,9 +292,8 @@ def _set_data(
     if held_out is not None:
         setup.required_eval_stream(epochs.validation_steps or -1)
     if isinstance(train, PythonSource) and not (setup.model.built or compat.is_keras3(keras)):
-        with (
-            setup.replicas.strategy.scope()
-        ):  # The shapes of its data are open, and a layer needs them to build.
+        # The shapes of its data are open, and a layer needs them to build.
+        with setup.replicas.strategy.scope():
             setup.model(keras.utils.unpack_x_y_sample_weight(train.first_batch())[0], training=False)
 
 
@@ -260,14 +308,14 @@ def _without_backups(callbacks: Any, log: RunLog) -> Any:
     return kept
 
 
-def _add_actions(
-    registry: Registry, actions: Iterable[ActionFn], default_actions: bool, setup: Setup
-) -> None:
-    for action in _checks.actions(actions):
+def _add_actions(registry: Registry, own: Protection, setup: Setup) -> None:
+    for action in _checks.actions(own.actions):
         added = registry.add(action)
         if setup.eval_stream is None:
             added.refuse_if_eval_only("`fit` has no validation data")
-    defaults = [Recovery, *[Diagnose] * setup.driver.can_replay] if default_actions else []
+    defaults = (Recovery, Diagnose) if setup.driver.can_replay else (Recovery,)
     for kind in defaults:
-        if not any(isinstance(action, kind) for action in registry.stateful.values()):
+        if own.default_actions and not any(isinstance(action, kind) for action in registry.stateful.values()):
             registry.add(kind())
+    interval = own.checkpoint_interval
+    registry.add(SaveWhenDue(Every(seconds=_SECONDS_BETWEEN_SAVES) if interval is None else interval))

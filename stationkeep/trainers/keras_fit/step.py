@@ -13,12 +13,11 @@ from stationkeep._compat import keras_fit
 from stationkeep._compat.tracing import with_autograph
 from stationkeep._compat.variables import plain
 from stationkeep.distribute.replicas import rows_in
-from stationkeep.step.discovery import DryRuns
+from stationkeep.step.calls import Call
+from stationkeep.step.discovery import DryRuns, Step
 from stationkeep.step.drivers.xla import Compiler
 from stationkeep.step.foreign_updates import ForeignUpdates
-from stationkeep.step.guarded_step import Call
 from stationkeep.step.setup import Setup
-from stationkeep.step.step import Step
 from stationkeep.step.sums import PackedResults
 from stationkeep.trainers.keras_fit import shapes
 
@@ -27,13 +26,14 @@ LOGS = "logs"
 
 
 class KerasStep(Step):
-    """What the last applied step returned is kept in a variable, so that a skip or a rollback covers it too."""
+    """Calls the model's steps, whose metrics go on through an epoch.
 
-    ends_with_update = False
-    accumulates = True
+    What the last applied step returned is kept in a variable, so that a skip or a rollback covers it too.
+    """
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._model, self._updates = setup, setup.model, ForeignUpdates(setup)
+        self._setup, self._model = setup, setup.model
+        self._updates = ForeignUpdates(setup)
         self._packers = {phase: PackedResults() for phase in _METHODS}
         self._sizes: dict[str, int] = {}
         self._logs: dict[str, tf.Variable] = {}
@@ -66,9 +66,8 @@ class KerasStep(Step):
         """Tells a step of Keras 3 as much of the shapes as it needs. The error is that of the loosest."""
         if not keras_fit.is_keras3(self._setup.keras) or self._setup.run_eagerly:
             return run()
-        if not self._model.built and (
-            first := shapes.to_build_on(stream)
-        ):  # A failed build would leave traces.
+        # A failed build would leave traces.
+        if not self._model.built and (first := shapes.to_build_on(stream)):
             self._shapes[phase] = first
             run()
         errors = []
@@ -91,9 +90,8 @@ class KerasStep(Step):
         method = getattr(self._model, _METHODS[phase])
         batch = shapes.with_shapes(batch, self._shapes[phase])
         with contextlib.ExitStack() as stack:
-            if (
-                not tf.executing_eagerly()
-            ):  # The tags of a step's summaries must not begin with the loop's name.
+            # The tags of a step's summaries must not begin with the loop's name.
+            if not tf.executing_eagerly():
                 stack.enter_context(tf.compat.v1.get_default_graph().name_scope(""))
             if self._logs:  # A dry run has to be the same whether or not an earlier call has built the loss.
                 stack.enter_context(keras_fit.output_losses_by_rows(self._model, lambda: rows_in(batch)))
@@ -112,13 +110,14 @@ class KerasStep(Step):
         return tensors
 
     def results(self, phase: str) -> dict[str, tf.Tensor]:
-        return {LOGS: tf.convert_to_tensor(self._logs[phase])}
+        rates = self._setup.learning_rates() if phase == "train" else {}
+        return rates | {LOGS: tf.convert_to_tensor(self._logs[phase])}
 
     def batch_logs(self, phase: str, packed: list[float]) -> dict[str, Any]:
         return as_logs(self._packers[phase].unpack(packed))
 
     def epoch_logs(self, phase: str, batch_logs: dict[str, Any]) -> dict[str, Any]:
-        """As in Keras, the metrics' results take the place of the last step's logs if they have the same names."""
+        """Returns the metrics' results if they have the names of the last step's logs, and else those, as Keras does."""
         results = self._model.get_metrics_result()
         return as_logs(_flattened(results)) if set(results) == self._returned_names[phase] else batch_logs
 
@@ -130,32 +129,33 @@ class KerasStep(Step):
             for index, variable in enumerate(metric.variables)
         }
 
-    def reset_metrics(self) -> None:
-        """The epochs do."""
-
     def settings(self) -> dict[str, Any]:
         own = {name: getattr(self._model, name) for name in ("compute_loss", "train_step")}
         # Keras numbers the names that it generates.
         own["metrics"] = sorted(re.sub(r"_\d+", "", name) for name in self._returned_names["train"])
         return {"loss": self._model.loss, "loss_weights": keras_fit.loss_weights(self._model), **own}
 
-    def attributes(self) -> dict[str, Any]:
-        return {}
-
 
 def _flattened(logs: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in logs.items():
-        flat |= _flattened(value) if isinstance(value, Mapping) else {} if value is None else {name: value}
+        if isinstance(value, Mapping):
+            flat |= _flattened(value)
+        elif value is not None:
+            flat[name] = value
     return flat
 
 
 def as_logs(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Floats, and arrays for metrics that have several values."""
+    """Returns the values as Keras logs them: floats, and arrays for metrics that have several values."""
     return {
         name: np.asarray(value, np.float32) if np.ndim(value) else float(value)
         for name, value in values.items()
     }
+
+
+def as_json(logs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in logs.items()}
 
 
 class KerasOutput(dict[str, Any]):

@@ -6,20 +6,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep.actions.run import SKIP_LIMIT
-from stationkeep.step.guarded_engine import GuardedEngine
-from stationkeep.step.protocol import Hooks
+from stationkeep.step.protocol import SKIP_LIMIT, Hooks
 from stationkeep.trainers import runner
+from stationkeep.trainers.trainer.engine import TrainerEngine
 
 
-def runner_for(engine: GuardedEngine) -> Any:
+def runner_for(engine: TrainerEngine) -> Any:
     orbit = importlib.import_module("orbit") if importlib.util.find_spec("orbit") else runner
 
     class Runner(orbit.AbstractTrainer, orbit.AbstractEvaluator):  # type: ignore[name-defined]
         def __init__(self) -> None:
             super().__init__(name="trainer")
             self.model, self.optimizer, self.strategy = engine.model, engine.optimizer, engine.strategy
-            self.global_step, self.checkpoint = engine.global_step, engine.checkpoint
+            self.global_step, self.checkpoint = engine.global_step, engine.loop.variables.checkpoint
 
         def train(self, num_steps: tf.Tensor) -> runner.Output:
             engine.prepare_training(Hooks(), list)

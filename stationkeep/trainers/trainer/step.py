@@ -1,17 +1,20 @@
 """The step of a `Trainer`: its `compute_loss` or `train_step`, with its metrics."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from stationkeep._compat import checkpoints
-from stationkeep._compat.tracing import with_autograph
+from stationkeep._compat.tracing import is_traced_for_xla, with_autograph
 from stationkeep._compat.variables import is_variable, plain
-from stationkeep.step.discovery import DryRuns
-from stationkeep.step.guarded_step import Call
+from stationkeep.distribute.tpu import is_tpu
+from stationkeep.optimization.update import each_row_once
+from stationkeep.optimization.variables import Undo
+from stationkeep.step.calls import Call
+from stationkeep.step.discovery import DryRuns, Step
 from stationkeep.step.setup import Setup
-from stationkeep.step.step import Step
 from stationkeep.trainers.trainer.scoring import outputs
 from stationkeep.trainers.trainer.scoring.metrics import Metrics, compares
 
@@ -25,8 +28,20 @@ class TrainerStep(Step):
 
     def __init__(self, trainer: Any, overridden: set[str], setup: Setup, loss: Any, metrics: Any) -> None:
         self._trainer, self._setup, self._given_loss = trainer, setup, loss
-        self._overrides_step, self._overrides_loss = "train_step" in overridden, "compute_loss" in overridden
-        self.ends_with_update = not overridden & {"train_step", "apply_gradients"}
+        self._overrides_step = "train_step" in overridden
+        self._overrides_loss = "compute_loss" in overridden
+        self._ends_with_update = not overridden & {"train_step", "apply_gradients"}
+        replicas = setup.replicas
+        if (
+            setup.jit_compile
+            and self._overrides_step
+            and replicas.count > 1
+            and not is_tpu(replicas.strategy)
+        ):
+            raise ValueError(
+                "`jit_compile` cannot compile your own `train_step` across replicas. Put "
+                "its forward and gradient pass in a `tf.function(jit_compile=True)` instead."
+            )
         if len(setup.adapters) > 1 and not self._overrides_step:
             raise ValueError("With several optimizers, override `train_step` to say what each one updates.")
         with setup.replicas.strategy.scope():
@@ -35,6 +50,7 @@ class TrainerStep(Step):
         self._gradients = self._loss_and_gradients
         if setup.jit_compile and not self._overrides_step:
             self._gradients = tf.function(self._gradients, jit_compile=True, autograph=False)
+            setup.compiles_whole_step = setup.is_on_one_device
         # By phase: the ids of the metrics that it reports, and those that need a forward pass of their own.
         self._reported: dict[str, set[int]] = {}
         self._left_out: dict[str, list[Any]] = {"train": [], "eval": []}
@@ -62,6 +78,11 @@ class TrainerStep(Step):
                 )
         if not self._overrides_step:
             self._warn_of_what_goes_unused(warn)
+        for metric in self.metrics.named.values():
+            metric.reset_state()
+        # A metric's own `reset_state` may not be traceable, so its first values are assigned instead.
+        metrics = Undo(self.metric_variables().values())
+        self._reset_metrics = functools.partial(metrics.restore, metrics.read())
         return calls
 
     def _find_metrics(self, dry_runs: DryRuns, step: Callable[[Any], Any], phase: str) -> None:
@@ -84,7 +105,9 @@ class TrainerStep(Step):
                     f"`self.{name}` has trainable weights, but the default step trains only the model's. Move it "
                     "into the model, or set `trainable = False` on it."
                 )
-        for method in () if self._overrides_loss else ("train_step", "compute_loss"):
+        if self._overrides_loss:
+            return
+        for method in ("train_step", "compute_loss"):
             owner = getattr(getattr(type(self._setup.model), method, None), "__module__", "keras")
             if owner.partition(".")[0] not in ("keras", "tf_keras"):
                 warn(
@@ -107,11 +130,11 @@ class TrainerStep(Step):
         return self.metrics.variables()
 
     def reset_metrics(self) -> None:
-        for metric in self.metrics.named.values():
-            metric.reset_state()
+        self._reset_metrics()
 
     def results(self, phase: str) -> dict[str, tf.Tensor]:
-        return self.metrics.results(self._reported[phase])
+        rates = self._setup.learning_rates() if phase == "train" else {}
+        return rates | self.metrics.results(self._reported[phase])
 
     def _users(self, method: str) -> Callable[..., Any]:
         function = getattr(self._trainer, method)
@@ -131,6 +154,13 @@ class TrainerStep(Step):
         pairs = list(zip(gradients, self._setup.trainable_variables(), strict=True))
         self._trainer.apply_gradients(adapter.optimizer, pairs, loss)
 
+    def submit(self, optimizer: Any, pairs: Iterable[tuple[Any, Any]], loss: tf.Tensor) -> None:
+        """Hands the gradients of an `apply_gradients` call to the guard."""
+        setup = self._setup
+        if setup.scope.can_submit() and not setup.scope.dense_gradients:
+            pairs = [(g if g is None else _as_if_dense(g, setup.keras), v) for g, v in pairs]
+        setup.scope.submit(setup.adapters, optimizer, pairs, loss, ends_step=self._ends_with_update)
+
     def _loss_and_gradients(self, batch: Any, share: Any) -> tuple[tf.Tensor, list[Any]]:
         with tf.GradientTape() as tape, self._setup.scope.entered(share):
             loss = self._loss(batch, True)
@@ -149,11 +179,20 @@ class TrainerStep(Step):
         return tf.reduce_mean(tf.cast(loss, tf.float32))
 
     def _score_metrics(self, batch: Any, only: list[Any] | None = None) -> None:
-        """A forward pass of its own, for metrics that a user's step does not update."""
-        (x, y, weight), model = outputs.unpack(batch), self._setup.model
+        """Makes a forward pass of its own, for the metrics that a user's step does not update."""
+        x, y, weight = outputs.unpack(batch)
+        model = self._setup.model
         if y is None or not callable(model):
             raise ValueError(
                 f"Nothing updates the metrics {[metric.name for metric in self.metrics.comparing()]}. Call "
                 "`self.update_metrics(y, prediction)` in your `compute_loss` or `train_step`."
             )
         self.metrics.update(y, with_autograph(model)(x, training=False), weight, only)
+
+
+def _as_if_dense(gradient: Any, keras: Any) -> Any:
+    """Returns a gradient whose update is that of its dense form, and that is still sparse where it can be."""
+    if is_traced_for_xla():  # Summing a table's rows would give other shapes at each step.
+        return tf.convert_to_tensor(gradient)
+    # Keras 3 would square a repeated row's parts one by one.
+    return each_row_once(gradient) if keras.__name__ == "keras" else gradient

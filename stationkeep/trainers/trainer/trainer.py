@@ -15,19 +15,22 @@ from stationkeep.actions.saving import SaveWhenDue
 from stationkeep.actions.triggers import When, next_multiple
 from stationkeep.data.position import Kept, kept_of
 from stationkeep.data.stream import Data
+from stationkeep.distribute.replicas import Replicas
 from stationkeep.distribute.team import team_of
 from stationkeep.reporting.progress import Progress
 from stationkeep.session.experiment import data
 from stationkeep.session.experiment.part import Part
-from stationkeep.session.model_dir import ModelDir
 from stationkeep.session.session import Session
 from stationkeep.session.state import StepPlan
-from stationkeep.step.guarded_engine import GuardedEngine
+from stationkeep.step.discovery import TracedStep
+from stationkeep.step.loop import GuardedLoop
 from stationkeep.step.setup import Setup
 from stationkeep.storage import paths
 from stationkeep.trainers.common import create_global_step
+from stationkeep.trainers.model_dir import ModelDir
 from stationkeep.trainers.result import Result
 from stationkeep.trainers.trainer.as_orbit import runner_for
+from stationkeep.trainers.trainer.engine import TrainerEngine
 from stationkeep.trainers.trainer.scoring import outputs
 from stationkeep.trainers.trainer.scoring.objective import Objective
 from stationkeep.trainers.trainer.step import TrainerStep
@@ -118,15 +121,19 @@ class Trainer:
         with self.strategy.scope():
             self.global_step = create_global_step()
         self._setup = setup = Setup(
-            model, optimizer, self.strategy, self.global_step, owns_update="train_step" in overridden,
-            accumulation_steps=accumulation_steps, jit_compile=jit_compile, run_eagerly=run_eagerly,
-        )  # fmt: skip
+            model,
+            optimizer,
+            Replicas(self.strategy),
+            self.global_step,
+            accumulation_steps=accumulation_steps,
+            jit_compile=jit_compile,
+            run_eagerly=run_eagerly,
+        )
         self._trainer_step = TrainerStep(self, overridden, setup, loss, metrics)
         self._python_data = Part()
-        for name, each in (
-            (("train_data", train_data), ("eval_data", eval_data)) if model_dir is not None else ()
-        ):
-            self._python_data |= data.of_python_data(name, each)
+        if model_dir is not None:
+            self._python_data |= data.of_python_data("train_data", train_data)
+            self._python_data |= data.of_python_data("eval_data", eval_data)
         setup.set_data(train_data, eval_data)
         self.loss = None if loss is None else Objective(loss, model, setup.keras, lambda: setup.scope.share)
         saving = []
@@ -157,17 +164,15 @@ class Trainer:
 
     @functools.cached_property
     def _session(self) -> Session:
-        """It is built on first use, when a subclass's constructor has set its attributes."""
-        directory = self._model_dir
-        describe = functools.partial(directory.describe, data=self._data, trains=self._has_begun_to_fit)
+        """The session is built on first use, when a subclass's constructor has set its attributes."""
+        directory, warn = self._model_dir, self._model_dir.log.warn
         with team_of(self.strategy).together():
-            with self.strategy.scope():
-                self._engine = GuardedEngine(
-                    self._setup, self._trainer_step, directory.log.warn,
-                    is_resumable=self.model_dir is not None, kept=self._kept,
-                    on_traced=describe,
-                )  # fmt: skip
-            return directory.session(self._engine)
+            traced = TracedStep.of(self._trainer_step, self._setup, warn)
+            directory.describe(traced, self._data, trains=self._has_begun_to_fit)
+            is_kept = self.model_dir is not None
+            loop = GuardedLoop(traced, directory.registry, warn, is_resumable=is_kept, kept=self._kept)
+            self._engine = TrainerEngine(loop, warn)
+            return directory.session(self._engine, loop.variables)
 
     def _data(self) -> Part:
         setup = self._setup
@@ -203,40 +208,40 @@ class Trainer:
             eval_interval: Evaluates at multiples of this step. The last step is always evaluated.
             eval_steps: The batches in an evaluation; -1 is all of them.
         """
-        steps, eval_steps = (
-            _checks.integer("steps", steps, minimum=1),
-            _checks.batches("eval_steps", eval_steps),
-        )
+        steps = _checks.integer("steps", steps, minimum=1)
+        eval_steps = _checks.batches("eval_steps", eval_steps)
         eval_interval = _positive_or_none("eval_interval", eval_interval)
-        setup, intervals = self._setup, list(filter(None, self._loop_ends))
+        setup = self._setup
         setup.required_train_stream()
         if setup.eval_stream or eval_interval:
             setup.required_eval_stream(eval_steps)
-        loop_end = lambda step: min(next_multiple(step, interval) for interval in intervals)  # noqa: E731
         self._has_begun_to_fit = True
-        outcome = self._session.train(
-            StepPlan(steps, loop_end, eval_steps if setup.eval_stream else None, eval_interval)
+        self._session.train(
+            StepPlan(steps, self._loop_end, eval_steps if setup.eval_stream else None, eval_interval)
         )
-        state = self._session.state
-        return Result(outcome, state.step, dict(state.boundary.metrics), self._model_dir.history())
+        return self._model_dir.result(self._session)
+
+    def _loop_end(self, step: int) -> int:
+        return min(next_multiple(step, interval) for interval in self._loop_ends if interval)
 
     def evaluate(self, steps: int = -1) -> dict[str, Any]:
         """Scores `steps` batches of `eval_data`, or all of it, and runs the eval actions.
 
         Before any `fit` it first restores the newest checkpoint, without the lock, so the run may be live.
         """
-        self._setup.required_eval_stream(steps := _checks.batches("steps", steps))
+        steps = _checks.batches("steps", steps)
+        self._setup.required_eval_stream(steps)
         return self._session.evaluate(steps)
 
     def as_orbit(self) -> Any:
-        """A trainer and evaluator for a real `orbit.Controller`, with a `global_step` and a `checkpoint`."""
+        """Returns a trainer and evaluator for a real `orbit.Controller`, with a `global_step` and a `checkpoint`."""
         if names := [added.name for added in self._registry.registrations]:
             raise ValueError(
                 f"The trainer's actions {names} run only in its own `fit`, under stationkeep's controller. For "
                 "`as_orbit()`, construct it without them, and give the other controller those that need no `run`."
             )
         self._session  # noqa: B018  It builds the engine.
-        self._model_dir.start_afresh()
+        self._model_dir.policy.start_afresh()
         return runner_for(self._engine)
 
     @_as_written
@@ -273,7 +278,7 @@ class Trainer:
                 are as the optimizer's own `apply_gradients` takes them.
             loss: That loss, unscaled.
         """
-        self._setup.scope.submit(self._setup.adapters, optimizer, grads_and_vars, loss)
+        self._trainer_step.submit(optimizer, grads_and_vars, loss)
 
     @_as_written
     def update_metrics(self, y: Any, prediction: Any, sample_weight: Any = None) -> None:

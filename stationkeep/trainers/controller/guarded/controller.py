@@ -16,7 +16,8 @@ from stationkeep.trainers.common import get_value
 from stationkeep.trainers.controller.controller import Controller
 from stationkeep.trainers.controller.guarded.engine import GuardedRunnerEngine
 from stationkeep.trainers.controller.guarded.finding import strategy_of_runner
-from stationkeep.trainers.controller.parts import ControllerParts, Guarding
+from stationkeep.trainers.controller.guarded.parts import GuardedParts, Guarding
+from stationkeep.trainers.controller.parts import ControllerParts
 
 
 class GuardedController(Controller):
@@ -68,15 +69,15 @@ class GuardedController(Controller):
     del _own
 
     def _make_parts(self) -> ControllerParts:
-        return ControllerParts(self, guarding=self._guarding)
+        return GuardedParts(self, self._guarding)
 
     def _loop_end(self, step: int) -> int:
-        """A loop that a signal has cut short ends where it would have."""
+        """Also serves a loop that began at an earlier step, and that a signal has cut short."""
         if step == int(self.global_step.numpy()) or not callable(self._steps_per_loop):
             return super()._loop_end(step)
         return step + int(get_value(self._steps_per_loop(step)))
 
     def _evaluations_origin(self, train_steps: int, eval_interval: int | None) -> int:
-        engine = self._session.engine
+        engine = self._session.parts.engine
         assert isinstance(engine, GuardedRunnerEngine)
         return engine.evaluations.origin_for(int(self.global_step.numpy()), train_steps, eval_interval)

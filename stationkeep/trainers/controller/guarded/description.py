@@ -7,7 +7,7 @@ import tensorflow as tf
 from stationkeep._compat import runners
 from stationkeep.session.experiment import data
 from stationkeep.session.experiment.part import Part
-from stationkeep.step.step import TracedStep
+from stationkeep.step.discovery import TracedStep
 from stationkeep.trainers.controller.guarded.input import RunnerStream, by_name
 
 

@@ -1,5 +1,6 @@
 """Finds a runner's models, optimizers and strategy, and refuses a runner that cannot be guarded."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -7,12 +8,21 @@ import tensorflow as tf
 from stationkeep._compat import checkpoints, runners
 from stationkeep._compat.layers import keras_of, layers_in
 from stationkeep._compat.variables import plain, strategy_of
+from stationkeep.distribute.replicas import UnsplitReplicas
 from stationkeep.distribute.spmd import SPMDStrategy
 from stationkeep.optimization.adapters import adapt, is_optimizer
+from stationkeep.step.drivers.in_process import Driver
 from stationkeep.step.foreign_updates import optimizers_on
 from stationkeep.step.setup import Setup
 from stationkeep.trainers.controller.guarded.input import RunnerStream
 from stationkeep.trainers.controller.guarded.step import Unguardable
+
+
+class _StepwiseDriver(Driver):
+    """Compiles each step, and loops in Python, as `use_tf_while_loop=False` asks."""
+
+    def draw_and_step(self, next_step: Callable[..., Any]) -> Callable[..., Any]:
+        return tf.function(next_step, autograph=False)
 
 
 def _holders(runner: Any, checkpoint: Any) -> list[Any]:
@@ -20,7 +30,7 @@ def _holders(runner: Any, checkpoint: Any) -> list[Any]:
 
 
 def models_of(runner: Any, checkpoint: Any) -> dict[str, Any]:
-    """By the name of their attribute."""
+    """Returns the models that the runner or the checkpoint holds, by the name of their attribute."""
     found: dict[int, tuple[str, Any]] = {}
     for holder in _holders(runner, checkpoint):
         for name, value in vars(holder).items():
@@ -31,7 +41,7 @@ def models_of(runner: Any, checkpoint: Any) -> dict[str, Any]:
 
 
 def main_model(named: Any, models: dict[str, Any]) -> Any:
-    """What actions get as the model. `named` is the attribute `model`, if there is one."""
+    """Returns what actions get as the model. `named` is the attribute `model`, if there is one."""
     if all(keras_of(part, "Layer") or isinstance(part, tf.Module) for part in tf.nest.flatten(named)):
         return named
     return next(iter(models.values())) if len(models) == 1 else models
@@ -44,7 +54,7 @@ def optimizers_of(runner: Any, checkpoint: Any) -> dict[str, Any]:
 
 
 def strategy_of_runner(runner: Any, checkpoint: Any, global_step: tf.Variable) -> tf.distribute.Strategy:
-    """The one that its variables were made under, or else the current one."""
+    """Returns the strategy that the runner's variables were made under, or else the current one."""
     counters = [
         adapt(each).iterations for each in optimizers_of(runner, checkpoint).values() if not _is_lazy(each)
     ]
@@ -54,7 +64,7 @@ def strategy_of_runner(runner: Any, checkpoint: Any, global_step: tf.Variable) -
 
 
 def _is_lazy(optimizer: Any) -> bool:
-    """A legacy optimizer makes its counter on first use, under whichever strategy is current then."""
+    """Returns whether it is a legacy optimizer, which makes its counter under the strategy of its first use."""
     return bool(keras_of(optimizer, "OptimizerV2"))
 
 
@@ -67,11 +77,11 @@ def setup_of(
         raise Unguardable(f"under {type(strategy).__name__} it schedules its steps itself")
     if not (optimizers := optimizers_of(runner, checkpoint)):
         raise Unguardable("no Keras optimizer is an attribute of it, or part of the manager's checkpoint")
-    is_eager = not runners.options_of(runner).use_tf_function or tf.config.functions_run_eagerly()
-    setup = Setup(
-        model, optimizers, strategy, global_step,
-        owns_update=True, is_foreign=True, runs_replicas=True, run_eagerly=is_eager,
-    )  # fmt: skip
+    options = runners.options_of(runner)
+    is_eager = not options.use_tf_function or tf.config.functions_run_eagerly()
+    setup = Setup(model, optimizers, UnsplitReplicas(strategy), global_step, run_eagerly=is_eager)
+    if not (is_eager or options.use_tf_while_loop):
+        setup.driver = _StepwiseDriver(setup.replicas)
     setup.train_stream = stream_of(runner, setup)
     return setup
 

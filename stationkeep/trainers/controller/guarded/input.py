@@ -87,12 +87,12 @@ class Batches(Reader):
         self._ready.clear()
 
     def count(self, elements: int) -> None:
-        """A graph that draws ahead is spared it."""
+        """Counts the elements that have been read, unless the steps tell their number."""
         if elements and (self._is_counted or tf.executing_eagerly()):
             self._counted.assign_add(elements, read_value=False)
 
     def begin_step(self, drawn: list[list[Any]] | None) -> None:
-        """`drawn` is None in a dry run."""
+        """Takes the batches that were drawn for a step. In a dry run there are none."""
         self._graph, self._is_dry_run = tf.compat.v1.get_default_graph(), drawn is None
         if drawn is None:
             self.draws = 0
@@ -133,7 +133,7 @@ class Batches(Reader):
 
     @_as_written
     def get_next_as_optional(self) -> Any:
-        """A step with no batch does not run."""
+        """Returns the next batch as an optional that is never empty, since a step with no batch does not run."""
         return tf.experimental.Optional.from_value(self.get_next())
 
     @property
@@ -149,7 +149,7 @@ class Batches(Reader):
     def unpacked(
         self, drawn: list[list[Any]]
     ) -> tuple[list[tuple[tf.Tensor, int]], Callable[[], list[list[Any]]]]:
-        """For each draw, its batches here and the fewest that all workers need; and what gets the batches."""
+        """Returns each draw's count of batches with the fewest that the workers need, and a getter of the batches."""
         if self._always_has_data:
             return [], lambda: drawn
         needed = 1 if self._pads else self._parts * self.replicas.workers
@@ -160,9 +160,10 @@ class Batches(Reader):
     def _value_of(self, optional: Any) -> Any:
         if not self._pads:
             return optional.get_value()
-        empty = lambda: compat.empty_batch(optional.element_spec)  # noqa: E731
         with tf.device(HOST):
-            return tf.cond(optional.has_value(), optional.get_value, empty)
+            return tf.cond(
+                optional.has_value(), optional.get_value, lambda: compat.empty_batch(optional.element_spec)
+            )
 
 
 def by_name(name: str, datasets: Any) -> dict[str, Any]:
@@ -193,7 +194,7 @@ class RunnerStream(Stream):
         return all(part.is_ahead for part in self.parts)
 
     def by_replica(self, shards: Shards) -> list[Shards]:
-        """A dataset that is not distributed gives each the same batch."""
+        """Returns each replica's draws. A dataset that is not distributed gives each the same batch."""
         return [
             self.replicas.split(
                 [[[draw[index % len(draw)]] for draw in draws] for draws in shards.batches[0]]

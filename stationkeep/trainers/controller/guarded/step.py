@@ -10,12 +10,12 @@ import tensorflow as tf
 from stationkeep._compat import graphs
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.tracing import functions_inlined, with_autograph
+from stationkeep.distribute.tpu import is_tpu
 from stationkeep.optimization.update import HOW_TO_SHOW_THE_LOSS
-from stationkeep.step.discovery import DryRuns
+from stationkeep.step.calls import Call
+from stationkeep.step.discovery import DryRuns, Step
 from stationkeep.step.foreign_updates import ForeignUpdates
-from stationkeep.step.guarded_step import Call
 from stationkeep.step.setup import Setup
-from stationkeep.step.step import Step
 from stationkeep.trainers.controller.guarded.input import RunnerStream
 
 _OPTIMIZERS_COUNTER = re.compile(r"(^|/)iter(ation)?(:\d+)?$")
@@ -30,15 +30,13 @@ class Unguardable(ValueError):
 
 
 class RunnerStep(Step):
-    """It runs in cross-replica context. The runner keeps its metrics and advances the step itself."""
-
-    ends_with_update = False
-    accumulates = True
+    """Calls `train_step` in cross-replica context. The runner keeps its metrics and advances the step itself."""
 
     def __init__(self, runner: Any, setup: Setup, attributes: dict[str, Any]) -> None:
         self._runner, self._setup, self._attributes = runner, setup, attributes
         self._method = runner.train_step
-        self.updates, self._inlines = ForeignUpdates(setup), False
+        self.updates = ForeignUpdates(setup)
+        self._inlines = False
 
     def build(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> list[Call]:
         try:
@@ -47,8 +45,11 @@ class RunnerStep(Step):
             self._runner.train_loop_begin()
             self.updates.dry_run(dry_runs, self.train)
         if self._hides_an_update(dry_runs):  # Perhaps only in a `tf.function`.
-            self._inlines, dry_runs.written = True, []
-            wants_xla = any(map(graphs.asks_for_xla, dry_runs.nodes)) and not self._setup.is_on_tpu
+            self._inlines = True
+            dry_runs.written = []
+            wants_xla = any(map(graphs.asks_for_xla, dry_runs.nodes)) and not is_tpu(
+                self._setup.replicas.strategy
+            )
             self.updates.dry_run(dry_runs, self.train)
             if self._hides_an_update(dry_runs):
                 raise Unguardable(
@@ -60,11 +61,10 @@ class RunnerStep(Step):
                     "`train_step` calls its optimizer inside a `tf.function`. That is traced into the step, so that "
                     f"the update can be guarded, and its `jit_compile` is left out, because {obstacle}."
                 )
-            self._setup.jit_compile = wants_xla and not obstacle
+            self._setup.jit_compile = self._setup.compiles_whole_step = wants_xla and not obstacle
         self.updates.keep_used_optimizers(dry_runs, warn)
         step = self._setup.global_step
         is_iterations = any(call.adapter.iterations is step for call in dry_runs.calls)
-        self.advances_step = "if applied" if is_iterations else "always"
         if not is_iterations and not any(variable is step for variable in dry_runs.written):
             raise Unguardable("`train_step` does not advance `global_step`")
         if not self.updates.has_seen_losses:
@@ -72,19 +72,15 @@ class RunnerStep(Step):
         return dry_runs.calls
 
     def _obstacle_to_xla(self, dry_runs: DryRuns) -> str | None:
-        """What keeps XLA from compiling the whole step in place of a part."""
+        """Returns what keeps XLA from compiling the whole step in place of a part."""
         if not self._setup.is_on_one_device:
             return "the step spans several devices"
         if not self._setup.required_train_stream().is_drawn_ahead:
             return "the step draws batches in a loop or a branch"
-        draws = [
-            node for node in dry_runs.nodes if node.op == "IteratorGetNext"
-        ]  # They will precede the step.
-        if any(
-            dtype in (tf.string, tf.variant)
-            for node in draws
-            for dtype in node.attr["output_types"].list.type
-        ):
+        # The draws will precede the step.
+        draws = [node for node in dry_runs.nodes if node.op == "IteratorGetNext"]
+        dtypes = [dtype for node in draws for dtype in node.attr["output_types"].list.type]
+        if any(dtype in (tf.string, tf.variant) for dtype in dtypes):
             return "its batches hold strings"
         # Of a name or a summary's tag, XLA compiles only the use.
         ops = graphs.beyond_xla(
@@ -109,15 +105,6 @@ class RunnerStep(Step):
             with tf.name_scope(""):  # The loop's own would stand before the tag of every summary.
                 with_autograph(getattr(method, "python_function", method))(stream.iterators)
 
-    def metric_variables(self) -> dict[str, tf.Variable]:
-        return {}
-
-    def reset_metrics(self) -> None:
-        """The runner does."""
-
-    def results(self, phase: str) -> dict[str, tf.Tensor]:
-        return {}
-
     def settings(self) -> dict[str, Any]:
         losses = {
             f"loss/{name}": value for name, value in vars(self._runner).items() if keras_of(value, "Loss")
@@ -131,6 +118,3 @@ class RunnerStep(Step):
 
     def attributes(self) -> dict[str, Any]:
         return self._attributes
-
-    def evaluate(self, batch: Any) -> tf.Tensor:
-        raise TypeError("A runner's evaluations are its evaluator's.")

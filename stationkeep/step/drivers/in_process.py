@@ -14,7 +14,6 @@ from stationkeep.data.stream import Stream
 from stationkeep.distribute.mesh_input import put_batch
 from stationkeep.distribute.replicas import Replicas, Shards
 from stationkeep.optimization.variables import Undo, compiled
-from stationkeep.step.guarded_step import GuardedStep
 
 UseBatch = Callable[[Shards], Any]
 
@@ -34,7 +33,7 @@ class Driver:
         """Refuses data that this driver cannot read."""
 
     def dry_run(self) -> contextlib.AbstractContextManager[Any]:
-        """Frames a step that only builds variables, and shows what it would do."""
+        """Returns the context in which a step is traced for its dry run."""
         return contextlib.nullcontext()
 
     def loop(self, loop: Callable[..., tf.Tensor], *signature: Any) -> Callable[..., tf.Tensor]:
@@ -51,26 +50,30 @@ class Driver:
         return function
 
     def read(self, undo: Undo) -> list[Any]:
-        """Its values, as arguments for a `call` that may put them back."""
+        """Reads the variables of `undo`, as arguments for a `call` that may put them back."""
         return undo.read()
 
     def on_batch(self, use: UseBatch, stream: Stream) -> UseBatch:
-        """As `call`, for a part that takes one of the stream's batches."""
+        """Makes a part of a step that takes one of the stream's batches ready for a loop to call."""
         return use
 
     def train_step(
-        self, take: UseBatch, stream: Stream, guarded: GuardedStep, metrics: Iterable[tf.Variable]
+        self, take: UseBatch, stream: Stream, guarded: Any, metrics: Iterable[tf.Variable]
     ) -> UseBatch:
-        """As `on_batch`, for a whole training step. It may still be under way when the call returns."""
+        """Makes a `GuardedStep` ready for a loop to call. The step may still be under way when the call returns."""
         return self.on_batch(take, stream)
 
+    def draw_and_step(self, next_step: Callable[..., Any]) -> Callable[..., Any]:
+        """Makes the body of the training loop, which draws a batch and takes a step, ready for it to call."""
+        return next_step
+
     def stepping(self) -> contextlib.AbstractContextManager[Any]:
-        """Frames the training steps of one loop. All have ended when it is left."""
+        """Returns a context for the training steps of one loop. All have ended when it is left."""
         return contextlib.nullcontext()
 
 
 class GraphDriver(Driver):
-    """A whole loop is one graph, and one call from the host."""
+    """Traces a whole loop into one graph, which the host calls once."""
 
     def loop(self, loop: Callable[..., tf.Tensor], *signature: Any) -> Callable[..., tf.Tensor]:
         function = traced(loop, *signature)
@@ -78,7 +81,7 @@ class GraphDriver(Driver):
 
 
 class TpuDriver(GraphDriver):
-    """A whole step is one replicated computation, since a TPU cannot start one inside another."""
+    """Makes a whole step one replicated computation, since a TPU cannot start one inside another."""
 
     can_replay = can_snapshot = False
 
@@ -112,7 +115,7 @@ class TpuDriver(GraphDriver):
         return on_cores
 
     def _on_each_core(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """It runs in cross-replica context, where `strategy.run` only enters the core's own replica context."""
+        """Has each core run `function` in cross-replica context, in which `strategy.run` stays on that core."""
         strategy = self.replicas.strategy
 
         @tf.autograph.experimental.do_not_convert
@@ -130,7 +133,7 @@ class TpuDriver(GraphDriver):
 
 
 class MeshDriver(Driver):
-    """The host reads each batch, since a function on a mesh cannot, and makes one call a step."""
+    """Reads each batch on the host, since a function on a mesh cannot, and makes one call for each step."""
 
     can_replay = can_snapshot = False
 

@@ -1,0 +1,175 @@
+"""What happens between two inner loops. `Boundary.cross` has the order."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+from stationkeep.actions.base import Output
+from stationkeep.actions.run import Run
+from stationkeep.checkpoints.protocols import SaveResult
+from stationkeep.checkpoints.registry import Stage
+from stationkeep.reporting import values
+from stationkeep.session.dispatch import RollBack, agree, run_actions, run_guards, run_guards_early
+from stationkeep.session.parts import Parts
+from stationkeep.session.rescue import Rescue
+from stationkeep.session.rollback import roll_back
+from stationkeep.session.skips import SkipCount
+from stationkeep.session.state import EndedLoop, Plan, Requests
+from stationkeep.step.protocol import SKIP_LIMIT, TrainResult
+
+
+class Boundary:
+    """Runs the boundaries of one training call.
+
+    Args:
+        evaluate: Scores a number of batches, and runs the eval actions.
+    """
+
+    def __init__(
+        self, parts: Parts, run: Run, plan: Plan, rescue: Rescue, evaluate: Callable[[int], Output]
+    ) -> None:
+        self._parts, self._run, self._plan = parts, run, plan
+        self._rescue, self._evaluate = rescue, evaluate
+        self.skips = SkipCount(parts.log)
+        self._last_place = self._place()
+
+    def cross(self, ended: EndedLoop | None) -> str | None:
+        """Does what is due after a loop, or after a restore. Returns the outcome if the call ends here."""
+        parts, state = self._parts, self._parts.state
+        try:
+            has_data = self._run_train_actions(*ended) if ended else True  # Guards first.
+            if state.boundary.evaluation_owed and not agree(parts).interrupts:
+                self._run_evaluation()  # With the eval actions.
+            if (reason := agree(parts).stop) is not None:
+                state.boundary.stopped_short_of, state.boundary.stop_reason = self._plan.target, reason
+                parts.checkpointer.saver.note_change()
+            self._rescue.way_back = None
+            if obstacle := parts.engine.obstacle_to_saving():
+                state.pause_reason = obstacle
+                return "paused"
+            outcome = self._outcome(has_data)
+            with parts.phases("save"):
+                self._save_if_due(outcome)
+            return outcome
+        except RollBack as rollback:  # From any action, once the workers have agreed.
+            self._rescue.way_back = None
+            with parts.phases("rollback"):
+                roll_back(parts, self._run, rollback.request, is_divergence=rollback.is_divergence)
+            state.adapt_to(self._plan)
+            return None
+        finally:
+            state.non_finite = None
+            self._last_place = self._place()
+
+    def _place(self) -> tuple[object, ...]:
+        state = self._parts.state
+        return state.step, self._plan.progress(state.step), dict(vars(state.boundary))
+
+    def _outcome(self, has_data: bool) -> str | None:
+        state = self._parts.state
+        outcome = state.outcome(self._plan, has_data)
+        state.pause_reason = state.requests.pause
+        if outcome is None and self._place() == self._last_place:
+            raise RuntimeError(f"The run makes no progress: a loop from step {state.step} took no step.")
+        return outcome
+
+    def _run_train_actions(self, result: TrainResult, rate: float) -> bool:
+        """Notes whether an evaluation is due, and returns whether the run has data to go on with."""
+        parts, boundary = self._parts, self._parts.state.boundary
+        if boundary.loop_start is not None:
+            parts.checkpointer.saver.note_change()
+            if not result.is_final and parts.team.any(parts.signals.are_pending):
+                run_guards_early(parts)
+                return True
+            has_actions = bool(parts.actions.group("train", guards=False))
+            way_back = self._rescue.to_here(Stage.ACTIONS) if has_actions else None
+            steps = parts.state.step - boundary.loop_start
+            boundary.loop_start = None
+            try:
+                run_guards(parts)  # A guard that raises has found nothing sound, so there is no way back yet.
+                self._require_applied_steps()
+                self.skips.add(steps, result.skipped)
+                self._rescue.way_back = way_back
+                run_actions(parts, "train", result.output, guards=False)
+            finally:  # A loop that ends in a rollback or an error is the one that people will look for.
+                if result.skipped:
+                    parts.log.emit("skip", count=result.skipped)
+                metrics = parts.engine.report("train", result.output, rate)
+                parts.log.emit("train", metrics=metrics, steps_per_second=rate)
+        boundary.evaluation_owed = self._plan.owes_evaluation(parts.state, result.has_data)
+        return result.has_data
+
+    def _require_applied_steps(self) -> None:
+        state = self._parts.state
+        if state.skipped_in_a_row >= SKIP_LIMIT:
+            raise RuntimeError(
+                f"{state.skipped_in_a_row} steps in a row were skipped, up to step {state.step}: their "
+                "loss or gradients were not finite. Check the data and the learning rate, or add "
+                "`actions.Recovery()` to roll back."
+            )
+
+    def _run_evaluation(self) -> None:
+        self._rescue.way_back = self._rescue.to_here(Stage.EVALUATION)
+        with self._parts.phases("evaluation"):
+            self._plan.evaluate(self._parts.state, self._evaluate)
+        self._parts.checkpointer.saver.note_change()
+
+    def _save_if_due(self, outcome: str | None) -> None:
+        state, saver = self._parts.state, self._parts.checkpointer.saver
+        is_due = state.requests.save or saver.is_due(state.step)
+        state.requests = Requests()
+        saver.report_writes()
+        if outcome == "completed" and not (is_due or self._plan.save_at_end):
+            return saver.report_writes(wait=True)
+        if outcome is not None:
+            is_due = not saver.is_saved()
+        if is_due and (result := self._save()).non_finite:
+            state.non_finite = result.non_finite
+            run_guards(self._parts, even_if_not_due=True)
+            raise RuntimeError(
+                f"Step {state.step} was not saved, because {result.refusal}. Earlier checkpoints are intact. "
+                "`actions.Recovery()` rolls back in such a case."
+            )
+        if outcome is not None:
+            saver.require_saved()
+
+    def _save(self) -> SaveResult:
+        self._parts.engine.loop.before_save()
+        return self._parts.checkpointer.saver.save()
+
+    def save_after(self, error: BaseException) -> None:
+        """Saves the last sound state, if the input or an action has raised and every worker can go back to it."""
+        parts = self._parts
+        with contextlib.suppress(Exception, RollBack), parts.team.together():
+            has_gone_back = isinstance(error, Exception) and self._rescue.go_back(error)
+            if parts.team.any(not has_gone_back) or parts.engine.obstacle_to_saving():
+                return
+            if self._rescue.needs_guards:
+                run_guards_early(parts)
+            if parts.state.step not in parts.checkpointer.saver.checkpoint_steps():
+                self._save()
+
+
+def run_evaluation(parts: Parts, steps: int) -> Output:
+    """Scores the model, runs the eval actions, and returns the output. That is empty if a signal has come."""
+    state = parts.state
+    if not state.is_training:
+        state.eval_steps = steps
+    began = time.perf_counter()
+    with parts.phases("evaluation"):
+        output = parts.engine.evaluate(steps, interruptible=state.is_training)
+    if output is None:
+        return {}
+    rate = steps / (time.perf_counter() - began) if steps > 0 else None
+    run_actions(parts, "eval", output, guards=True)
+    if state.is_training and parts.actions.group("eval", guards=True):
+        agree(parts)
+    run_actions(parts, "eval", output, guards=False)
+    output = parts.engine.report("eval", output, rate)
+    if state.is_training:
+        state.boundary.evaluation_owed = False
+        state.boundary.evaluated_at = state.step
+        state.boundary.metrics = values.plain(output)
+        parts.log.emit("eval", metrics=output)
+        parts.checkpointer.saver.note_change()
+    return output
