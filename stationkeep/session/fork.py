@@ -1,4 +1,4 @@
-"""`fork`: a new run from a step of another, with the log that leads up to it."""
+"""Starts a new run from a step of another, and copies the event log that leads up to that step."""
 
 import os
 import time
@@ -33,7 +33,8 @@ def fork(
     source, target = paths.normalize(model_dir), paths.normalize(new_dir)
     if not DEFAULT_STORAGE.exists(source):
         raise FileNotFoundError(f"{source} does not exist.")
-    home, is_ours = os.path.join(source, ""), DEFAULT_STORAGE.exists(os.path.join(source, paths.PRIVATE))
+    home = os.path.join(source, "")
+    is_ours = DEFAULT_STORAGE.exists(os.path.join(source, paths.PRIVATE))
     found = Overview(RunDirectory(source)).exports if is_ours else ()
     exports = [path.removeprefix(home) for path in found if path.startswith(home)]
     return copy_run(
@@ -42,10 +43,10 @@ def fork(
 
 
 def _copy_log(source: str, target: str, chosen: Entry) -> None:
-    is_controllers = not DEFAULT_STORAGE.exists(os.path.join(source, events.FILE_NAME))
-    has_log = not is_controllers or DEFAULT_STORAGE.exists(
-        os.path.join(source, paths.PRIVATE, events.FILE_NAME)
-    )
+    # A `Controller` keeps its log in the private folder.
+    is_public = DEFAULT_STORAGE.exists(os.path.join(source, events.FILE_NAME))
+    log_name = events.FILE_NAME if is_public else os.path.join(paths.PRIVATE, events.FILE_NAME)
+    has_log = is_public or DEFAULT_STORAGE.exists(os.path.join(source, log_name))
     kept = _leading_to(list(RunDirectory(source).events()), chosen) if has_log else []
     now: dict[str, Any] = {"time": time.time(), "step": chosen.step}
     kept += [
@@ -53,13 +54,14 @@ def _copy_log(source: str, target: str, chosen: Entry) -> None:
         {**now, "kind": "end", "outcome": "paused", "reason": "it is a fork that has not trained yet"},
     ]
     lines = "".join(f"{events.strict_json(event)}\n" for event in kept)
-    DEFAULT_STORAGE.write(
-        os.path.join(target, paths.PRIVATE * is_controllers, events.FILE_NAME), lines.encode()
-    )
+    DEFAULT_STORAGE.write(os.path.join(target, log_name), lines.encode())
 
 
 def _leading_to(logged: list[Event], chosen: Entry) -> list[Event]:
-    """A save is logged once it is written, which may be after later steps."""
+    """Returns the events that lead up to the checkpoint `chosen`, without their batches.
+
+    A save is logged once it is written, which may be after the events of later steps.
+    """
     saves = (i for i, event in enumerate(logged) if event["kind"] == "save" and event["step"] == chosen.step)
     logged = logged[: max(saves, default=len(logged)) + 1]
     rewound = max((i for i, event in enumerate(logged) if events.rewinds_to(event) is not None), default=0)

@@ -1,4 +1,4 @@
-"""What a session is doing now, and where its time has gone."""
+"""Tracks what a session is doing now, and where its time has gone."""
 
 import contextlib
 import time
@@ -10,28 +10,30 @@ _OTHER = "other"
 
 
 class Phases:
-    """Other threads may read it. The time of a phase within another counts for the inner one alone."""
+    """Times the phases of a call. A nested phase counts only under its own heading. Other threads may read this."""
 
     def __init__(self) -> None:
         self._open: list[str] = []
         self._seconds: dict[str, float] = {}
         self._since = time.perf_counter()
-        # How many have begun or ended.
+        # How many phases have begun or ended.
         self.changes = 0
-        # By heading, the longest that one has taken.
+        # The seconds that the longest phase under each heading has taken.
         self.longest: dict[str, float] = {}
 
     @property
     def current(self) -> str | None:
-        """Such as "step" or "action Recovery". None between calls."""
-        return next(iter(self._open[-1:]), None)
+        """Returns the innermost open phase, such as "step" or "action Recovery", or None between calls."""
+        innermost = self._open[-1:]  # A slice is safe even if another thread ends the phase meanwhile.
+        return innermost[0] if innermost else None
 
     def _count(self) -> float:
         now = time.perf_counter()
         if self._open:
             heading = _heading(self._open[-1])
             self._seconds[heading] = self._seconds.get(heading, 0.0) + now - self._since
-        self._since, self.changes = now, self.changes + 1
+        self._since = now
+        self.changes += 1
         return now
 
     @contextlib.contextmanager
@@ -48,7 +50,7 @@ class Phases:
             self._open.pop()
 
     def totals(self) -> dict[str, float]:
-        """Of the call that is under way."""
+        """Returns the seconds that the current call has spent under each heading."""
         self._count()
         return {name: round(self._seconds.get(name, 0.0), 3) for name in (*_HEADINGS.values(), _OTHER)}
 

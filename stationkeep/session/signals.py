@@ -16,7 +16,7 @@ _HARMLESS = ("SIGCHLD", "SIGCONT", "SIGURG", "SIGWINCH", "SIGTSTP", "SIGTTIN", "
 # These cannot be caught, or come again as soon as their handler returns.
 _UNFIT = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
 _END_OF_WATCH = b"\0"
-# Of each run that holds the signals now, the outermost first.
+# The handlers that were replaced by each run that holds the signals now, the outermost run first.
 _EARLIER_HANDLERS: list[dict[signal.Signals, Any]] = []
 
 
@@ -33,12 +33,12 @@ def checked_signals(signals: Iterable[int] | None) -> tuple[signal.Signals, ...]
 
 
 def _pauses(number: signal.Signals) -> bool:
-    """It is a notice, such as Slurm's SIGUSR1, and its sender does not mean the process to die of it."""
+    """Returns whether a signal is a notice, such as Slurm's SIGUSR1, that is not meant to end the process."""
     return number not in _DEFAULT and number.name not in _HARMLESS
 
 
 class Signals:
-    """What ends a call early from outside its loop: the signals in `chosen`, and a request to pause."""
+    """Collects what ends a call early from outside its loop: the signals in `chosen`, and requests to pause."""
 
     def __init__(self, chosen: tuple[signal.Signals, ...] = _DEFAULT) -> None:
         self._chosen = chosen
@@ -55,8 +55,12 @@ class Signals:
 
     @contextlib.contextmanager
     def held(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        """Calls `interrupt` from another thread when a signal comes. Only the main thread can hold them."""
-        self.received, self.pause_reason = [], None
+        """Holds the signals back during the block, and calls `interrupt` from another thread when one comes.
+
+        Only the main thread can hold signals back.
+        """
+        self.received = []
+        self.pause_reason = None
         if threading.current_thread() is not threading.main_thread() or not self._chosen:
             yield
             return
@@ -87,7 +91,8 @@ class Signals:
             _put_back(earlier)
 
     def _note(self, number: int, then: Callable[[], None] = lambda: None) -> None:
-        self.received = list(dict.fromkeys([*self.received, own := signal.Signals(number)]))
+        own = signal.Signals(number)
+        self.received = list(dict.fromkeys([*self.received, own]))
         if _pauses(own):
             self.pause_reason = self.pause_reason or f"received {own.name}"
         then()
@@ -100,7 +105,10 @@ def _put_back(handlers: dict[signal.Signals, Any]) -> None:
 
 @functools.cache
 def _release_in_children() -> None:
-    """A forked child, such as one of an action's `Pool`, would survive SIGTERM and report it as the run's."""
+    """Makes forked children put the earlier signal handlers back.
+
+    Otherwise a child, such as a worker of an action's `Pool`, would survive SIGTERM and report it as the run's.
+    """
 
     def release() -> None:
         if _EARLIER_HANDLERS:
@@ -124,7 +132,10 @@ def _release_in_children() -> None:
 
 @contextlib.contextmanager
 def _watching(chosen: tuple[int, ...], on_signal: Callable[[int], None]) -> Iterator[None]:
-    """A Python handler has to wait until a compiled loop returns. A thread on the wake-up socket does not."""
+    """Calls `on_signal` from a thread that reads the wake-up socket, and exits at a second SIGINT.
+
+    A Python handler would have to wait until a compiled loop returns.
+    """
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     earlier = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
@@ -132,7 +143,8 @@ def _watching(chosen: tuple[int, ...], on_signal: Callable[[int], None]) -> Iter
     def watch() -> None:
         interrupts = 0
         while (byte := reader.recv(1)) != _END_OF_WATCH:
-            interrupts += byte[0] == signal.SIGINT and signal.SIGINT in chosen
+            if byte[0] == signal.SIGINT and signal.SIGINT in chosen:
+                interrupts += 1
             if interrupts > 1:
                 os._exit(128 + signal.SIGINT)
             if byte[0] in chosen:

@@ -1,1 +1,1 @@
-"""Bytes in a directory: publishing, retries and the writer's lock. Internal."""
+"""Internal file operations: atomic writes, retries and the writer's lock."""

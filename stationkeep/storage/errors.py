@@ -1,4 +1,4 @@
-"""Tells a storage that does not answer from one that answers no."""
+"""Tells transient storage failures, which are worth another try, from permanent ones."""
 
 import errno
 import os
@@ -25,14 +25,15 @@ class NoLinks(OSError):
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether another try may succeed. It takes Python's errors and TensorFlow's."""
+    """Returns whether another try may succeed after `error`, which may be Python's or TensorFlow's."""
     if isinstance(error, OSError):
         return error.errno in _TRANSIENT_ERRNOS or isinstance(error, ConnectionError | TimeoutError)
     tf = sys.modules.get("tensorflow")
     if tf is None or not isinstance(error, tf.errors.OpError):
         return False
     codes = tf.errors
-    if error.error_code == codes.INTERNAL:  # Object stores give it for any failure, and a bad index does too.
+    # Object stores report any failure as INTERNAL, and so does TensorFlow for a damaged index.
+    if error.error_code == codes.INTERNAL:
         return "corrupt" not in error.message
     return error.error_code in (codes.ABORTED, codes.DEADLINE_EXCEEDED, codes.UNAVAILABLE, codes.UNKNOWN)
 
@@ -45,6 +46,6 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def cause_of(error: BaseException) -> str:
-    """The error's first line, without the names of TensorFlow's function and op."""
+    """Returns the error's first line, without the names of TensorFlow's function and op."""
     text = str(getattr(error, "message", error)).rpartition("}} ")[2]
     return text.partition("\n")[0].partition(" [Op:")[0]

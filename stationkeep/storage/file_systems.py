@@ -1,4 +1,4 @@
-"""The kinds of storage. Each method is one attempt, and a failure is an `OSError`."""
+"""The local and the `tf.io.gfile` file systems. Each method tries once, and raises `OSError` if it fails."""
 
 import contextlib
 import errno
@@ -17,20 +17,20 @@ _CANNOT_LINK = {*_CANNOT_SYNC, errno.EMLINK, errno.EPERM, errno.EXDEV}
 
 class FileSystem(Protocol):
     def size(self, path: str) -> int:
-        """Raises `FileNotFoundError` if nothing is there."""
+        """Returns a file's size in bytes, or raises `FileNotFoundError`."""
 
     def exists(self, path: str) -> bool: ...
     def names_in(self, directory: str) -> list[str]: ...
     def make_directory(self, path: str) -> None: ...
     def read(self, path: str, start: int, count: int) -> bytes:
-        """A `count` of -1 reads to the end."""
+        """Returns `count` bytes from the offset `start`. A `count` of -1 reads to the end."""
 
     def open(self, path: str) -> BinaryIO:
-        """For reading."""
+        """Opens a file for reading."""
 
     def write(self, path: str, content: bytes) -> None: ...
     def append(self, path: str, content: bytes) -> int:
-        """Returns how many of the bytes it took."""
+        """Appends to a file, and returns how many of the bytes were written."""
 
     def sync(self, path: str) -> None:
         """Forces a file, or a directory's list of names, onto the disk, as far as the file system can."""
@@ -41,11 +41,11 @@ class FileSystem(Protocol):
         """Gives a file a second name, or raises `NoLinks`."""
 
     def stamp(self, path: str) -> Hashable:
-        """It is the same under each of a file's names, until the file is written."""
+        """Returns a value that is the same for all hard links to a file, and changes when the file is written."""
 
     def remove(self, path: str) -> None: ...
     def remove_tree(self, path: str) -> None:
-        """Takes a file too."""
+        """Removes a file or a whole directory."""
 
 
 def file_system_of(path: str) -> FileSystem:
@@ -53,13 +53,14 @@ def file_system_of(path: str) -> FileSystem:
 
 
 class _Local:
-    """It does not import TensorFlow."""
+    """The local file system, which is reached without importing TensorFlow."""
 
     def size(self, path: str) -> int:
         return os.stat(path).st_size
 
     def exists(self, path: str) -> bool:
-        try:  # `os.path.exists` answers False for a mount that is down.
+        # `os.path.exists` would answer False for a mount that is down.
+        try:
             os.stat(path)
         except (FileNotFoundError, NotADirectoryError):
             return False
@@ -120,7 +121,10 @@ class _Local:
         os.remove(path)
 
     def remove_tree(self, path: str) -> None:
-        (shutil.rmtree if os.path.isdir(path) else os.remove)(path)
+        if os.path.isdir(path):
+            shutil.rmtree(path)
+        else:
+            os.remove(path)
 
 
 @contextlib.contextmanager
@@ -132,11 +136,12 @@ def _gfile() -> Iterator[Any]:
     except tf.errors.NotFoundError as error:
         raise FileNotFoundError(error.message) from error
     except tf.errors.OpError as error:
-        raise (ConnectionError if errors.is_transient(error) else OSError)(error.message) from error
+        kind = ConnectionError if errors.is_transient(error) else OSError
+        raise kind(error.message) from error
 
 
 class _GFile:
-    """Any URL that `tf.io.gfile` takes."""
+    """The file system of any URL that `tf.io.gfile` accepts."""
 
     def size(self, path: str) -> int:
         with _gfile() as gfile:
@@ -151,7 +156,7 @@ class _GFile:
             with _gfile() as gfile:
                 return list({name.rstrip("/") for name in gfile.listdir(directory)})
         except FileNotFoundError as error:
-            # TensorFlow reports any failure of its check for a directory so. `stat` tells absence from failure.
+            # TensorFlow says "not found" whenever its directory check fails. `stat` tells absence from failure.
             with _gfile() as gfile:
                 is_directory = gfile.stat(directory).is_directory
             raise ConnectionError(f"{directory} could not be listed") if is_directory else error from None
@@ -170,7 +175,7 @@ class _GFile:
         return io.BytesIO(self.read(path, 0, -1))
 
     def write(self, path: str, content: bytes) -> None:
-        if path.startswith("ram://"):  # It appends to a file that exists.
+        if path.startswith("ram://"):  # This file system would append to an existing file.
             with contextlib.suppress(FileNotFoundError):
                 self.remove(path)
         with _gfile() as gfile, gfile.GFile(path, "wb") as file:
@@ -182,7 +187,7 @@ class _GFile:
         return len(content)
 
     def sync(self, path: str) -> None:
-        """Closing a file has stored it."""
+        """Does nothing, since closing a file has already stored it."""
 
     def move(self, source: str, target: str) -> None:
         with _gfile() as gfile:
@@ -205,4 +210,7 @@ class _GFile:
 
     def remove_tree(self, path: str) -> None:
         with _gfile() as gfile:
-            (gfile.rmtree if gfile.isdir(path) else gfile.remove)(path)
+            if gfile.isdir(path):
+                gfile.rmtree(path)
+            else:
+                gfile.remove(path)

@@ -1,4 +1,4 @@
-"""One writer at a time where there is no `flock`: a file that its holder renews, and that expires.
+"""Allows one writer at a time where there is no `flock`, through a lease file that expires unless it is renewed.
 
 A lease is called `<generation>-<holder>`. A newcomer takes the next generation, so a holder that was only
 asleep finds itself replaced before it publishes. That needs no atomic create, which object stores lack.
@@ -30,14 +30,15 @@ class DirectoryInUse(RuntimeError):
 
 
 class LeaseLost(RuntimeError):
-    """Another writer has taken over. It is no `OSError`, so that the run ends instead of trying again."""
+    """Another writer has taken over. This is not an `OSError`, so that the run ends instead of trying again."""
 
 
 class Leases:
     """The leases on one directory."""
 
     def __init__(self, directory: str, storage: Storage) -> None:
-        self._directory, self._storage = directory, storage
+        self._directory = directory
+        self._storage = storage
         self._folder = os.path.join(directory, paths.LEASES)
         self._own: str | None = None
 
@@ -45,7 +46,7 @@ class Leases:
         return list(filter(_NAME.fullmatch, self._storage.names_in(self._folder)))
 
     def _renewals(self) -> dict[str, float]:
-        """When each lease was last renewed, by its holder's clock."""
+        """Returns when each lease was last renewed, by its holder's clock."""
         found = {}
         for name in self._names():
             with contextlib.suppress(FileNotFoundError):
@@ -56,7 +57,7 @@ class Leases:
         return found
 
     def is_held(self) -> bool:
-        """By the clocks alone, which is good enough for an onlooker."""
+        """Returns whether any lease is unexpired. It trusts the machines' clocks, which is enough for a reader."""
         return any(time.time() - renewed < EXPIRE_SECONDS for renewed in self._renewals().values())
 
     def wait_until_free(self, seconds: float) -> list[str]:
@@ -91,7 +92,8 @@ class Leases:
             if renewer.is_alive():
                 renewer.join()
             if self._own is not None:
-                with contextlib.suppress(OSError):  # Then it expires.
+                # A lease that cannot be removed expires by itself.
+                with contextlib.suppress(OSError):
                     self.revoke([self._own])
 
     def _acquire(self, seconds: float) -> None:
@@ -103,7 +105,7 @@ class Leases:
             if set(self._names()) <= {*expired, self._own}:
                 self.revoke(expired)
                 return
-            self.revoke([self._own])  # Another came at the same moment.
+            self.revoke([self._own])  # Another writer came at the same moment.
             time.sleep(random.SystemRandom().uniform(0, RENEW_SECONDS))
 
     def _write(self, storage: Storage) -> None:

@@ -14,7 +14,7 @@ _NO_FLOCK = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP}
 
 @contextlib.contextmanager
 def locked(directory: str, storage: Storage, seconds: float) -> Iterator[Callable[[], None]]:
-    """Waits `seconds` for a live writer to end. Yields a check, which raises if the lock has been lost."""
+    """Holds the lock, after waiting up to `seconds` for it. Yields a function that raises if the lock is lost."""
     storage.make_directory(os.path.join(directory, paths.PRIVATE))
     leases = Leases(directory, storage)
     with contextlib.ExitStack() as stack:
@@ -29,7 +29,7 @@ def locked(directory: str, storage: Storage, seconds: float) -> Iterator[Callabl
 
 
 def _flock(directory: str, seconds: float, stack: contextlib.ExitStack) -> bool:
-    import filelock  # It takes longer than all else that `stationkeep inspect` imports.
+    import filelock  # This import takes longer than all the others of `stationkeep inspect`.
 
     # The library's own fallback is a marker file, which a dead writer on another machine leaves for ever.
     lock = filelock.FileLock(os.path.join(directory, paths.LOCK), timeout=seconds, fallback_to_soft=False)
@@ -45,7 +45,7 @@ def _flock(directory: str, seconds: float, stack: contextlib.ExitStack) -> bool:
 
 
 def has_writer(directory: str, storage: Storage) -> bool | None:
-    """Whether a run holds the lock; None if that cannot be seen. It changes nothing."""
+    """Returns whether a run holds the lock, or None if that cannot be seen. It changes nothing."""
     if Leases(directory, storage).is_held():
         return True
     if not paths.is_local(directory):
@@ -54,7 +54,7 @@ def has_writer(directory: str, storage: Storage) -> bool | None:
         return None
     import fcntl
 
-    # Not `filelock`, which would create the file. The look is shared, so onlookers do not see each other.
+    # `filelock` would create the file. The lock is shared, so that readers do not mistake each other for writers.
     try:
         with open(os.path.join(directory, paths.LOCK), "rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -3,15 +3,21 @@
 import os
 
 PathLike = str | os.PathLike[str]
-# Everything in this subdirectory is ours. Outside it, only what a ledger lists is.
+# Everything in this subdirectory belongs to this package. Outside it, only the files that a ledger lists do.
 PRIVATE = "_stationkeep"
-EXTRAS, LEASES, LOCK, SHARED, HIDDEN, STAGING = (
-    os.path.join(PRIVATE, name) for name in ("extras", "leases", "lock", "shared", "shelf", "staging")
-)
+EXTRAS = os.path.join(PRIVATE, "extras")
+LEASES = os.path.join(PRIVATE, "leases")
+LOCK = os.path.join(PRIVATE, "lock")
+SHARED = os.path.join(PRIVATE, "shared")
+HIDDEN = os.path.join(PRIVATE, "shelf")
+STAGING = os.path.join(PRIVATE, "staging")
 LEDGER = os.path.join(PRIVATE, "ledger.json")
+# A run's ledger, while the run is being set aside.
+OLD_LEDGER = os.path.join(PRIVATE, "ledger.old.json")
 # The folder, in a run's directory, whose numbered folders hold the runs that a restart has replaced.
 SET_ASIDE = "set_aside"
-SWEEP_FILE, SWEEP_FORMAT = "posthoc_sweep.json", 1
+SWEEP_FILE = "posthoc_sweep.json"
+SWEEP_FORMAT = 1
 
 
 def is_local(path: str) -> bool:
@@ -29,7 +35,7 @@ def normalize(path: PathLike) -> str:
 
 
 def draft_of(path: str) -> str:
-    """Where `path` is written before it gets its name. No user's file is called so."""
+    """Returns the temporary path that a file is written to before it is renamed. No user's file has that name."""
     directory, name = os.path.split(path)
     if PRIVATE in directory.split(os.sep):
         return f"{path}.tmp"

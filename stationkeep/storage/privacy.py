@@ -11,11 +11,12 @@ from stationkeep.storage import paths
 
 @contextlib.contextmanager
 def privately(folder: str) -> Iterator[None]:
-    """Nobody else can open the files that are written into `folder` inside, then or later. A URL has its own rules."""
+    """Lets only their owner open the files that the block writes into `folder`, then or later. URLs are left alone."""
     if not paths.is_local(folder):
         yield
         return
-    mode, before = stat.S_IMODE(os.stat(folder).st_mode), set(os.listdir(folder))
+    mode = stat.S_IMODE(os.stat(folder).st_mode)
+    before = set(os.listdir(folder))
     _set_mode(folder, mode & ~(stat.S_IRWXG | stat.S_IRWXO))
     try:
         yield

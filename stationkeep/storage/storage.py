@@ -18,7 +18,7 @@ TRIES, FIRST_WAIT_SECONDS = 9, 0.1
 
 @dataclasses.dataclass(frozen=True)
 class Storage:
-    """Tries an operation again while its failure may pass, and then raises `Unreachable`.
+    """Runs file operations, retries them after transient failures, and raises `Unreachable` if every try fails.
 
     Attributes:
         retries: False tries once, for work that must not hold training up or that is repeated anyway.
@@ -57,14 +57,14 @@ class Storage:
         return self._on(path, lambda files: files.size(path))
 
     def names_in(self, directory: str) -> list[str]:
-        """Sorted; none if the directory does not exist."""
+        """Returns the sorted names in a directory, or an empty list if the directory does not exist."""
         try:
             return sorted(self._on(directory, lambda files: files.names_in(directory)))
         except FileNotFoundError:
             return []
 
     def names_if_directory(self, path: str) -> list[str]:
-        """Returns what `names_in` does, and none for a file."""
+        """Returns the sorted names in `path`, or an empty list if `path` is missing or is a file."""
         try:
             return self.names_in(path)
         except NotADirectoryError:
@@ -83,7 +83,7 @@ class Storage:
             return None
 
     def open(self, path: str) -> BinaryIO:
-        """For reading a file that may be too large to hold."""
+        """Opens a file for reading. Use this for a file that may be too large to hold in memory."""
         return self._on(path, lambda files: files.open(path))
 
     def write(self, path: str, content: bytes, *, draft: str | None = None) -> None:
@@ -99,33 +99,34 @@ class Storage:
         self._on(path, replace)
 
     def append(self, path: str, content: bytes) -> int:
-        """Returns how many of the bytes were taken. It tries once, since a repeat could add them twice."""
+        """Appends to a file, and returns how many bytes were written. It never retries, which could add them twice."""
         return self.file_system_of(path).append(path, content)
 
     def sync(self, path: str) -> None:
         self._on(path, lambda files: files.sync(path))
 
     def move(self, source: str, target: str) -> None:
-        tries: list[None] = []
+        tries = 0
 
         def move(files: FileSystem) -> None:
-            tries.append(None)
+            nonlocal tries
+            tries += 1
             try:
                 files.move(source, target)
             except FileNotFoundError:
                 # An earlier try may have worked, and only its answer was lost.
-                if len(tries) == 1 or not files.exists(target):
+                if tries == 1 or not files.exists(target):
                     raise
 
         self._on(source, move)
 
     def copy(self, source: str, target: str) -> None:
-        """Durably. Either may be a URL."""
+        """Copies a file and syncs the copy. Either path may be a URL."""
         self._on(target if paths.is_local(source) else source, lambda files: files.copy(source, target))
         self.sync(target)
 
     def link(self, source: str, target: str) -> None:
-        """Replaces `target`. Raises `NoLinks` where the file system has no hard links."""
+        """Makes `target` a hard link to `source`, replacing any file there, or raises `NoLinks`."""
 
         def link(files: FileSystem) -> None:
             with contextlib.suppress(FileNotFoundError):
