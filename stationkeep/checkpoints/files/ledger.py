@@ -17,7 +17,6 @@ FORMAT = 1
 # The state before the first step. It is always hidden, so only a rollback returns to it, never a resume.
 START = "start"
 _HIDDEN_ON_DISK = "shelved"
-_OMITTED_IF_EMPTY = ("foreign", "left_alone", "setting_aside", "set_aside_in")
 
 
 class UnreadableLedger(Exception):
@@ -26,22 +25,22 @@ class UnreadableLedger(Exception):
 
 @dataclasses.dataclass
 class Entry:
-    """One checkpoint."""
+    """The ledger's record of one checkpoint."""
 
     name: str
     step: int
     time: float
-    # This package saved state of its own beside it.
+    # Whether this package saved state of its own beside the checkpoint.
     has_extras: bool = False
-    # Its files are in the private subdirectory, where only a rollback looks.
+    # Whether the files are in the private subdirectory, where only a rollback looks.
     hidden: bool = False
-    # Retention never deletes it.
+    # Retention never deletes a preserved checkpoint.
     preserved: bool = False
-    # The last attempt to read it failed.
+    # Whether the last attempt to read the checkpoint failed.
     damaged: bool = False
-    # What an export is known by, such as its score.
+    # Facts about an export, such as its score.
     info: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # Another program wrote it, so its files are never deleted or replaced.
+    # Another program wrote a foreign checkpoint, so its files are never deleted or replaced.
     foreign: bool = False
 
 
@@ -55,7 +54,7 @@ class Ledger:
     last_preserved: float = 0.0
     # The step that each rollback returned to.
     rollbacks: list[int] = dataclasses.field(default_factory=list)
-    # What the last rollback carried back with it.
+    # The state that the last rollback kept instead of restoring.
     carried: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Foreign checkpoints that no longer count. Their files stay.
     left_alone: list[str] = dataclasses.field(default_factory=list)
@@ -63,9 +62,14 @@ class Ledger:
     setting_aside: list[str] = dataclasses.field(default_factory=list)
     set_aside_in: str | None = None
 
+    @property
+    def listed(self) -> list[Entry]:
+        """Returns the checkpoints that TensorFlow's `checkpoint` file names, which retention also counts."""
+        return [entry for entry in self.entries if not (entry.hidden or entry.preserved or entry.damaged)]
+
     @classmethod
     def read(cls, directory: str, storage: Storage = DEFAULT_STORAGE) -> "Ledger":
-        """The ledger of `directory`; an empty one if it has none."""
+        """Returns the ledger of `directory`, or an empty ledger if the directory has none."""
         return cls.parse(storage.read_if_present(ledger_path(directory)), directory)
 
     @classmethod
@@ -90,14 +94,13 @@ class Ledger:
 
     def write(self, directory: str, storage: Storage = DEFAULT_STORAGE) -> bytes:
         """Writes the list of checkpoints into the directory, and returns the bytes written."""
-        storage.write(ledger_path(directory), content := self.encoded())
+        content = self.encoded()
+        storage.write(ledger_path(directory), content)
         return content
 
 
 def _as_on_disk(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The first release takes a field that it does not know for damage, and may be reading a live run."""
-    known = ((name, value) for name, value in fields if value or name not in _OMITTED_IF_EMPTY)
-    return {_HIDDEN_ON_DISK if name == "hidden" else name: value for name, value in known}
+    return {_HIDDEN_ON_DISK if name == "hidden" else name: value for name, value in fields}
 
 
 def step_in(name: str) -> int:
