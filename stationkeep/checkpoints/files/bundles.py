@@ -1,4 +1,4 @@
-"""TensorFlow's checkpoint files: named tensors in an index and a data file, each with a checksum."""
+"""Reads and writes bundles, which are TensorFlow's checkpoint files: an index, and data with checksums."""
 
 import hashlib
 import math
@@ -18,6 +18,8 @@ T = TypeVar("T")
 # A tensor's key, or its key and slice specification where it is part of a sharded variable.
 Key = str | tuple[str, str]
 Tensors = dict[Key, tf.Tensor]
+# The file names of each bundle in one folder, by the bundle's name.
+Listing = dict[str, list[str]]
 _BYTES_PER_READ = 32 << 20
 _FILE = re.compile(r"(?P<name>.+)\.(index|data-\d{5}-of-\d{5})")
 _SIGNS_OF_DAMAGE = (
@@ -41,17 +43,33 @@ def write(prefix: str, tensors: Mapping[Key, tf.Tensor]) -> None:
         )
 
 
+def write_verified(prefix: str, tensors: Tensors, storage: Storage) -> str:
+    """Writes, syncs and verifies a bundle, and returns its fingerprint. It empties `tensors`."""
+
+    def write_and_sync() -> None:
+        write(prefix, tensors)
+        # A sync that has failed may report success the next time, so it is repeated only with the write.
+        for suffix in ("data-00000-of-00001", "index"):
+            storage.without_retries().sync(f"{prefix}.{suffix}")
+
+    storage.retrying(prefix, write_and_sync)
+    tensors.clear()  # This frees memory for the verification, which reads the tensors again.
+    bundle = Bundle(prefix, storage)
+    bundle.verify()
+    return bundle.fingerprint
+
+
 def merge(parts: list[str], prefix: str) -> None:
-    """Makes one bundle of several, whose data files are renamed to be its shards."""
+    """Merges several bundles into one. Their data files are renamed to become its shards."""
     with tf.device(HOST):
         tf.raw_ops.MergeV2Checkpoints(
             checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
         )
 
 
-def files_in(directory: str, storage: Storage) -> dict[str, list[str]]:
-    """The file names of each bundle in `directory`, by the bundle's name. An index comes after its data."""
-    found: dict[str, list[str]] = {}
+def files_in(directory: str, storage: Storage) -> Listing:
+    """Returns the file names of each bundle in `directory`, by the bundle's name, with its index file last."""
+    found: Listing = {}
     for file in storage.names_in(directory):
         if match := _FILE.fullmatch(file):
             found.setdefault(match["name"], []).append(file)
@@ -62,7 +80,7 @@ def is_finite(tensor: tf.Tensor) -> bool:
     if not tensor.dtype.is_floating:
         return True
     if tensor.dtype in (tf.float32, tf.float64):
-        # A finite sum of squares proves it in one pass, with no copy. The sum may overflow by itself, though.
+        # A finite sum of squares settles it in one pass, with no copy. An infinite sum may be a mere overflow.
         view = np.asarray(tensor)
         if math.isfinite(np.vdot(view, view)):
             return True
@@ -70,7 +88,10 @@ def is_finite(tensor: tf.Tensor) -> bool:
 
 
 def _parsed(index: bytes, prefix: str) -> tuple[dict[str, list[int]], dict[str, tf.DType]]:
-    """TensorFlow's reader reports an outage as it does damage, so it is given a copy in memory."""
+    """Returns the shapes and the dtypes that an index lists.
+
+    TensorFlow's reader reports an outage and damage alike, so it is given a copy of the index in memory.
+    """
     copy = f"ram://stationkeep-index-{uuid.uuid4().hex}"
     with tf.io.gfile.GFile(f"{copy}.index", "wb") as file:
         file.write(index)
@@ -86,14 +107,15 @@ def _parsed(index: bytes, prefix: str) -> tuple[dict[str, list[int]], dict[str, 
 
 
 class Bundle:
-    """Reads the files at one prefix. What is wrong with them is `Damaged`; a failing storage never is.
+    """Reads the checkpoint files at one prefix. Faulty files raise `Damaged`, and a failing storage never does.
 
     Attributes:
         fingerprint: Identifies the content, since the index holds each tensor's checksum.
     """
 
     def __init__(self, prefix: str, storage: Storage = DEFAULT_STORAGE) -> None:
-        self.prefix, self._storage = prefix, storage
+        self.prefix = prefix
+        self._storage = storage
         index = self._read_index()
         self.fingerprint = hashlib.sha256(index).hexdigest()
         self.shapes, self.dtypes = storage.retrying(prefix, lambda: _parsed(index, prefix))
@@ -113,7 +135,7 @@ class Bundle:
             except _SIGNS_OF_DAMAGE as error:
                 if errors.is_transient(error):
                     raise
-            # Its ops take a failed listing for a missing file. Only a failure while the storage answers counts.
+            # TensorFlow mistakes a failed listing for a missing file, so check that the storage answers, and retry.
             self._read_index()
             return operation()
 
@@ -135,7 +157,7 @@ class Bundle:
             raise Damaged(f"its data cannot be read ({errors.cause_of(error)})") from error
 
     def items(self) -> Iterator[tuple[str, tf.Tensor]]:
-        """Every tensor, a few at a time, so that reading needs little memory."""
+        """Yields every key and tensor. It reads a few tensors at a time, to need little memory."""
         batch, size = [], 0
         for key in sorted(self.shapes):
             batch.append(key)

@@ -20,17 +20,18 @@ def choose(
     load: Callable[[Entry], T],
     passed_over: Callable[[str, str], None],
 ) -> T | None:
-    """Returns what `load` makes of the first candidate that is not damaged; None if there are no candidates.
+    """Returns the result of `load` for the first candidate that is not damaged, or None if there are no candidates.
 
-    `passed_over` is told the path and the fault of each damaged one. Any other error is the caller's.
+    `passed_over` is called with the path and the fault of each damaged candidate. Other errors propagate.
     """
     faults: list[str] = []
-    for entry in (entries := candidates(directory)):
+    entries = candidates(directory)
+    for entry in entries:
         prefix = directory.prefix(entry)
         try:
             loaded = load(entry)
         except bundles.Damaged as error:
-            if directory.changed_on_disk():  # A live run replaced or deleted it under this reader.
+            if directory.changed_on_disk():  # A live run may have replaced or deleted the checkpoint.
                 directory.refresh()
                 return choose(directory, candidates, load, passed_over)
             entry.damaged = True

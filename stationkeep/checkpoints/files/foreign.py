@@ -1,4 +1,4 @@
-"""Checkpoints that the ledger does not list: which of them belong to the run, and which are the user's own."""
+"""Decides which checkpoints that the ledger does not list belong to the run, and which are the user's own."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from stationkeep.storage.storage import Storage
 def adopt(
     ledger: Ledger, path: str, name: str, present: set[str], storage: Storage, *, managed: bool
 ) -> None:
-    """Adds to `ledger` those that belong to the run. The arguments are `CheckpointDirectory`'s."""
+    """Adds the run's unlisted checkpoints to `ledger`. `name` and `managed` are as in `CheckpointDirectory`."""
     listed, times, last_preserved = state_file.read(path, storage)
     ledger.last_preserved = ledger.last_preserved or last_preserved
     known = {*(entry.name for entry in ledger.entries), *ledger.discarded, *ledger.left_alone}
@@ -32,7 +32,7 @@ def adopt(
     if is_new and not names:
         names = set(listed) - known
 
-    # One that is not listed was kept on purpose, or its writer died before listing it.
+    # A checkpoint that the `checkpoint` file omits was kept on purpose, or its writer died before listing it.
     order = [found for found in listed if found in names or found in known]
     newest = step_in(order[-1]) if order else max((entry.step for entry in ledger.entries), default=-1)
     older = {found for found in names - set(order) if step_in(found) < newest}
@@ -46,7 +46,7 @@ def adopt(
 
 
 def _may_hold_a_run(prefix: str, storage: Storage) -> bool:
-    """Weights alone do not. A damaged one may, and must not be passed over in silence."""
+    """Returns whether a checkpoint has `global_step`, or is damaged and so must not be passed over in silence."""
     try:
         return any(key.startswith("global_step/") for key in bundles.Bundle(prefix, storage).shapes)
     except bundles.Damaged:

@@ -1,4 +1,4 @@
-"""Which exports still count, and which of them is the best. It needs no TensorFlow."""
+"""Decides which exports still count, and which of them is the best. It needs no TensorFlow."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from stationkeep.checkpoints.files.ledger import Entry
 
 @dataclasses.dataclass(frozen=True)
 class Lineage:
-    """What decides an export's fate: the steps that a run has rolled back to, and those it still could."""
+    """The steps that a run has rolled back to, and the steps that it still could. They decide which exports stay."""
 
     rollbacks: Sequence[int] = ()
-    # The steps of its checkpoints, and its current one, which the next checkpoint may be of.
+    # The steps of the run's checkpoints, and its current step, at which it may save next.
     horizons: Sequence[int] = ()
 
     def surviving(self, entries: list[Entry]) -> list[Entry]:
-        """Leaves out each export that a later rollback went back beyond."""
+        """Returns the exports that no later rollback has abandoned by returning to an earlier step."""
         return [
             entry
             for entry in entries
@@ -24,7 +24,7 @@ class Lineage:
 
 
 def best_last(entries: list[Entry]) -> list[Entry]:
-    """Exports from the worst to the best. Of equal scores, the earliest is the best.
+    """Returns the exports sorted from the worst to the best. Of equal scores, the earliest is the best.
 
     Scores compare only within a `series`, and a later series supersedes an earlier one. Exports without a
     score come first, by their step.

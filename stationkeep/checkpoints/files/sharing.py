@@ -6,9 +6,8 @@ folder that holds them: a checkpoint's link is a file like any other.
 
 import contextlib
 import dataclasses
-import itertools
 import os
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Collection, Hashable
 
 import tensorflow as tf
 
@@ -17,8 +16,10 @@ from stationkeep.checkpoints.files.digests import Digests, digest
 from stationkeep.storage import errors, paths
 from stationkeep.storage.storage import Storage
 
-# Less than this is quicker to write than to link. Smaller tensors are not worth a digest.
-_FEWEST_BYTES, _FEWEST_IN_A_TENSOR = 8 << 20, 4 << 10
+# Fewer bytes than this are quicker to write than to link.
+_FEWEST_BYTES = 8 << 20
+# A smaller tensor is not worth a digest.
+_FEWEST_IN_A_TENSOR = 4 << 10
 # Each save reads a part of its copy again, so that silent damage shows within this many uses.
 _SAVES_PER_CHECK = 32
 _DATA, _INDEX = ".data-00000-of-00001", ".index"
@@ -28,7 +29,7 @@ _Digests = dict[str, Hashable]
 @dataclasses.dataclass
 class _Copy:
     prefix: str
-    # Of what it holds; None until this process has read or written it.
+    # The digests of the copy's tensors, or None until this process has read or written the copy.
     digests: _Digests | None = None
     stamp: Hashable = None
     uses: int = 0
@@ -39,18 +40,13 @@ class _Copy:
 
 
 class SharedTensors:
-    """For the writer of one directory.
+    """Keeps the two copies of one directory's unchanged tensors, and links them into new checkpoints."""
 
-    Args:
-        write: Writes and verifies a bundle.
-    """
-
-    def __init__(
-        self, directory: str, storage: Storage, write: Callable[[str, bundles.Tensors], object]
-    ) -> None:
-        self._folder, self._storage, self._write = os.path.join(directory, paths.SHARED), storage, write
+    def __init__(self, directory: str, storage: Storage) -> None:
+        self._folder = os.path.join(directory, paths.SHARED)
+        self._storage = storage
         self._copies = [_Copy(os.path.join(self._folder, name)) for name in "ab"]
-        self._can_link = None if paths.is_local(directory) else False  # None until it is tried.
+        self._can_link = None if paths.is_local(directory) else False  # None until a link is tried.
         # The last save's digests, and the keys that have been seen to change.
         self._last: _Digests | None = None
         self._changing: set[str] = set()
@@ -65,28 +61,33 @@ class SharedTensors:
         *,
         is_alone: bool,
     ) -> bool:
-        """Writes a bundle in two shards, and empties `tensors`. Returns False, and writes none, if nothing is shared.
+        """Writes a two-shard bundle and empties `tensors`, or returns False without writing if nothing is shared.
 
         Args:
-            frozen: The keys that are not expected to change, which spares a first save that shows it.
-            newest: The files of the newest checkpoint, whose copy is not taken.
-            is_alone: No checkpoint on the other copy will be kept, so all of this one is verified.
+            frozen: The keys that are not expected to change, so that even the first save can share them.
+            newest: The files of the newest checkpoint, whose copy this checkpoint must not use.
+            is_alone: Whether no checkpoint on the other copy will be kept. All of this copy is then verified.
         """
-        if self._can_link is False or not (unchanged := self._unchanged(tensors, frozen)):
+        if self._can_link is False:
             return False
-        self._storage.make_directory(drafts := f"{prefix}.parts")
+        unchanged = self._unchanged(tensors, frozen)
+        if not unchanged:
+            return False
+        drafts = f"{prefix}.parts"
+        self._storage.make_directory(drafts)
         self._can_link = self._can_link or self._has_links(os.path.join(drafts, "trial"))
         if not self._can_link:
             return False
         taken = {self._stamp(path) for path in newest} - {None}
         copy = min(self._copies, key=lambda each: self._stamp(each.prefix + _DATA) in taken)
-        if not self._serves(copy, unchanged, tensors, checks_all=is_alone):
+        if not self._is_reusable(copy, unchanged, tensors, checks_all=is_alone):
             self._replace(
                 copy, {key: tensors[key] for key in unchanged}, unchanged, os.path.join(drafts, "new")
             )
         for key in copy.digests or ():
             del tensors[key]
-        self._write(own := os.path.join(drafts, "own"), tensors)
+        own = os.path.join(drafts, "own")
+        bundles.write_verified(own, tensors, self._storage)
         self._storage.retrying(prefix, lambda: self._merge([own, copy.prefix], drafts, prefix))
         return True
 
@@ -100,18 +101,17 @@ class SharedTensors:
         return True
 
     def _merge(self, parts: list[str], drafts: str, prefix: str) -> None:
-        """TensorFlow uses up the files that it merges, so it is given links to them, and can be tried again."""
-        links, storage = (
-            [os.path.join(drafts, str(shard)) for shard in range(len(parts))],
-            self._storage.without_retries(),
-        )
-        for (part, link), suffix in itertools.product(zip(parts, links, strict=True), (_DATA, _INDEX)):
-            storage.link(part + suffix, link + suffix)
+        """Merges `parts` into one bundle. TensorFlow consumes its inputs, so it gets links, which allows a retry."""
+        links = [os.path.join(drafts, str(shard)) for shard in range(len(parts))]
+        storage = self._storage.without_retries()
+        for part, link in zip(parts, links, strict=True):
+            for suffix in (_DATA, _INDEX):
+                storage.link(part + suffix, link + suffix)
         bundles.merge(links, prefix)
         storage.sync(prefix + _INDEX)
 
     def _unchanged(self, tensors: bundles.Tensors, frozen: Collection[str]) -> _Digests:
-        """By their content, whatever the model says of them. Empty if they are too few."""
+        """Returns the digests of the large tensors whose content is unchanged, or none if too little is."""
         large = {
             key: tensor
             for key, tensor in tensors.items()
@@ -119,7 +119,8 @@ class SharedTensors:
         }
         if sum(map(_size, large.values())) < _FEWEST_BYTES:
             return {}
-        digests, last = self._digests.of(large), self._last
+        digests = self._digests.of(large)
+        last = self._last
         self._last = digests
         if last is None:
             keys = digests.keys() & set(frozen)
@@ -138,41 +139,40 @@ class SharedTensors:
             return self._storage.stamp(path)
         return None
 
-    def _serves(
+    def _is_reusable(
         self, copy: _Copy, unchanged: _Digests, tensors: bundles.Tensors, *, checks_all: bool
     ) -> bool:
-        """Whether it is intact, holds only present values, and holds most of those that could be shared."""
+        """Returns whether `copy` is intact, holds only current values, and holds most of what could be shared."""
         if (stamp := self._stamp(copy.prefix + _DATA)) is None:
             return False
         try:
             bundle = bundles.Bundle(copy.prefix, self._storage)
             if copy.digests is None or stamp != copy.stamp:
-                copy.digests, copy.stamp = {key: digest(tensor) for key, tensor in bundle.items()}, stamp
+                copy.digests = {key: digest(tensor) for key, tensor in bundle.items()}
+                copy.stamp = stamp
             else:
                 for key in copy.digests if checks_all else copy.next_to_check():
                     bundle.read([key])
         except bundles.Damaged:
             return False
         assert self._last is not None
-        held, wanted = (
-            sum(_size(tensors[key]) for key in keys if key in tensors) for keys in (copy.digests, unchanged)
-        )
+        held = sum(_size(tensors[key]) for key in copy.digests if key in tensors)
+        wanted = sum(_size(tensors[key]) for key in unchanged if key in tensors)
         return copy.digests.items() <= self._last.items() and held >= 0.9 * wanted
 
     def _replace(self, copy: _Copy, tensors: bundles.Tensors, digests: _Digests, draft: str) -> None:
-        """New files, since checkpoints hold links to the old ones."""
+        """Rewrites `copy` as new files, since checkpoints hold links to its old files."""
         copy.digests = None
         self._storage.make_directory(self._folder)
-        self._write(draft, tensors)
+        bundles.write_verified(draft, tensors, self._storage)
         self._storage.remove(copy.prefix + _INDEX)
         for suffix in (_DATA, _INDEX):
             self._storage.move(draft + suffix, copy.prefix + suffix)
-        copy.digests, copy.stamp = digests, self._stamp(copy.prefix + _DATA)
+        copy.stamp = self._stamp(copy.prefix + _DATA)
+        copy.digests = digests
 
 
 def _size(tensor: tf.Tensor) -> int:
-    return (
-        tensor.shape.num_elements() * tensor.dtype.size
-        if tensor.dtype.is_numeric or tensor.dtype.is_bool
-        else 0
-    )
+    if tensor.dtype.is_numeric or tensor.dtype.is_bool:
+        return tensor.shape.num_elements() * tensor.dtype.size
+    return 0

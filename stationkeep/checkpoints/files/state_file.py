@@ -14,13 +14,16 @@ NAME = "checkpoint"
 
 
 class Listing(NamedTuple):
-    names: list[str]  # The latest last.
+    names: list[str]  # The latest checkpoint comes last.
     times: dict[str, float]
     last_preserved: float
 
 
 def read(directory: str, storage: Storage) -> Listing:
-    """Empty if the file is missing or garbled. `tf.train.get_checkpoint_state` says the same of an outage."""
+    """Returns what the `checkpoint` file lists, which is nothing if the file is missing or garbled.
+
+    An outage raises an error here, whereas `tf.train.get_checkpoint_state` would report no checkpoints.
+    """
     state = tf.compat.v1.train.generate_checkpoint_state_proto(os.sep, "")
     state.Clear()
     try:
@@ -35,7 +38,7 @@ def read(directory: str, storage: Storage) -> Listing:
 
 
 def write(directory: str, listed: list[Entry], last_preserved: float, storage: Storage) -> None:
-    """Leaves a file that says so already untouched."""
+    """Writes the `checkpoint` file, unless it already has the right content."""
     state = tf.compat.v1.train.generate_checkpoint_state_proto(
         os.sep,  # An absolute directory leaves the names relative, so that the run can be moved.
         listed[-1].name,
