@@ -1,4 +1,4 @@
-"""The description of an experiment as it is stored, and the one comparison of two. It needs no TensorFlow."""
+"""Stores the description of an experiment, and compares two descriptions. It needs no TensorFlow."""
 
 import dataclasses
 import difflib
@@ -20,11 +20,14 @@ OPERATIONS = " operations"
 VERSIONS = "versions/"
 # A run with no description has one digest of all the arrays that `fit` was given.
 ARRAYS = "the training arrays"
-# Raise it when an unchanged script gets other digests. Those of two schemes are not compared.
+# Raise this number when an unchanged script gets other digests. Digests of different schemes are not compared.
 SCHEME = "1"
-_KEY, _FILE = "experiment", os.path.join(paths.PRIVATE, "settings.json")
-# A float32 variable rounds a number by the first. Runs with no description rounded theirs by the second.
-_ROUNDING, _SIX_DIGITS = 1.2e-7, 1e-5
+_KEY = "experiment"
+_FILE = os.path.join(paths.PRIVATE, "settings.json")
+# The relative error with which a float32 variable holds a number.
+_ROUNDING = 1.2e-7
+# The relative error of the numbers that runs with no description stored.
+_SIX_DIGITS = 1e-5
 # Other actions were described after they had begun, when they may have changed their own attributes.
 _STILL_DESCRIBED = re.compile(
     r"model/|optimizer|loss|accumulation_steps|actions/(MagnitudePruning|EarlyStopping|SkipSpikes|ZClip)/"
@@ -40,9 +43,9 @@ class Setting:
         text: The value as people read it. It is what gets compared, unless there are `digests`.
         digests: Two settings are the same if they have one of these in common.
         numbers: A numerical summary. If it has moved, but by less than `tolerance`, the cause is rounding.
-        is_required: A description that lacks it differs. Other settings count only where both have them.
-        within: The setting that this one is a detail of. A detail counts only if that one is not the same.
-        depends_on: It is compared only while the entries of the environment that start so are equal.
+        is_required: Whether its absence is a difference. Other settings count only if both descriptions have them.
+        within: The name of the setting that this one is a detail of. A detail is ignored if that setting matches.
+        depends_on: Prefixes of the environment's keys. The setting is compared only if those entries are equal.
     """
 
     text: str
@@ -87,7 +90,7 @@ class Description:
 
     Attributes:
         environment: What may change without an edit, such as the libraries' versions and the number of replicas.
-        is_partial: It may lack anything, so nothing counts as added or removed.
+        is_partial: Whether any setting may be missing, so that nothing counts as added or removed.
     """
 
     settings: Settings = dataclasses.field(default_factory=dict)
@@ -125,13 +128,12 @@ def saved_in(values: Mapping[str, Any], rate_names: Sequence[str] = ()) -> Descr
     if _KEY in values:
         return Description.from_json(values[_KEY])
     rates = values.get("learning_rates", ())
-    named = (
-        zip(rate_names, (f"{rate:.6g}" for rate in rates), strict=True)
-        if len(rates) == len(rate_names)
-        else ()
-    )
+    named = []
+    if len(rates) == len(rate_names):
+        named = [(name, f"{rate:.6g}") for name, rate in zip(rate_names, rates, strict=True)]
     migrated = _migrated([*values.get("settings", ()), *named])
-    if "content" in (source := values.get("passes", {}).get("source", {})):
+    source = values.get("passes", {}).get("source", {})
+    if "content" in source:
         migrated.settings[ARRAYS] = Setting(
             f"{source['rows']} rows", (source["content"],), depends_on=(VERSIONS,)
         )
@@ -140,7 +142,7 @@ def saved_in(values: Mapping[str, Any], rate_names: Sequence[str] = ()) -> Descr
 
 
 def _migrated(pairs: Any) -> Description:
-    """Reads the names and texts that runs had before descriptions, as far as they still mean the same."""
+    """Returns a partial description from the names and texts that older runs stored, where they mean the same."""
     texts = {str(name): str(text) for name, text in pairs}
     versions = {name: text for name, text in texts.items() if name.startswith(VERSIONS)}
     settings = {
@@ -164,7 +166,9 @@ def write(directory: str, description: Description, storage: Storage) -> None:
 
 def read(directory: str, storage: Storage) -> Description | None:
     """Returns the description of the last call that trained, or None for a run that has recorded none."""
-    if (content := storage.read_if_present(path := os.path.join(directory, _FILE))) is None:
+    path = os.path.join(directory, _FILE)
+    content = storage.read_if_present(path)
+    if content is None:
         return None
     try:
         stored = json.loads(content)
@@ -175,7 +179,7 @@ def read(directory: str, storage: Storage) -> Description | None:
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """A setting that two descriptions disagree on. It is None in the one that lacks it."""
+    """A setting that two descriptions disagree on. `before` or `now` is None if that description lacks it."""
 
     name: str
     before: Setting | None
@@ -196,7 +200,8 @@ class Difference:
 
 def _constants_in_words(name: str, before: str, now: str) -> str:
     part, _, function = name.partition(f"/{CONSTANTS_IN}")
-    old, new, phrases = before.split("; "), now.split("; "), []
+    old, new = before.split("; "), now.split("; ")
+    phrases = []
     for tag, start, end, new_start, new_end in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
         gone, come = ", ".join(old[start:end]), ", ".join(new[new_start:new_end])
         subject, verb = ("the constant", "is") if max(end - start, 1) == 1 else ("the constants", "are")
@@ -217,7 +222,7 @@ def differences(before: Description, now: Description) -> list[Difference]:
     both = before.settings | now.settings
 
     def is_same(name: str) -> bool | None:
-        """Returns None if the two cannot be compared."""
+        """Returns whether a setting is the same in both descriptions, or None if it cannot be compared."""
         old, new = before.settings.get(name), now.settings.get(name)
         conditions = tuple(key for each in (old, new) if each for key in each.depends_on)
         if any(key.startswith(conditions) for key in changed):
@@ -255,7 +260,10 @@ def _are_same(old: Setting, new: Setting, rounding: float) -> bool:
 
 
 def _differ_by_rounding(old: Setting, new: Setting) -> bool:
-    """If the numbers have not moved at all, the digests differ by something that they do not summarize."""
+    """Returns whether the settings' numbers have moved, but by no more than the tolerance.
+
+    If the numbers have not moved at all, the digests differ by something that the numbers do not summarize.
+    """
     if old.text != new.text or len(old.numbers) != len(new.numbers):
         return False
     gaps = [abs(a - b) for a, b in zip(old.numbers, new.numbers, strict=True) if a != b]

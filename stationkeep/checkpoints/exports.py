@@ -15,7 +15,7 @@ from stationkeep.checkpoints.files.lineage import Lineage
 from stationkeep.checkpoints.objects.graph import LiveGraph, Snapshot
 from stationkeep.storage import paths
 
-# From the exports that exist, in the order written, to those shown. The last one shown is "the" export.
+# Picks the exports to show from those that exist, which come oldest first. The last one picked is the main export.
 Selection = Callable[[list[Entry]], list[Entry]]
 # A separate evaluation job may be exporting to the same place.
 _LOCK_SECONDS = 600
@@ -26,7 +26,10 @@ class NotExported(Exception):
 
 
 def finite_snapshot(graph: LiveGraph, snapshot: Snapshot) -> Snapshot:
-    """Refuses a diverged model. An infinity may be meant in what is not trained, such as an attention mask."""
+    """Returns `snapshot`, or raises `NotExported` if the model has diverged.
+
+    An infinity is allowed in a variable that is not trained, such as an attention mask.
+    """
     for value in graph.non_finite(snapshot):
         assert value.variable is not None
         if value.variable.trainable or tf.reduce_any(tf.math.is_nan(snapshot[value.keys[0]])):
@@ -35,21 +38,22 @@ def finite_snapshot(graph: LiveGraph, snapshot: Snapshot) -> Snapshot:
 
 
 class Exports:
-    """One directory of exports. A superseded one is hidden for as long as a rollback could revive it."""
+    """One directory of exports. A superseded export is hidden for as long as a rollback could revive it."""
 
     def __init__(self, path: paths.PathLike, select: Selection, name: str = "ckpt") -> None:
-        self._path, self._select = path, select
+        self._path = path
+        self._select = select
         with self._failing_as_not_exported():
             self.directory = CheckpointDirectory(path, name)
 
     def current(self, lineage: Lineage) -> list[Entry]:
-        """All that no rollback has abandoned, hidden ones too."""
+        """Returns the exports that no rollback has abandoned, including hidden ones."""
         with self._failing_as_not_exported():
             self.directory.refresh()
         return lineage.surviving(self.directory.entries)
 
     def add(self, snapshot: Snapshot, step: int, lineage: Lineage, **info: Any) -> str | None:
-        """Writes an export and returns its prefix; None if one that exists already keeps it from being shown."""
+        """Writes an export and returns its prefix, or returns None if an existing export keeps it from being shown."""
         info["rollbacks"] = len(lineage.rollbacks)
         with self._writing():
             name = self.directory.free_name(f"{self.directory.name}-{step}")
@@ -62,9 +66,9 @@ class Exports:
         return self.directory.prefix(entry) if entry in entries else None
 
     def tidy(self, lineage: Lineage) -> list[str]:
-        """Deletes abandoned exports, and shows again those that they had superseded.
+        """Deletes abandoned exports, and shows again the exports that they had superseded.
 
-        A damaged export must not hold off its successors, so it goes too. Returns the faults of those.
+        Damaged exports are deleted too, so that they cannot outrank later ones. Returns their faults.
         """
         faults: list[str] = []
         if not self._exists():
@@ -74,7 +78,8 @@ class Exports:
             while (shown := self._select(entries)) and (fault := self._fault_of(shown[-1])):
                 faults.append(fault)
                 entries.remove(shown[-1])
-            if (entries := self._arranged(entries, lineage)) != self.directory.entries:
+            entries = self._arranged(entries, lineage)
+            if entries != self.directory.entries:
                 self.directory.commit(entries)
         return faults
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -30,19 +30,21 @@ def copy_run(
     """Copies what the run held at `step`, and returns that step. A failure leaves nothing behind.
 
     Args:
-        exports: The directories of its exports, relative to its own.
+        exports: The directories of the run's exports, relative to `source`.
     """
-    storage, source_run = DEFAULT_STORAGE, CheckpointDirectory(source)
+    storage = DEFAULT_STORAGE
+    source_run = CheckpointDirectory(source)
     if step is not None:
         step = _checks.integer("step", step, minimum=0)
     if os.path.join(target, "").startswith(os.path.join(source, "")):
         raise ValueError(f"{target} is inside the run's own directory, which a fork leaves untouched.")
     if paths.is_local_file(target) or storage.names_in(target):
         raise FileExistsError(f"{target} is not an empty directory. A fork needs one, or a new name.")
-    CheckpointDirectory(target)  # It refuses a name that could not be restored from.
+    CheckpointDirectory(target)  # This raises for a path that TensorFlow could not restore from.
     while True:
         try:
-            finish(chosen := _copy(source_run, target, step, exports, keep_data))
+            chosen = _copy(source_run, target, step, exports, keep_data)
+            finish(chosen)
             return chosen.step
         except BaseException as error:
             for name in storage.names_in(target):
@@ -57,28 +59,26 @@ def _copy(
     source: CheckpointDirectory, target: str, step: int | None, exports: list[str], keep_data: bool
 ) -> Entry:
     kept = [entry for entry in source.entries if not entry.hidden]
-    if not (matching := [entry for entry in kept if step in (None, entry.step)]):
-        has = (
-            f"It has those of steps {', '.join(str(entry.step) for entry in kept)}."
-            if kept
-            else "It has none."
-        )
-        raise ValueError(
-            f"{source.path} has no checkpoint{'' if step is None else f' of step {step}'}. {has}"
-        )
+    matching = [entry for entry in kept if step in (None, entry.step)]
+    if not matching:
+        of_step = "" if step is None else f" of step {step}"
+        steps = ", ".join(str(entry.step) for entry in kept)
+        has = f"It has those of steps {steps}." if kept else "It has none."
+        raise ValueError(f"{source.path} has no checkpoint{of_step}. {has}")
     chosen = matching[-1]
     bundle = bundles.Bundle(source.prefix(chosen))
     extras = Extras.read(source, chosen, bundle.fingerprint, with_input=True) or Extras()
-    # The earlier ones too, since a rollback has to find what the parent's would.
+    # Earlier checkpoints are copied too, so that a rollback finds the same ones as in the parent run.
     earlier = [entry for entry in source.entries if entry.step <= chosen.step]
     entries = _copy_entries(source, target, earlier, needed=chosen, keep_data=keep_data)
     ledger = Ledger(entries, last_preserved=source.ledger.last_preserved, rollbacks=source.ledger.rollbacks)
-    if chosen is kept[-1]:  # Its parent would go on with what a later rollback has carried back.
+    if chosen is kept[-1]:  # The parent would resume with the state that a later rollback has kept.
         ledger.carried = source.ledger.carried
     else:
         ledger.rollbacks = ledger.rollbacks[: extras.values.get("rollbacks", 0)]
     _publish(ledger, target)
-    if (described := description.saved_in(extras.values)).settings:
+    described = description.saved_in(extras.values)
+    if described.settings:
         description.write(target, described, source.storage)
     _copy_exports(source, exports, target, chosen.step, len(ledger.rollbacks))
     return chosen
@@ -88,10 +88,12 @@ def _copy_exports(run: CheckpointDirectory, names: list[str], target: str, step:
     for name in names:
         exports = CheckpointDirectory(os.path.join(run.path, name))
         standing = Lineage(run.ledger.rollbacks).surviving(exports.entries)
-        if not (own := [entry for entry in standing if entry.info and entry.step <= step]):
+        own = [entry for entry in standing if entry.info and entry.step <= step]
+        if not own:
             continue
-        shown = best_last(own)[-1]  # A later one may have superseded it.
-        entries = _copy_entries(exports, home := os.path.join(target, name), own, needed=shown)
+        shown = best_last(own)[-1]  # In the parent, a later export may have superseded this one.
+        home = os.path.join(target, name)
+        entries = _copy_entries(exports, home, own, needed=shown)
         for entry in entries:
             entry.info = {**entry.info, "rollbacks": min(entry.info.get("rollbacks", 0), rollbacks)}
         _publish(Ledger(entries), home)
@@ -100,7 +102,10 @@ def _copy_exports(run: CheckpointDirectory, names: list[str], target: str, step:
 def _copy_entries(
     source: CheckpointDirectory, target: str, entries: list[Entry], needed: Entry, keep_data: bool = False
 ) -> list[Entry]:
-    """`needed` is shown, and is the only one that may not be damaged. It goes first, its state before it."""
+    """Copies checkpoints to `target`, each after its extra state, and returns the entries of the intact ones.
+
+    `needed` is copied first and made visible. Damage to it raises `Damaged`; other damaged ones are skipped.
+    """
     copied = {}
     for entry in sorted(entries, key=lambda entry: entry is not needed):
         own = dataclasses.replace(
@@ -118,20 +123,25 @@ def _copy_entries(
 
 
 def _copy_extras(source: CheckpointDirectory, entry: Entry, folder: str, keep_data: bool) -> None:
-    """Training rows are copied only if `keep_data`, whichever of the files the checkpoint has them in."""
-    state, *inputs = (
-        source.extras_prefix(entry, part) for part in ("state", "input", *[BUFFERS] * keep_data)
-    )
-    is_there = lambda prefix: source.storage.exists(f"{prefix}.index")  # noqa: E731
-    for prefix in filter(is_there, (state, source.extras_prefix(entry, RESTORED))):
+    """Copies the state that was saved beside a checkpoint. Training rows are copied only if `keep_data`."""
+
+    def saved_prefixes(*parts: str) -> Iterator[str]:
+        for part in parts:
+            prefix = source.extras_prefix(entry, part)
+            if source.storage.exists(f"{prefix}.index"):
+                yield prefix
+
+    for prefix in saved_prefixes("state", RESTORED):
         _copy_bundle(prefix, folder)
+    # Either of these files may hold the rows.
+    inputs = ("input", BUFFERS) if keep_data else ("input",)
     tensors = {
-        key: value for prefix in filter(is_there, inputs) for key, value in bundles.Bundle(prefix).items()
+        key: value for prefix in saved_prefixes(*inputs) for key, value in bundles.Bundle(prefix).items()
     }
     positions: Any
     rows: Any
     positions, rows = apart_from_rows(tensors)
-    if tensors:  # The mark is there since a bundle cannot be empty.
+    if tensors:  # "forked" is added because a bundle cannot be empty.
         bundles.write(os.path.join(folder, f"input.{entry.name}"), {**positions, "forked": tf.constant(True)})
     if rows and keep_data:
         with privately(folder):
@@ -139,7 +149,8 @@ def _copy_extras(source: CheckpointDirectory, entry: Entry, folder: str, keep_da
 
 
 def _copy_bundle(prefix: str, folder: str) -> None:
-    storage, (home, name) = DEFAULT_STORAGE, os.path.split(prefix)
+    storage = DEFAULT_STORAGE
+    home, name = os.path.split(prefix)
     storage.make_directory(folder)
     files = bundles.files_in(home, storage).get(name, ())
     try:
@@ -155,5 +166,6 @@ def _copy_bundle(prefix: str, folder: str) -> None:
 def _publish(ledger: Ledger, directory: str) -> None:
     DEFAULT_STORAGE.make_directory(os.path.join(directory, paths.PRIVATE))
     ledger.write(directory)
-    with CheckpointDirectory(directory).lock():  # It writes TensorFlow's own list.
+    # Taking the lock writes TensorFlow's `checkpoint` file.
+    with CheckpointDirectory(directory).lock():
         pass

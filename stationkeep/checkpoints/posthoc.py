@@ -59,25 +59,26 @@ def load_posthoc_average(
 
 
 class Snapshots:
-    """A run's snapshots, less those that a rollback abandoned and those found damaged."""
+    """A run's post-hoc snapshots, except for abandoned and damaged ones."""
 
     def __init__(self, model: Any, model_dir: paths.PathLike) -> None:
         require_built(model)
         self.model_dir = paths.normalize(model_dir)
         if not DEFAULT_STORAGE.exists(self.model_dir):
             raise FileNotFoundError(f"There is no directory {self.model_dir}.")
-        self._model, self.graph = model, LiveGraph(tf.train.Checkpoint(model=model))
+        self._model = model
+        self.graph = LiveGraph(tf.train.Checkpoint(model=model))
         self._list()
 
     def _list(self) -> None:
         self._directory = CheckpointDirectory(os.path.join(self.model_dir, DIRECTORY))
-        # The run's own ledger decides which count: it may have been killed in a rollback.
+        # The run's own ledger decides which snapshots count, since the run may have been killed in a rollback.
         lineage = Lineage(CheckpointDirectory(self.model_dir).ledger.rollbacks)
         entries = [entry for entry in lineage.surviving(self._directory.entries) if "gammas" in entry.info]
         self._entries = sorted(entries, key=lambda entry: entry.step)
 
     def load(self, sigma_rel: float, step: int | None) -> tuple[int, float]:
-        """Returns the step and the error of the fit. The model changes only once everything has been read."""
+        """Loads an average, and returns its step and the fit's error. The model changes only once all is read."""
         posthoc.gamma_of(sigma_rel)
         step = None if step is None else _checks.integer("step", step, minimum=1)
         while True:
@@ -85,14 +86,12 @@ class Snapshots:
             end = step or entries[-1].step
             steps = [entries[0].info["series"], *(entry.step for entry in entries)]
             t = float(np.interp(end, steps, [0, *(entry.info["t"] for entry in entries)]))
-            fit = posthoc.fit(
-                [(e.info["t"], gamma) for e in entries for gamma in e.info["gammas"]], sigma_rel, t
-            )
+            averages = [(entry.info["t"], gamma) for entry in entries for gamma in entry.info["gammas"]]
+            fit = posthoc.fit(averages, sigma_rel, t)
             sums: dict[int, np.ndarray] = {}
             try:
-                for entry, coefficients in zip(
-                    entries, np.split(fit.coefficients, len(entries)), strict=True
-                ):
+                per_entry = np.split(fit.coefficients, len(entries))
+                for entry, coefficients in zip(entries, per_entry, strict=True):
                     self._add(entry, coefficients, sums)
                 entry = min(reversed(entries), key=lambda entry: abs(entry.step - end))
                 load_prefix(self._model, self._directory.prefix(entry))
@@ -102,9 +101,8 @@ class Snapshots:
         for node, total in sums.items():
             variable = self.graph.values[node].variable
             assert variable is not None
-            variable.assign(
-                np.where(read(variable).numpy() == 0, 0, total).astype(variable.dtype.as_numpy_dtype)
-            )
+            average = np.where(read(variable).numpy() == 0, 0, total)  # Pruned weights stay zero.
+            variable.assign(average.astype(variable.dtype.as_numpy_dtype))
         provenance.note_loaded(self._model, self.model_dir)
         if fit.error > POOR_FIT:
             warnings.warn(
@@ -116,7 +114,7 @@ class Snapshots:
         return end, fit.error
 
     def _needed(self, step: int | None) -> list[Entry]:
-        """Those up to the first at or after `step`. Later ones could add nothing to the fit."""
+        """Returns the snapshots up to the first one at or after `step`. Later ones would add nothing to the fit."""
         if not self._entries:
             raise FileNotFoundError(
                 f"{self.model_dir} has no readable post-hoc snapshots. `actions.PostHocSnapshots` writes them."
@@ -133,7 +131,10 @@ class Snapshots:
         return [e for e in self._entries if e.info["series"] == series and e.step <= last.step]
 
     def _add(self, entry: Entry, coefficients: np.ndarray, sums: dict[int, np.ndarray]) -> None:
-        """Reads a weight at a time. Coefficients of both signs cancel, so the sums are of double width."""
+        """Adds a snapshot's averages, times their coefficients, to `sums`, one weight at a time.
+
+        Coefficients of both signs cancel, so the sums are in double precision.
+        """
         bundle = bundles.Bundle(self._directory.prefix(entry))
         match = Match(self.graph, bundle)
         match.check(complete=True, weights_only=True)
@@ -147,7 +148,7 @@ class Snapshots:
                 sums[node] = sums.get(node, 0) + coefficient * average
 
     def _pass_over(self, entry: Entry, error: bundles.Damaged) -> None:
-        if self._directory.changed_on_disk():  # A live run may have deleted it under this reader.
+        if self._directory.changed_on_disk():  # A live run may have deleted the snapshot meanwhile.
             self._list()
             return
         warnings.warn(

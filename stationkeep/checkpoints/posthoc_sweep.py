@@ -32,13 +32,12 @@ class PostHocSweep:
 
     @property
     def best_sigma_rel(self) -> float:
-        """Of equal scores, the first."""
+        """Returns the `sigma_rel` with the best score. Of equal scores, the first wins."""
         scored = [result for result in self.results if result["value"] is not None]
         if not scored:
             raise ValueError(f"No average of the sweep has a finite {self.metric!r}.")
-        return float(
-            (max if self.mode == "max" else min)(scored, key=lambda each: each["value"])["sigma_rel"]
-        )
+        best_of = max if self.mode == "max" else min
+        return float(best_of(scored, key=lambda result: result["value"])["sigma_rel"])
 
 
 def sweep_posthoc_average(
@@ -76,7 +75,8 @@ def sweep_posthoc_average(
         raise TypeError(f"`metric` must be the name of the score. Received: {metric!r}")
     _checks.one_of("mode", mode, ("min", "max"))
     sigma_rels = checked_sigma_rels(sigma_rels)
-    snapshots, results = Snapshots(model, model_dir), []
+    snapshots = Snapshots(model, model_dir)
+    results = []
     variables = (value.variable for value in snapshots.graph.values.values() if value.variable is not None)
     with Undo(distinct(variables)).restoring():
         for sigma_rel in sigma_rels:

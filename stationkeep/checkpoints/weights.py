@@ -1,5 +1,6 @@
 """Loads a model's weights alone, from a run's directory or a single file."""
 
+import functools
 import os
 import warnings
 import zipfile
@@ -30,7 +31,7 @@ _TIMES_LOADED = "_stationkeep_times_loaded"
 
 
 def times_loaded(model: Any) -> int:
-    """How often weights were loaded into `model`, by which a trainer knows that its averages are not theirs."""
+    """Returns how often weights were loaded into `model`, which tells a trainer that its averages are stale."""
     return sum(vars(part).get(_TIMES_LOADED, 0) for part in tf.nest.flatten(model))
 
 
@@ -63,24 +64,26 @@ def load_weights(
             raise FileNotFoundError(f"There is no directory or checkpoint {run.path}.")
         if which != "latest":
             raise ValueError(f"{run.path} is one checkpoint, so leave out `which`. Received: {which!r}")
-        directory, name = CheckpointDirectory(os.path.dirname(run.path)), os.path.basename(run.path)
-        candidates = lambda found: [entry for entry in found.entries if entry.name == name]  # noqa: E731
+        directory = CheckpointDirectory(os.path.dirname(run.path))
+        candidates = functools.partial(_named, os.path.basename(run.path))
         absent = f"{run.path} is not one of a run's checkpoints."
     elif restored := _restored(run, which, averaged):
         load_prefix(model, restored)
         provenance.note_loaded(model, run.path)
         return newest_first(run)[0].step
     elif which == "best":
-        directory, averaged = CheckpointDirectory(os.path.join(run.path, BEST)), False
+        directory = CheckpointDirectory(os.path.join(run.path, BEST))
+        averaged = False
         candidates = _best_first
         absent = f"{run.path} has no best weights. Add `actions.ExportBest` to the trainer."
     elif which == "latest":
-        candidates, absent = _available, f"{run.path} holds no checkpoint."
+        candidates = _available
+        absent = f"{run.path} holds no checkpoint."
     elif isinstance(which, str):
         raise ValueError(f'`which` must be "latest", "best" or a step. Received: {which!r}')
     else:
         step = _checks.integer("which", which, minimum=0)
-        candidates = lambda found: [entry for entry in _available(found) if entry.step == step]  # noqa: E731
+        candidates = functools.partial(_of_step, step)
         steps = sorted(entry.step for entry in _available(run))
         absent = f"{run.path} has no checkpoint of step {step}. It has steps {steps}."
 
@@ -104,8 +107,19 @@ def _restored(run: CheckpointDirectory, which: str | int, averaged: bool | str) 
         is_wanted = not _best_first(CheckpointDirectory(os.path.join(run.path, BEST)))
     else:
         is_wanted = which == "latest" and averaged is True
-    prefixes = [run.extras_prefix(entry, RESTORED) for entry in newest_first(run)[:1] if is_wanted]
-    return next((prefix for prefix in prefixes if DEFAULT_STORAGE.exists(f"{prefix}.index")), None)
+    entries = newest_first(run)
+    if not (is_wanted and entries):
+        return None
+    prefix = run.extras_prefix(entries[0], RESTORED)
+    return prefix if DEFAULT_STORAGE.exists(f"{prefix}.index") else None
+
+
+def _named(name: str, directory: CheckpointDirectory) -> list[Entry]:
+    return [entry for entry in directory.entries if entry.name == name]
+
+
+def _of_step(step: int, directory: CheckpointDirectory) -> list[Entry]:
+    return [entry for entry in _available(directory) if entry.step == step]
 
 
 def _available(directory: CheckpointDirectory) -> list[Entry]:
@@ -114,14 +128,17 @@ def _available(directory: CheckpointDirectory) -> list[Entry]:
 
 
 def _best_first(directory: CheckpointDirectory) -> list[Entry]:
-    """A run's exports. Its own ledger decides which count: it may have been killed in a rollback."""
+    """Returns a run's exports, the best first.
+
+    The run's own ledger decides which exports count, since the run may have been killed in a rollback.
+    """
     runs = [entry.info["run"] for entry in directory.entries if "run" in entry.info]
     rollbacks = CheckpointDirectory(_joined(directory.path, runs[-1])).ledger.rollbacks if runs else []
     return best_last(Lineage(rollbacks).surviving(directory.entries))[::-1]
 
 
 def _joined(directory: str, path: str) -> str:
-    """Resolves a leading `..` by itself, since `normpath` would break a URL."""
+    """Joins two paths, and resolves a leading `..` without `normpath`, which would break a URL."""
     first, _, rest = path.partition("/")
     if first == os.pardir:
         return _joined(os.path.dirname(directory), rest)
@@ -146,8 +163,9 @@ def load_prefix(model: Any, prefix: str, averaged: bool | str = False) -> None:
 def assign_weights(
     match: Match, checkpoint: tf.train.Checkpoint, warn: Callable[[str], None], averages: dict[int, Value]
 ) -> None:
-    """Restores all but optimizers and metrics. `averages` holds what takes a saved weight's place."""
-    bundle, ignored = match.bundle, match.live.optimizer_nodes | match.live.metric_nodes
+    """Restores everything but optimizers and metrics. `averages` maps a saved weight's node to its replacement."""
+    bundle = match.bundle
+    ignored = match.live.optimizer_nodes | match.live.metric_nodes
     sources = [
         (value.variable, averages.get(saved.node, saved).keys[0])
         for value in match.live.values.values()
@@ -162,7 +180,7 @@ def assign_weights(
 
 
 def _averages(match: Match, averaged: bool | str) -> dict[int, Value]:
-    """The saved averages that were asked for, by the node of their variable."""
+    """Returns the saved averages that `averaged` asks for, by the node of their variable."""
     found: dict[int, Value] = {}
     names: list[str] = []
     for node in range(len(match.proto.nodes)):
@@ -174,7 +192,8 @@ def _averages(match: Match, averaged: bool | str) -> dict[int, Value]:
         names += slots
         found |= slots.get(averaged if isinstance(averaged, str) else next(iter(slots), ""), {})
     if not names and (built_in := _built_in_averages(match)):
-        names, found = [_AVERAGE_SLOT], built_in if averaged in (True, _AVERAGE_SLOT) else {}
+        names = [_AVERAGE_SLOT]
+        found = built_in if averaged in (True, _AVERAGE_SLOT) else {}
     if not names:
         raise ValueError(
             f"{match.bundle.prefix} holds no averages. They are saved when the optimizer is an "
@@ -186,7 +205,7 @@ def _averages(match: Match, averaged: bool | str) -> dict[int, Value]:
 
 
 def _built_in_averages(match: Match) -> dict[int, Value]:
-    """Those of `use_ema=True`, which are in a list, in the order of the optimizer's variables."""
+    """Returns the averages of `use_ema=True`, which Keras lists in the order of the optimizer's variables."""
 
     def children(node: int) -> dict[str, int]:
         return {child.local_name: child.node_id for child in match.proto.nodes[node].children}
@@ -195,7 +214,8 @@ def _built_in_averages(match: Match) -> dict[int, Value]:
     for edges in map(children, range(len(match.proto.nodes))):
         if BUILT_IN_AVERAGES in edges:
             owners = {name.removeprefix(SLOT_OWNER): node for name, node in edges.items()}
-            owners |= children(edges[BUILT_FOR]) if BUILT_FOR in edges else {}
+            if BUILT_FOR in edges:
+                owners |= children(edges[BUILT_FOR])
             averages = children(edges[BUILT_IN_AVERAGES])
             found |= {owners[index]: match.saved[node] for index, node in averages.items() if index in owners}
     return found
@@ -225,7 +245,7 @@ def _load_keras_file(model: Any, path: str) -> None:
     try:
         model.load_weights(path)
     except (ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
-        model.set_weights(before)  # Keras assigns as it goes.
+        model.set_weights(before)  # Keras may have assigned some weights before it failed.
         raise ValueError(f"`init_checkpoint` {path} cannot be loaded into the model: {error}") from error
 
 

@@ -11,7 +11,7 @@ SOURCES = ["run", "run/ckpt-10", "model.weights.h5", "model.keras"]
 
 @pytest.fixture(scope="module", params=toy.KERAS.values(), ids=toy.KERAS)
 def trained(request, tmp_path_factory):
-    """The Keras, a directory with every source in it, and the weights that they hold."""
+    """Returns the Keras module, a directory with every source in it, and the weights that the sources hold."""
     directory = tmp_path_factory.mktemp("sources")
     trainer = toy.trainer(request.param, directory / "run", eval_data=None)
     trainer.fit(10)
@@ -21,7 +21,7 @@ def trained(request, tmp_path_factory):
 
 
 def started(keras, source, model_dir=None, **arguments):
-    """`as_orbit` starts a trainer as `fit` does, without the time that tracing its loop takes."""
+    """Returns a trainer that has started as in `fit`. `as_orbit` saves the time of tracing its loop."""
     trainer = toy.trainer(keras, model_dir, seed=7, init_checkpoint=source, **arguments)
     trainer.as_orbit()
     return trainer

@@ -1,6 +1,6 @@
 """Every file name and key that a run writes is in names_on_disk.txt, so that a rename in the code cannot change one.
 
-A line there is part of the format. Add lines. One may go only if what holds it is still read: see tests/fixtures/.
+A line there is part of the format. A line may go only if runs that have it still open: see tests/fixtures/.
 """
 
 import json
@@ -28,8 +28,9 @@ def keys_in(value, path=""):
 
 
 def keys_of_bundle(prefix):
-    """The paths below `model` and `optimizer` are Keras's to choose."""
-    reader, found = tf.train.load_checkpoint(str(prefix)), set()
+    """Returns a checkpoint's keys, without the paths below `model` and `optimizer`, which Keras chooses."""
+    reader = tf.train.load_checkpoint(str(prefix))
+    found = set()
     for key in reader.get_variable_to_shape_map():
         if key == "json":
             found |= keys_in(json.loads(reader.get_tensor(key)), key)
@@ -65,12 +66,14 @@ class Noisy(sk.Trainer):
 
 
 def train(directory):
-    keras, strategy = toy.KERAS["keras3"], tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
+    keras = toy.KERAS["keras3"]
+    strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
     with strategy.scope():
         model = keras.Sequential(
             [keras.Input((6,)), keras.layers.Normalization(mean=1, variance=2), toy.model(keras)]
         )
-        generator, kept = tf.random.Generator.from_seed(0), tf.Variable(0.0, trainable=False)
+        generator = tf.random.Generator.from_seed(0)
+        kept = tf.Variable(0.0, trainable=False)
     added = [
         actions.Recovery(),
         actions.SkipSpikes(),
@@ -88,7 +91,8 @@ def train(directory):
     trainer = toy.trainer(
         keras, directory, cls=Noisy, model=model, strategy=strategy, actions=added, train_data=data
     )
-    trainer.noise, trainer.kept = lambda: generator.normal([6]) / 100, kept
+    trainer.noise = lambda: generator.normal([6]) / 100
+    trainer.kept = kept
     trainer.fit(20, eval_interval=5)
     trainer.fit(30, eval_interval=5)
     sk.sweep_posthoc_average(
@@ -97,7 +101,7 @@ def train(directory):
 
 
 def train_large(directory):
-    """A table and a frozen layer that are each worth a shortcut, and a shuffle buffer that is kept."""
+    """Trains a model with a large embedding table and a large frozen layer, and saves its shuffle buffer."""
     keras = toy.KERAS["tf_keras"]
     layers = [keras.layers.Embedding(2**15, 2), keras.layers.Dense(2**20, trainable=False)]
     model = keras.Sequential([keras.Input((), dtype="int32"), *layers, keras.layers.Dense(toy.CLASSES)])
@@ -118,9 +122,7 @@ def test_they_are_the_pinned_ones(tmp_path):
     train(tmp_path / "trainer")
     Job(tmp_path / "controller", actions=lambda job: [actions.Recovery()]).controller.train_and_evaluate(10)
     for way in ("fit", "runner"):
-        assert (
-            ways.run(ways.Script(way, "tf_keras", steps=10, actions=()), tmp_path / way).outcome
-            == "completed"
-        )
+        script = ways.Script(way, "tf_keras", steps=10, actions=())
+        assert ways.run(script, tmp_path / way).outcome == "completed"
     train_large(tmp_path / "large")
     assert sorted(names_in(tmp_path)) == PINNED.read_text().splitlines()

@@ -14,7 +14,8 @@ from tests import runners, toy
 from tests.faults import children
 from tests.storage.outages import Outage
 
-KERAS3, WIDTH = toy.KERAS["keras3"], 1536
+KERAS3 = toy.KERAS["keras3"]
+WIDTH = 1536
 FROZEN_BYTES = 4 * WIDTH**2
 
 
@@ -28,8 +29,9 @@ def fine_tuned(keras=KERAS3, seed=0, is_marked=True):
 
 
 def train(directory, steps, keras=KERAS3, seed=0, **arguments):
-    """With another seed the frozen weights differ too, so that only a real restore brings them back."""
-    arguments |= {"on_change": "warn"} if seed else {}
+    """Trains and returns a trainer. Another seed gives other frozen weights, which only a real restore undoes."""
+    if seed:
+        arguments["on_change"] = "warn"
     trainer = toy.trainer(keras, directory, model=fine_tuned(keras, seed), eval_data=None, **arguments)
     trainer.fit(steps)
     return trainer
@@ -60,7 +62,8 @@ def flip_a_byte(path, *, silently=False):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    train(directory := tmp_path_factory.mktemp("unbroken"), 60)
+    directory = tmp_path_factory.mktemp("unbroken")
+    train(directory, 60)
     return directory
 
 
@@ -101,7 +104,8 @@ def test_a_frozen_weight_that_changes_is_saved_anew_and_older_checkpoints_keep_t
     train(tmp_path, 40, actions=[toy.Once(25, nudge)])
     values = []
     for step in (10, 20, 30, 40):
-        sk.load_weights(model := fine_tuned(seed=1), str(tmp_path / f"ckpt-{step}"))
+        model = fine_tuned(seed=1)
+        sk.load_weights(model, str(tmp_path / f"ckpt-{step}"))
         values.append(model.get_layer("backbone").kernel.numpy()[700, 9])
     assert values[0] == values[1] and values[2] == values[3] == values[0] + 1
 
@@ -143,7 +147,8 @@ def test_without_hard_links_each_checkpoint_is_whole(unbroken, tmp_path, monkeyp
     assert not (directory / "_stationkeep/shared").exists()
     expected = train("ram://sharing", 70).model.get_weights()
     for path in (directory, "ram://sharing"):
-        assert sk.load_weights(model := fine_tuned(seed=1), path, which="latest") == 70
+        model = fine_tuned(seed=1)
+        assert sk.load_weights(model, path, which="latest") == 70
         np.testing.assert_equal(model.get_weights(), expected)
 
 

@@ -1,4 +1,4 @@
-"""The live objects of a checkpoint: what they are, and a snapshot of their values."""
+"""Walks the live objects of a checkpoint, and takes snapshots of their values."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ from stationkeep.checkpoints.objects.layer_constants import LayerConstants
 from stationkeep.optimization.adapters import adapt, is_optimizer
 
 Snapshot = dict[bundles.Key, tf.Tensor]
-# Edges of our own from an optimizer's node, which TensorFlow passes over.
+# The names of edges that this package adds to an optimizer's node. TensorFlow ignores them.
 SLOT_OWNER, OPTIMIZER_CLASS = "_slot_owner-", "_optimizer_class-"
 _LOCAL_HOST = f"/job:localhost/replica:0/task:0{HOST}"
 _VALUE_SUFFIX = "/.ATTRIBUTES/"
@@ -28,7 +28,7 @@ class Value:
 
     node: int
     keys: tuple[str, ...]
-    # Such as "dense/kernel". Empty for what is not a variable.
+    # A variable's name, such as "dense/kernel". It is empty for other objects.
     name: str
     variable: tf.Variable | None = None
 
@@ -44,11 +44,12 @@ class Value:
 
 
 def values_of(graph: compat.TrackableObjectGraph) -> dict[int, Value]:
-    return {
-        node: Value(node, tuple(a.checkpoint_key for a in attributes), short_name(attributes[0].full_name))
-        for node, attributes in enumerate(proto.attributes for proto in graph.nodes)
-        if attributes
-    }
+    values = {}
+    for node, proto in enumerate(graph.nodes):
+        if proto.attributes:
+            keys = tuple(attribute.checkpoint_key for attribute in proto.attributes)
+            values[node] = Value(node, keys, short_name(proto.attributes[0].full_name))
+    return values
 
 
 def reached_from(graph: compat.TrackableObjectGraph, start: int, avoiding: Collection[int]) -> set[int]:
@@ -61,12 +62,12 @@ def reached_from(graph: compat.TrackableObjectGraph, start: int, avoiding: Colle
 
 
 def short_name(name: str) -> str:
-    """A variable's name as `layer/variable`."""
+    """Returns a variable's name as `layer/variable`."""
     return "/".join(name.partition(":")[0].split("/")[-2:])
 
 
 def read(variable: tf.Variable) -> tf.Tensor:
-    """A variable's value on the host. Later updates leave it intact: the variable copies on write."""
+    """Returns a variable's value on the host. Later updates leave it intact, since variables copy on write."""
     # A model has thousands of variables, and each eager operation saved on them shortens the stall.
     value = variable.value() if is_undistributed(variable) else to_host(variable.read_value())
     if value.device == _LOCAL_HOST:
@@ -76,18 +77,17 @@ def read(variable: tf.Variable) -> tf.Tensor:
 
 
 class LiveGraph:
-    """One walk over a checkpoint's objects. It holds until variables are added or removed."""
+    """The object graph of a `tf.train.Checkpoint`. It stays valid until variables are added or removed."""
 
     def __init__(self, checkpoint: tf.train.Checkpoint) -> None:
         self.proto, self.objects, self._unread = compat.describe(checkpoint)
         for node, item in zip(self.proto.nodes, self.objects, strict=True):
             if is_variable(item) and hasattr(item, "path"):
                 node.attributes[0].full_name = item.path
-        self.values = {
-            node: dataclasses.replace(value, variable=plain(item)) if is_variable(item) else value
-            for node, value in values_of(self.proto).items()
-            for item in [self.objects[node]]
-        }
+        self.values = values_of(self.proto)
+        for node, item in enumerate(self.objects):
+            if node in self.values and is_variable(item):
+                self.values[node] = dataclasses.replace(self.values[node], variable=plain(item))
         self.optimizers = {node: item for node, item in enumerate(self.objects) if is_optimizer(item)}
         self.optimizer_nodes = self._owned_by(self.optimizers)
         self.metric_nodes = self._owned_by(
@@ -98,7 +98,7 @@ class LiveGraph:
         self._serialized = tf.constant(self.proto.SerializeToString())
 
     def _owned_by(self, owners: Collection[int]) -> set[int]:
-        """The nodes that the root reaches only through `owners`, and the owners' slots."""
+        """Returns the nodes that the root reaches only through `owners`, and the owners' slots."""
         reached = reached_from(self.proto, 0, avoiding=owners)
         slots = {s.slot_variable_node_id: n for n, p in enumerate(self.proto.nodes) for s in p.slot_variables}
         return {
@@ -108,7 +108,7 @@ class LiveGraph:
         }
 
     def _describe_optimizers(self) -> None:
-        """Records each one's class, and the variables of slots that restore by position, so a new order shows."""
+        """Records each optimizer's class, and the owners of slots that restore by position, to detect reordering."""
         nodes = {id(value.variable): node for node, value in self.values.items()}
         variables = [value.variable for value in self.values.values() if value.variable is not None]
         for node, optimizer in self.optimizers.items():
@@ -124,7 +124,10 @@ class LiveGraph:
 
     @property
     def only_variables(self) -> bool:
-        """Whether `snapshot` can be taken again later. Other objects were read during the walk."""
+        """Returns whether all values are variables. Only then is a later `snapshot` up to date.
+
+        Other objects were read once, when the graph was built.
+        """
         return all(value.variable is not None for value in self.values.values())
 
     def snapshot(self) -> Snapshot:
@@ -146,7 +149,7 @@ class LiveGraph:
                     yield ((key, specification) if specification else key), tensor
 
     def weights(self) -> list[Value]:
-        """The floating-point variables, slots and averages too, but not those of metrics."""
+        """Returns the floating-point variables, including slots and averages, except for the metrics' variables."""
         return [
             value
             for node, value in self.values.items()
@@ -157,7 +160,7 @@ class LiveGraph:
 
     @functools.cached_property
     def frozen_keys(self) -> set[str]:
-        """Those of the weights that the model says are not trained, and of their averages."""
+        """Returns the checkpoint keys of the weights that are not trainable, and of their averages."""
         layers = layers_in(self.objects)
         frozen = {
             id(plain(weight)) for layer in layers if not layer.trainable for weight in learned_weights(layer)
@@ -176,5 +179,5 @@ class LiveGraph:
 
 
 def variables_by_path(root: Any) -> dict[str, Any]:
-    """The variables under `root`, by their attribute path, which no automatic layer name enters."""
+    """Returns the variables under `root` by their attribute path, which contains no automatic layer names."""
     return {path: item for path, item in compat.reachable(root, is_optimizer).items() if is_variable(item)}

@@ -1,4 +1,4 @@
-"""Vocabularies, adapted statistics and bin boundaries: saved with the weights, which mean nothing without them."""
+"""Saves and restores layers' vocabularies, adapted statistics and bin boundaries, which the weights depend on."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ def _key(node: int, name: str = "") -> str:
 
 
 class LayerConstants:
-    """Those of the layers among a checkpoint's objects, which are given in the order of their nodes."""
+    """The constants of the layers among a checkpoint's `objects`, which are given in the order of their nodes."""
 
     def __init__(self, objects: Sequence[Any]) -> None:
         self._holders = [item for item in objects if isinstance(item, tf.Module) or keras_of(item, "Layer")]
@@ -27,8 +27,9 @@ class LayerConstants:
         self._last = self.read()
 
     def have_changed(self) -> bool:
-        """Since the last call, or at the first call since they were found."""
-        last, self._last = self._last, self.read()
+        """Returns whether any constant has changed since the last call, or since this object was created."""
+        last = self._last
+        self._last = self.read()
         return not _same(last, self._last)
 
     def read(self) -> dict[str, tf.Tensor]:
@@ -42,10 +43,10 @@ class LayerConstants:
     def restored(
         self, bundle: Bundle, saved_nodes: Mapping[int, int], warn: Callable[[str], None]
     ) -> Iterator[None]:
-        """Frames the restore of the variables. Afterwards each layer computes as the saved one did."""
+        """Restores the constants around a block that restores the variables, so each layer computes as when saved."""
         before = {node: kind.read(layer) for node, (layer, kind) in self._layers.items()}
         saved = {node: _read(bundle, saved_nodes[node]) for node in self._layers if node in saved_nodes}
-        for node, constants in saved.items():  # First, since a layer may refuse.
+        for node, constants in saved.items():  # Before the variables, since a layer may refuse.
             layer, kind = self._layers[node]
             if constants and not _same(constants, before[node]):
                 kind.write(layer, constants)
@@ -62,8 +63,9 @@ class LayerConstants:
                         "saved one, which the weights were trained with. A `tf.data` pipeline or a function "
                         "outside the model that has traced this layer keeps the other."
                     )
-        for holder in self._holders if has_changed else ():
-            compat.forget_traces(holder)
+        if has_changed:
+            for holder in self._holders:
+                compat.forget_traces(holder)
 
 
 def _read(bundle: Bundle, node: int) -> compat.Constants:

@@ -20,12 +20,13 @@ _NAMES_SHOWN = 8
 
 
 class Match:
-    """How the checkpoint in `bundle` lines up with the objects of `live`."""
+    """The pairing of the checkpoint in `bundle` with the objects of `live`."""
 
     def __init__(
         self, live: LiveGraph, bundle: bundles.Bundle, proto: compat.TrackableObjectGraph | None = None
     ) -> None:
-        self.live, self.bundle = live, bundle
+        self.live = live
+        self.bundle = bundle
         if compat.GRAPH_KEY not in bundle.shapes:
             raise ValueError(
                 f"{bundle.prefix} is not an object-based checkpoint, as tf.train.Checkpoint writes."
@@ -40,7 +41,7 @@ class Match:
         self._pair_slots()
 
     def _pair_children(self) -> None:
-        """The model pairs by its own paths. An optimizer's list of variables would pair it by position."""
+        """Pairs the model's nodes first, since an optimizer's list of variables would pair them by position."""
         optimizers = self.live.optimizers
         self._pair_from([0], avoiding=optimizers, off_limits=set())
         self._reordered_in_model = set(self._reordered)
@@ -51,8 +52,10 @@ class Match:
     def _pair_from(self, queue: list[int], avoiding: Collection[int], off_limits: set[int]) -> None:
         taken = set(self.pairs.values())
         for node in queue:
+            if node in avoiding:
+                continue
             saved_children = {c.local_name: c.node_id for c in self.proto.nodes[self.pairs[node]].children}
-            for child in () if node in avoiding else self.live.proto.nodes[node].children:
+            for child in self.live.proto.nodes[node].children:
                 partner = saved_children.get(child.local_name)
                 if partner is None or self.pairs.get(child.node_id) == partner:
                     continue
@@ -73,7 +76,7 @@ class Match:
                     self.pairs[slot.slot_variable_node_id] = found.node
 
     def slots(self, saved_node: int) -> dict[str, dict[int, Value]]:
-        """A saved optimizer's slots: by their name, then by the saved node of their variable."""
+        """Returns a saved optimizer's slots by their name, and then by the saved node of their variable."""
         slots: dict[str, dict[int, Value]] = {}
         for slot in self.proto.nodes[saved_node].slot_variables:
             value = self.saved[slot.slot_variable_node_id]
@@ -87,8 +90,8 @@ class Match:
         """Raises unless a restore would give every live variable its own saved value.
 
         Args:
-            complete: Every variable exists already, so a saved one without a partner is a mismatch too.
-            weights_only: Optimizers do not count.
+            complete: Whether every variable exists already, so a saved one without a partner is a mismatch too.
+            weights_only: Whether to ignore the optimizers.
 
         Returns:
             Optimizer variables that may start afresh, because the checkpoint is older than they are.
@@ -129,7 +132,7 @@ class Match:
         return missing
 
     def _causes(self, values: list[Value]) -> list[Value]:
-        """The model's variables among `values`, since the optimizer's only follow them; or else all."""
+        """Returns the model's variables among `values`, which the optimizer's only mirror, or else all `values`."""
         return [value for value in values if value.node not in self.live.optimizer_nodes] or values
 
     def _is_compiled_in(self, value: Value) -> bool:
@@ -146,7 +149,7 @@ class Match:
         return f"{value} is {variable.dtype.name} {variable.shape}, and was saved as {dtype.name} {shape}"
 
     def _unused(self, weights_only: bool) -> list[Value]:
-        """Saved values of the model and optimizer that nothing would receive."""
+        """Returns the saved values of the model and the optimizer that no live object would receive."""
         roots = {c.local_name: c.node_id for c in self.proto.nodes[0].children}
         names = ("model",) if weights_only else ("model", "optimizer", "trainer")
         queue = [roots[name] for name in names if name in roots] or [0]
@@ -165,7 +168,7 @@ class Match:
         return [self.saved[node] for node in unused if self.saved[node].path != "save_counter"]
 
     def _renamed_in_place(self, paired: list[tuple[Value, Value]]) -> list[Value]:
-        """Layers pair by their position in a model. If the same names now sit elsewhere, they have moved."""
+        """Returns the variables of layers that have moved: layers pair by position, and their names sit elsewhere."""
         positional = [
             (value, partner)
             for value, partner in paired

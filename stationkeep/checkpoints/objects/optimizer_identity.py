@@ -1,4 +1,4 @@
-"""Refuses a checkpoint that another kind of optimizer wrote. Slots of one shape would restore without a word."""
+"""Refuses a checkpoint that another kind of optimizer wrote, since slots of the same shape would restore silently."""
 
 import re
 from typing import Any
@@ -24,36 +24,42 @@ def require_same_optimizers(match: Match) -> None:
 
 
 def _other_optimizer(match: Match, node: int, name: str) -> str | None:
-    keras, saved_node = adapt(match.live.optimizers[node]).keras, match.pairs[node]
+    keras = adapt(match.live.optimizers[node]).keras
+    saved_node = match.pairs[node]
     saved = _recorded_class(match.proto, saved_node) or _guessed_class(match.proto, saved_node, keras)
     # A class of the user's own may just have been renamed.
     if saved and saved != name and any(hasattr(keras.optimizers, each) for each in (saved, name)):
         return saved
-    slots, saved_slots = _slot_kinds(match.live.proto, node), _slot_kinds(match.proto, saved_node)
+    slots = _slot_kinds(match.live.proto, node)
+    saved_slots = _slot_kinds(match.proto, saved_node)
     if saved != name and len(slots) == len(saved_slots) and slots != saved_slots:
         return saved or f"an optimizer with the slots {', '.join(saved_slots)}"
     return None
 
 
 def _recorded_class(graph: TrackableObjectGraph, node: int) -> str | None:
-    edges = (child.local_name for child in graph.nodes[node].children)
-    return next(
-        (edge.removeprefix(OPTIMIZER_CLASS) for edge in edges if edge.startswith(OPTIMIZER_CLASS)), None
-    )
+    for child in graph.nodes[node].children:
+        if child.local_name.startswith(OPTIMIZER_CLASS):
+            return child.local_name.removeprefix(OPTIMIZER_CLASS)
+    return None
 
 
 def _guessed_class(graph: TrackableObjectGraph, node: int, keras: Any) -> str | None:
-    """Other programs record no class, but Keras 3 names a step counter after it, as in "rm_sprop_1/iteration"."""
+    """Guesses an optimizer's class from the name that Keras 3 gives its step counter, as in "rm_sprop_1/iteration".
+
+    Checkpoints that other programs wrote record no class.
+    """
     classes = {name.lower(): name for name in dir(keras.optimizers) if name[0].isupper()}
     for child in graph.nodes[node].children:
-        for attribute in graph.nodes[child.node_id].attributes if child.local_name == "_iterations" else ():
-            owner = attribute.full_name.rpartition("/")[0].rpartition("/")[2]
+        attributes = graph.nodes[child.node_id].attributes
+        if child.local_name == "_iterations" and attributes:
+            owner = attributes[0].full_name.rpartition("/")[0].rpartition("/")[2]
             return classes.get(re.sub(r"_\d+$|_", "", owner).lower())
     return None
 
 
 def _slot_kinds(graph: TrackableObjectGraph, node: int) -> list[str]:
-    """In the order in which they restore."""
+    """Returns the names of an optimizer's kinds of slot, in the order in which they restore."""
     not_slots = ("_variables", "_trainable_variables", SLOT_OWNER, OPTIMIZER_CLASS)
     lists = [
         child.local_name.strip("_")

@@ -1,4 +1,4 @@
-"""Remembers on each variable what a run or a load has left in it, to tell later whether it has been trained since."""
+"""Records on each variable the value that a run or a load left in it, to detect later training."""
 
 import contextlib
 import dataclasses
@@ -17,13 +17,13 @@ _RECORDS = "_stationkeep_left"
 
 @dataclasses.dataclass(frozen=True)
 class Left:
-    """What a call on one directory has left in a variable.
+    """A record of the value that a run or a load from one directory has left in a variable.
 
     Attributes:
-        known: The digests of other values that are no loss: the one that the call began with, and its averages.
+        known: The digests of other values that are safe to overwrite: the call's initial value, and its averages.
         setting: How the variable was described before the call changed it, if it does not train.
         asked: The value behind that description, where it may still be needed.
-        is_loaded: It was `load_weights`, and no run.
+        is_loaded: Whether the value came from `load_weights` rather than from a run.
     """
 
     digest: Hashable
@@ -34,12 +34,12 @@ class Left:
 
 
 def value_of(variable: tf.Variable) -> tf.Tensor:
-    """Reads this process's first copy, which takes no other worker."""
+    """Returns the value of this process's first copy of a variable, without involving other workers."""
     return read(copies(variable)[0])
 
 
 def records_of(variable: tf.Variable) -> dict[str, Left]:
-    """Returns them by directory, the latest last."""
+    """Returns a variable's records by directory, with the latest last."""
     return vars(variable).setdefault(_RECORDS, {})
 
 
@@ -51,7 +51,7 @@ def note(variable: tf.Variable, directory: str, left: Left) -> None:
 
 @contextlib.contextmanager
 def kept(variables: list[tf.Variable]) -> Iterator[None]:
-    """Frames a load that is undone afterwards."""
+    """Puts the variables' records back after the block, for a load that is undone afterwards."""
     before = [dict(records_of(variable)) for variable in variables]
     try:
         yield
@@ -61,7 +61,7 @@ def kept(variables: list[tf.Variable]) -> Iterator[None]:
 
 
 def note_loaded(model: Any, directory: str) -> None:
-    """Follows a load from a run, which has replaced whatever the model had learnt."""
+    """Records that the model's weights were just loaded from `directory`, and drops their earlier records."""
     parts: Iterable[Any] = tf.nest.flatten(model)
     listed = (each for part in parts for each in getattr(part, "variables", ()))
     for variable in map(plain, filter(is_variable, listed)):  # tf_keras lists its vocabularies too.
