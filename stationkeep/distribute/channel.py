@@ -1,4 +1,4 @@
-"""Bytes between workers, over collectives with keys of their own, so that they never meet a step's."""
+"""Sends bytes between workers, over collectives whose keys never clash with those of a training step."""
 
 import itertools
 
@@ -13,14 +13,19 @@ _SHORT = 256
 
 
 class Channel:
-    """No call has a time limit: it waits for a slow worker, and TensorFlow ends it if one has died."""
+    """A connection between the workers of a cluster.
+
+    No call has a time limit. A call waits for a slow worker, and TensorFlow ends it if a worker has died.
+    """
 
     def __init__(self, index: int, size: int, host: str) -> None:
-        self._index, self._size, self._host = index, size, host
+        self._index = index
+        self._size = size
+        self._host = host
         self._transfers = [itertools.count(1) for _ in range(size)]
 
     def all_gather(self, message: bytes) -> list[bytes]:
-        """Every worker's message, in the workers' order."""
+        """Sends `message` to all workers, and returns every worker's message in the order of their indices."""
         lengths, messages = self._round(message, _SHORT)
         if max(lengths) > _SHORT:
             _, messages = self._round(message, 1 << max(lengths).bit_length())
@@ -51,7 +56,7 @@ class Channel:
         return words.numpy().view(np.uint8)[:length].tobytes()
 
     def _pair(self, worker: int) -> dict[str, int]:
-        """A group of only that worker and the chief, so that a large message reaches nobody else."""
+        """Returns the keys for a transfer between `worker` and the chief, which reaches no other worker."""
         return {
             "group_size": 2,
             "group_key": _EVERYONE + worker,
@@ -64,5 +69,5 @@ def _word_count(length: int) -> int:
 
 
 def _words(message: bytes, length: int) -> np.ndarray:
-    """Collectives carry neither strings nor single bytes."""
+    """Pads `message` and returns it as int64 words, since collectives carry neither strings nor single bytes."""
     return np.frombuffer(message.ljust(_word_count(length) * _WORD.itemsize, b"\0"), _WORD)

@@ -1,4 +1,4 @@
-"""Choosing a strategy by name, with Model Garden's arguments."""
+"""Builds a distribution strategy from its name, with Model Garden's arguments."""
 
 import contextlib
 import warnings
@@ -67,12 +67,14 @@ def get_distribution_strategy(
     if kwargs:
         warnings.warn(f"The {name!r} strategy ignores {', '.join(sorted(kwargs))}.", stacklevel=2)
     # A parameter-server chief needs no GPU of its own.
-    if name not in ("tpu", "parameter_server") and num_gpus > (found := devices.count_gpus()):
-        warnings.warn(
-            f"`num_gpus` is {num_gpus}, but TensorFlow sees {found}. "
-            "It silently runs an absent GPU's work on another device.",
-            stacklevel=2,
-        )
+    if name not in ("tpu", "parameter_server"):
+        found = devices.count_gpus()
+        if num_gpus > found:
+            warnings.warn(
+                f"`num_gpus` is {num_gpus}, but TensorFlow sees {found}. "
+                "It silently runs an absent GPU's work on another device.",
+                stacklevel=2,
+            )
 
     local = [f"/device:GPU:{index}" for index in range(num_gpus)] or [HOST]
     match name:
@@ -93,7 +95,7 @@ def get_distribution_strategy(
 
 
 def get_strategy_scope(strategy: tf.distribute.Strategy | None) -> contextlib.AbstractContextManager:
-    """The strategy's scope, or a context that does nothing if `strategy` is None."""
+    """Returns the strategy's scope, or a context that does nothing if `strategy` is None."""
     return contextlib.nullcontext() if strategy is None else strategy.scope()
 
 
@@ -122,7 +124,7 @@ def _multi_worker_strategy(implementation: Any) -> tf.distribute.Strategy:
     config = cluster.tidy_tf_config()
     if "ps" in config.get("cluster", ()):
         raise ValueError('`TF_CONFIG.cluster.ps` has no use in "multi_worker_mirrored". Remove that job.')
-    # This spelling is an instance of both the experimental class and the stable one.
+    # A strategy built from the experimental class passes `isinstance` for the stable class too.
     return tf.distribute.experimental.MultiWorkerMirroredStrategy(
         implementation or tf.distribute.experimental.CommunicationImplementation.AUTO
     )

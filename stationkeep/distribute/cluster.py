@@ -1,4 +1,4 @@
-"""Describing a cluster: host lists and the TF_CONFIG variable, both typed by hand."""
+"""Checks the host lists and the TF_CONFIG variable that describe a cluster, which are often typed by hand."""
 
 import json
 import os
@@ -28,10 +28,9 @@ def configure_cluster(worker_hosts: str | Sequence[str] | None = None, task_inde
         return len(cluster.get("chief", ())) + len(cluster.get("worker", ()))
     if worker_hosts is None or worker_hosts == "":
         return 1
-    listed = (
-        worker_hosts.strip().removesuffix(",").split(",") if isinstance(worker_hosts, str) else worker_hosts
-    )
-    hosts = _addresses("`worker_hosts`", listed, seen=set())
+    if isinstance(worker_hosts, str):
+        worker_hosts = worker_hosts.strip().removesuffix(",").split(",")
+    hosts = _addresses("`worker_hosts`", worker_hosts, seen=set())
     if not hosts:
         return 1
     if task_index == -1 and len(hosts) > 1:
@@ -44,7 +43,7 @@ def configure_cluster(worker_hosts: str | Sequence[str] | None = None, task_inde
 
 
 def tidy_tf_config() -> dict[str, Any]:
-    """Checks TF_CONFIG and returns it ({} if unset). TensorFlow is left a copy without stray spaces."""
+    """Checks TF_CONFIG, rewrites it without stray spaces, and returns it as a dict, which is empty if unset."""
     text = os.environ.get("TF_CONFIG", "").strip()
     if not text:
         os.environ.pop("TF_CONFIG", None)  # TensorFlow fails to parse a blank one.
@@ -97,8 +96,9 @@ def _task(task: Any, cluster: dict[str, list[str]]) -> dict[str, Any]:
     _require_object("TF_CONFIG.task", task)
     job = task.get("type")
     job = job.strip() if isinstance(job, str) else job
-    # An evaluator stands outside the cluster, so it need not be listed.
-    sizes = {**{name: len(hosts) for name, hosts in cluster.items()}, "evaluator": 1}
+    sizes = {name: len(hosts) for name, hosts in cluster.items()}
+    # An evaluator is not part of the training cluster, so it need not be listed.
+    sizes["evaluator"] = 1
     _checks.one_of("TF_CONFIG.task.type", job, list(sizes))
     index = task.get("index", 0 if sizes[job] == 1 else None)
     return {**task, "type": job, "index": _task_index("TF_CONFIG.task.index", index, sizes[job])}

@@ -1,4 +1,4 @@
-"""Listing devices, and splitting the CPU into several."""
+"""Lists devices, and splits the CPU into several logical devices."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -28,12 +28,12 @@ def use_cpu_devices(n: int) -> list[str]:
 
 
 def gpu_devices() -> list[str]:
-    """The names of the GPUs, an empty list if there are none."""
+    """Returns the names of the GPUs, or an empty list if there are none."""
     return device_names("GPU")
 
 
 def tpu_devices() -> list[str]:
-    """The names of the TPU cores, an empty list if there are none."""
+    """Returns the names of the TPU cores, or an empty list if there are none."""
     return device_names("TPU")
 
 
@@ -42,7 +42,7 @@ def device_names(kind: str) -> list[str]:
 
 
 def count_gpus() -> int:
-    """Counts without starting TensorFlow, which a multi-worker strategy has to do itself."""
+    """Counts the GPUs without initializing TensorFlow, which a multi-worker strategy has to do itself."""
     return sum(
         len(tf.config.get_logical_device_configuration(gpu) or [gpu])
         for gpu in tf.config.get_visible_devices("GPU")
@@ -50,7 +50,10 @@ def count_gpus() -> int:
 
 
 def existing_devices(argument: str, devices: Iterable[Any]) -> list[str]:
-    """Spells out names or `LogicalDevice`s. TensorFlow would run an absent device's work on the CPU."""
+    """Returns the names of `devices`, given as strings or `LogicalDevice`s, and raises if one does not exist.
+
+    TensorFlow would silently run an absent device's work on the CPU.
+    """
     if isinstance(devices, str) or not isinstance(devices, Iterable):
         raise ValueError(f"`{argument}` must be a list of devices. Received: {devices!r}")
     present = [device.name for device in tf.config.list_logical_devices()]
@@ -71,7 +74,7 @@ def existing_devices(argument: str, devices: Iterable[Any]) -> list[str]:
 
 
 def _short_name(name: Any) -> str | None:
-    """A device's name as `list_logical_devices` has it."""
+    """Returns a device's name as `list_logical_devices` spells it, or None if the name is not valid."""
     try:
         spec = tf.DeviceSpec.from_string(name)
     except (ValueError, AttributeError, TypeError):

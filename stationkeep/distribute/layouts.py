@@ -16,7 +16,10 @@ BATCH_AXIS = "batch"
 
 
 def as_mesh(mesh: Any) -> Any:
-    """A `dtensor.Mesh` as it is, or one of the given axis sizes over the first GPUs, or else CPU devices."""
+    """Returns `mesh` as a `dtensor.Mesh`.
+
+    A dict of axis sizes becomes a mesh over the first GPUs, or over the first CPU devices if there is no GPU.
+    """
     if isinstance(mesh, dtensor.Mesh):
         if mesh.num_local_devices() != mesh.size:
             raise ValueError(f"`mesh` must lie within this process. Received: {mesh.to_string()}")
@@ -29,7 +32,8 @@ def as_mesh(mesh: Any) -> Any:
         if not (isinstance(axis, str) and axis.isidentifier()) or axis in (dtensor.UNSHARDED, dtensor.MATCH):
             raise ValueError(f'An axis of `mesh` must have a name such as "model". Received: {axis!r}')
     sizes = {axis: _checks.integer(f"mesh[{axis!r}]", size, minimum=1) for axis, size in mesh.items()}
-    needed, present = math.prod(sizes.values()), devices.gpu_devices() or devices.device_names("CPU")
+    needed = math.prod(sizes.values())
+    present = devices.gpu_devices() or devices.device_names("CPU")
     if needed > len(present):
         raise ValueError(
             f"The mesh {sizes} needs {needed} devices, but TensorFlow has {len(present)}. "
@@ -39,7 +43,7 @@ def as_mesh(mesh: Any) -> Any:
 
 
 class LayoutRules:
-    """Patterns over variables' paths, each with the mesh axes that its variables are split along."""
+    """Regular expressions over variables' paths, each with the mesh axes that its variables are split along."""
 
     def __init__(self, mesh: Any, layouts: Mapping[str, Sequence[str | None]]) -> None:
         if not isinstance(layouts, Mapping):
@@ -52,7 +56,10 @@ class LayoutRules:
         self._paths: list[str] = []
 
     def choose(self, path: str, shape: tf.TensorShape) -> Any:
-        """The layout of the first pattern found in `path`, if it fits `shape`; otherwise replicated."""
+        """Returns the layout of the first pattern found in `path`, replicated where it does not fit `shape`.
+
+        A variable that matches no pattern is replicated.
+        """
         self._paths.append(path)
         replicated = dtensor.Layout.replicated(self._mesh, shape.rank)
         pattern = next((pattern for pattern in self._rules if pattern.search(path)), None)
@@ -85,12 +92,18 @@ class LayoutRules:
 
 
 def batch_layout(mesh: Any, shape: tf.TensorShape) -> Any:
-    """Rows split over the batch axis if it divides them, so that no row is ever dropped or padded."""
+    """Returns a layout that splits the rows over the batch axis if they divide evenly, else a replicated one.
+
+    No row is ever dropped or padded.
+    """
     return partition_layout(mesh, shape, [1] * shape.rank)
 
 
 def partition_layout(mesh: Any, shape: tf.TensorShape, partitions: Sequence[int]) -> Any:
-    """Splits each dimension along a mesh axis of the size asked for. Uncut rows stay on the batch axis."""
+    """Returns a layout that splits each dimension along a mesh axis of the size that `partitions` gives.
+
+    Where `partitions` leaves the rows whole, they stay on the batch axis.
+    """
     if not isinstance(partitions, list | tuple) or len(partitions) != shape.rank:
         raise ValueError(
             f"`partition_dimensions` must have a number for each axis of shape {shape}. "

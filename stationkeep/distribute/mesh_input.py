@@ -1,4 +1,4 @@
-"""Feeding a mesh from an ordinary dataset.
+"""Feeds a mesh from an ordinary dataset.
 
 A function on a mesh cannot read a plain iterator, and DTensor's own drops partial batches and breaks once
 exhausted. So the host reads each batch, and an iterator given to a `tf.function` hands one over per call.
@@ -54,7 +54,7 @@ class MeshDataset(tf.distribute.DistributedDataset):
 
 
 class MeshIterator:
-    """Batches that belong to the graph in which the iterator was made, or to eager code."""
+    """An iterator over batches on a mesh, usable only in the graph (or the eager code) that created it."""
 
     def __init__(self, batches: Iterator, element_spec: Any) -> None:
         self.element_spec = element_spec
@@ -97,14 +97,14 @@ class MeshIterator:
 
 
 class _Argument(MeshIterator):
-    """An iterator as the function being traced has it. TensorFlow flattens it to find the graph's inputs."""
+    """The stand-in for an iterator while a function is traced. TensorFlow flattens it to find the inputs."""
 
     def __init__(self, batch: Any, element_spec: Any) -> None:
         super().__init__(_only(batch), element_spec)
         self._batch = batch
 
     def _hand_over(self) -> Any:
-        # It is also unpacked once before the graph has inputs, which must not use up the batch.
+        # TensorFlow also unpacks the argument once before the graph has inputs. That must not use up the batch.
         return next(self) if tf.compat.v1.get_default_graph().inputs else self._batch
 
     def __tf_flatten__(self) -> tuple:
@@ -117,7 +117,7 @@ class _Argument(MeshIterator):
 
 @dataclasses.dataclass(frozen=True)
 class _NextBatch(tf.types.experimental.TraceType):
-    """What a `tf.function` sees of an iterator: the tensors of its next batch, with their exact shapes."""
+    """The trace type of an iterator: a `tf.function` sees the tensors of the next batch, with exact shapes."""
 
     specs: tuple
     structure: str

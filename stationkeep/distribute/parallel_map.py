@@ -12,7 +12,7 @@ from stationkeep.distribute import devices as device_lists
 
 
 class _Mapping(threading.local):
-    """What the current thread is tracing. Only a replica's own thread is ever `active`."""
+    """The `pmap` call that the current thread is tracing. `active` is true only in a replica's own thread."""
 
     active = False
     axis_name: Hashable = None
@@ -67,13 +67,14 @@ def pmap(f: Callable, axis_name: Hashable = None, devices: Sequence[Any] | None 
     """
     _refuse_nesting()
     if devices is None:
-        devices = next(filter(None, map(device_lists.device_names, ("TPU", "GPU", "CPU"))))
+        devices = device_lists.tpu_devices() or device_lists.gpu_devices() or device_lists.device_names("CPU")
     names = device_lists.existing_devices("devices", devices)
     strategy = tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
     def on_one_device(slices: list) -> Any:
         args, kwargs = slices[int(tf.get_static_value(_replica().replica_id_in_sync_group))]
-        _mapping.active, _mapping.axis_name = True, axis_name
+        _mapping.active = True
+        _mapping.axis_name = axis_name
         try:
             # The identity pins each result to this device, and keeps the replicas' results distinct.
             return _map_leaves(tf.identity, f(*args, **kwargs))
@@ -95,7 +96,7 @@ def pmap(f: Callable, axis_name: Hashable = None, devices: Sequence[Any] | None 
 
 
 def psum(x: Any, axis_name: Hashable = None) -> Any:
-    """Inside `pmap`, sums each leaf of `x` over the devices. Every device gets the sum."""
+    """Sums each leaf of `x` over the devices of the surrounding `pmap`. Every device gets the sum."""
     if not _mapping.active:
         raise ValueError("`psum` and `pmean` work only inside a function that `pmap` is mapping.")
     if axis_name != _mapping.axis_name:
@@ -106,7 +107,7 @@ def psum(x: Any, axis_name: Hashable = None) -> Any:
 
 
 def pmean(x: Any, axis_name: Hashable = None) -> Any:
-    """Inside `pmap`, averages each leaf of `x` over the devices. The mean of integers is a float."""
+    """Averages each leaf of `x` over the devices of the surrounding `pmap`. The mean of integers is a float."""
     return _map_leaves(lambda total: total / _replica().num_replicas_in_sync, psum(x, axis_name))
 
 
@@ -152,7 +153,7 @@ def _sum_over_devices(value: Any) -> tf.Tensor:
 @tf.custom_gradient
 def _with_gradient(value: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, Callable]:
     def backward(upstream: tf.Tensor) -> tuple:
-        # A tape inside `f` did not see the sum, which another thread made. One around `pmap` did.
+        # A tape inside `f` did not record the sum, which ran in another thread. A tape around `pmap` did.
         return (_sum_over_devices(upstream), None) if _mapping.active else (None, upstream)
 
     return tf.identity(total), backward

@@ -39,8 +39,8 @@ class LogicalDeviceStrategy(tf.distribute.MirroredStrategy):
 def logical_device(index: int) -> contextlib.AbstractContextManager:
     """Puts variables (in the strategy's scope) and operations (in a step) on the replica's `index`-th device.
 
-    It serves `LogicalDeviceStrategy` and `TPUStrategy`. Elsewhere a replica has one device, so an index
-    above 0 only warns, and a partitioned model still runs, to be exported or debugged.
+    This works under `LogicalDeviceStrategy` and `TPUStrategy`. Elsewhere a replica has one device, so an
+    index above 0 only warns, and a partitioned model can still be run, exported or debugged.
     """
     index = _checks.integer("index", index, minimum=0)
     if scope := logical_devices.scope_of_device(tf.distribute.get_strategy(), index):

@@ -1,4 +1,4 @@
-"""One program over a mesh of devices, on DTensor."""
+"""A strategy that runs one program over a mesh of devices, built on DTensor."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -37,18 +37,19 @@ class SPMDStrategy(mesh_strategy.MeshStrategy):
         mesh = layout_rules.as_mesh(mesh)
         self._rules = layout_rules.LayoutRules(mesh, {} if layouts is None else layouts)
         mesh_values.disable_faulty_optimization()
-        if len(devices := mesh.local_devices()) > 1:
+        devices = mesh.local_devices()
+        if len(devices) > 1:
             group_keys.pass_over_mirrored_key(*devices[:2])
         distribute_dataset = functools.partial(mesh_input.MeshDataset, mesh=mesh)
         super().__init__(mesh_strategy.MeshExtended(self, mesh, self._rules.choose, distribute_dataset))
 
     @property
     def mesh(self) -> Any:
-        """The `dtensor.Mesh`."""
+        """The `dtensor.Mesh` that the strategy runs on."""
         return self.extended.mesh
 
     def run(self, fn: Callable, args: Sequence = (), kwargs: dict | None = None, options: Any = None) -> Any:
-        """Calls `fn` once, on the mesh. Its results are whole, so they convert to NumPy."""
+        """Calls `fn` once on the mesh, and returns its results unsharded, so that they convert to NumPy."""
         args, kwargs = tf.nest.map_structure(
             lambda leaf: self.replicate(leaf) if isinstance(leaf, np.ndarray) else leaf, (args, kwargs)
         )
@@ -63,27 +64,30 @@ class SPMDStrategy(mesh_strategy.MeshStrategy):
         )
 
     def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
-        """There is one replica, so this only sums or averages along `axis`, if that is not None."""
+        """Returns `value` unsharded, and summed or averaged along `axis` unless `axis` is None.
+
+        There is only one replica, so nothing is reduced across replicas.
+        """
         name = tf.distribute.ReduceOp(reduce_op.upper() if isinstance(reduce_op, str) else reduce_op).name
         along = tf.reduce_sum if name == "SUM" else tf.reduce_mean
         return tf.nest.map_structure(lambda x: self._whole(x if axis is None else along(x, axis)), value)
 
     def gather(self, value: Any, axis: int) -> Any:
-        """There is one replica, so this only makes `value` whole."""
+        """Returns `value` unsharded. There is only one replica, so nothing is concatenated."""
         return tf.nest.map_structure(self._whole, value)
 
     def experimental_split_to_logical_devices(self, tensor: Any, partition_dimensions: Sequence[int]) -> Any:
-        """Splits each dimension into that many parts, along a mesh axis of that size."""
+        """Splits each dimension of `tensor` into the given number of parts, along a mesh axis of that size."""
         tensor = tf.convert_to_tensor(tensor)
         layout = layout_rules.partition_layout(self.mesh, tensor.shape, partition_dimensions)
         return mesh_values.to_mesh(tensor, layout)
 
     def experimental_replicate_to_logical_devices(self, tensor: Any) -> Any:
-        """Undoes a split, leaving only the rows on the batch axis."""
+        """Undoes a split of `tensor`. Only its rows stay split, along the batch axis."""
         return mesh_input.put_batch(tensor, self.mesh)
 
     def experimental_assign_to_logical_device(self, tensor: Any, logical_device_id: int) -> Any:
-        """Always raises: every operation runs on the whole mesh."""
+        """Raises `ValueError`, because every operation runs on the whole mesh."""
         raise ValueError(
             f"Cannot assign a tensor to logical device {logical_device_id} in SPMD mode, where every "
             "operation runs on the whole mesh. Split it with `experimental_split_to_logical_devices`, or "

@@ -1,4 +1,4 @@
-"""The workers that train in step, and how they tell each other things between inner loops."""
+"""The workers of a synchronous run, and the messages that they exchange between inner loops."""
 
 import contextlib
 import functools
@@ -27,7 +27,10 @@ class WorkerFailed(RuntimeError):
 
 
 class Team:
-    """A single process. Every worker of a team must make the same calls, in the same order."""
+    """The workers of a run. Every worker must make the same calls, in the same order.
+
+    This base class is the team of a single process.
+    """
 
     size = 1
     index = 0
@@ -37,15 +40,18 @@ class Team:
         return self.index == 0
 
     def share(self, value: T) -> list[T]:
-        """Every worker's JSON value, the chief's first. Raises if another worker has called `fail`."""
+        """Exchanges a JSON value, and returns every worker's value, the chief's first.
+
+        Raises `WorkerFailed` if another worker has called `fail`.
+        """
         return [value]
 
     def share_tensors(self, tensors: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """On the chief, the union of every worker's dict."""
+        """Returns the union of every worker's `tensors` on the chief, and a worker's own elsewhere."""
         return tensors
 
     def fail(self, error: BaseException) -> None:
-        """Makes the others raise at their next call, where they would otherwise wait for this worker."""
+        """Makes the other workers raise at their next call, where they would otherwise wait for this worker."""
 
     def from_chief(self, value: T) -> T:
         return self.share(value)[0]
@@ -57,12 +63,12 @@ class Team:
         return list(dict.fromkeys(name for own in self.share(names) for name in own))
 
     def meet(self) -> None:
-        """Goes before collective operations, in which no worker would hear that another has failed."""
+        """Waits for all workers. Call it before collective operations, which cannot report a worker's failure."""
         self.share(None)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """A block that either every worker completes, or every worker leaves with an error."""
+        """Runs a block that either every worker completes, or every worker leaves with an error."""
         self.meet()
         try:
             yield
@@ -73,15 +79,19 @@ class Team:
 
 
 class _Workers(Team):
-    """A failure takes the place of the failed worker's next `share`, which keeps all of them in step."""
+    """A team of several processes.
 
-    # How many seconds a failed worker waits to be heard. The others are then taken to be in a collective.
+    A failed worker sends its error in place of its next `share`, so that all workers make the same exchanges.
+    """
+
+    # Seconds that a failed worker waits for the others, before it assumes that they are stuck in a collective.
     patience = 30.0
 
     def __init__(self, index: int, size: int, host: str) -> None:
-        self.index, self.size = index, size
+        self.index = index
+        self.size = size
         self._channel = Channel(index, size, host)
-        # The failure that every worker has heard of since the last `share`, as this one raised it.
+        # This worker's exception for a failure that all workers have been told of since the last `share`.
         self._known: BaseException | None = None
 
     def share(self, value: T) -> list[T]:
@@ -98,11 +108,12 @@ class _Workers(Team):
         with _reporting_lost_contact():
             for data in own.values():
                 self._channel.send_to_chief(data)
-            received = {
-                key: tf.io.parse_tensor(self._channel.receive(sender, length), tf.as_dtype(dtype))
-                for sender, listed in enumerate(contents if self.is_chief else ())
-                for key, dtype, length in listed
-            }
+            received = {}
+            if self.is_chief:
+                for sender, listed in enumerate(contents):
+                    for key, dtype, length in listed:
+                        data = self._channel.receive(sender, length)
+                        received[key] = tf.io.parse_tensor(data, tf.as_dtype(dtype))
         return received | tensors
 
     def fail(self, error: BaseException) -> None:
@@ -118,7 +129,7 @@ class _Workers(Team):
         except WorkerFailed:
             abort()
             if isinstance(error, _CUT_OFF):
-                raise  # A step that was cut off has only the symptom to show.
+                raise  # The error of an aborted step does not name the cause, and `WorkerFailed` does.
         finally:
             timer.cancel()
 
@@ -142,8 +153,9 @@ def _reporting_lost_contact() -> Iterator[None]:
 
 
 def _abridged(reason: str) -> str:
-    """Keeps both ends, since TensorFlow's own errors give their cause after a long traceback."""
-    text, half = reason.encode("ascii", "backslashreplace").decode(), _LONGEST_REASON // 2
+    """Cuts the middle out of a long message, since TensorFlow's errors give their cause after a traceback."""
+    text = reason.encode("ascii", "backslashreplace").decode()
+    half = _LONGEST_REASON // 2
     return text if len(text) <= _LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"
 
 
@@ -151,8 +163,11 @@ _workers = functools.cache(_Workers)
 
 
 def team_of(strategy: tf.distribute.Strategy) -> Team:
-    """A process has one team, whichever trainer asks."""
-    if not isinstance(strategy, _MULTI_WORKER) or (replicas := Replicas(strategy)).workers == 1:
+    """Returns the team of workers of `strategy`. All trainers in a process share one multi-worker team."""
+    if not isinstance(strategy, _MULTI_WORKER):
+        return Team()
+    replicas = Replicas(strategy)
+    if replicas.workers == 1:
         return Team()
     device = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0])
     host = device.replace(device_type="CPU", device_index=0).to_string()

@@ -1,4 +1,4 @@
-"""Connecting to a TPU and dividing its cores among replicas."""
+"""Connects to a TPU, and divides its cores among replicas."""
 
 import math
 
@@ -37,7 +37,7 @@ def build_strategy(address: str | None, cores_per_replica: int, enable_spmd: boo
 
 
 def _replica_block(mesh: list[int], cores: int) -> list[int]:
-    """A compact (x, y, z, core) block of `cores` cores that tiles the mesh, using whole chips first."""
+    """Returns a compact (x, y, z, core) block of `cores` cores that tiles the mesh, using whole chips first."""
     block = [1, 1, 1, math.gcd(cores, mesh[3])]
     while (missing := cores // math.prod(block)) > 1:
         factor = next(n for n in range(2, missing + 1) if missing % n == 0)
