@@ -26,22 +26,22 @@ def is_optimizer(value: Any) -> bool:
 
 
 def adapt(optimizer: Any) -> "Adapter":
-    """An adapter holds no state and creates none, so any number of them may share an optimizer."""
+    """Returns an `Adapter` for `optimizer`. Adapters hold no state, so several may share one optimizer."""
     return Adapter(optimizer)
 
 
 def adapters_in(optimizers: Any) -> list["Adapter"]:
-    """One for each optimizer in a run's `optimizer`, which may be a dict or None."""
+    """Returns an adapter for each optimizer in `optimizers`, which may be one optimizer, a dict or None."""
     return [adapt(each) for each in tf.nest.flatten(optimizers) if is_optimizer(each)]
 
 
 def rate_holders_in(optimizers: Any) -> list["Adapter"]:
-    """One for each optimizer that has a learning rate of its own."""
+    """Returns an adapter for each optimizer with its own learning rate, also inside a `MultiOptimizer`."""
     return [part for adapter in adapters_in(optimizers) for part in adapter.parts()]
 
 
 def emas_in(optimizers: Any) -> list[Any]:
-    """Whatever keeps averages and can show them."""
+    """Returns the object that keeps each optimizer's weight averages. Each has an `averaged_weights` context."""
     found = (
         adapter.ema or adapter.garden_average or adapter.built_in_average
         for adapter in adapters_in(optimizers)
@@ -51,7 +51,7 @@ def emas_in(optimizers: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def showing(emas: Iterable[Any], name: str | None = None) -> Iterator[None]:
-    """`averaged_weights` for several optimizers at once."""
+    """Enters the `averaged_weights(name)` context of all the `emas` at once."""
     with contextlib.ExitStack() as stack:
         for ema in emas:
             stack.enter_context(ema.averaged_weights(name))
@@ -62,18 +62,23 @@ class Adapter:
     """An optimizer's step in separate parts: loss scaling, the update, and averaging.
 
     Attributes:
-        optimizer: As given.
+        optimizer: The optimizer as it was passed in, with its wrappers.
         keras: The `keras` or `tf_keras` module.
         ema: The `ExponentialMovingAverage` at any depth, or None.
-        garden: Model Garden's class of that name, or None.
-        has_own_apply: Whether a subclass may treat a replica's gradients before they are summed.
+        garden: Model Garden's `ExponentialMovingAverage` at any depth, or None.
+        has_own_apply: Whether a subclass overrides `apply_gradients`, and so may change a replica's gradients
+            before they are summed.
         expects_scaled_gradients: Whether this family's users leave the unscaling to `apply_gradients`.
     """
 
     def __init__(self, optimizer: Any) -> None:
         nesting = unwrap(optimizer)
-        self._family, self._core, self._scaler = nesting.family, nesting.core, nesting.scaler
-        self.optimizer, self.ema, self.keras = optimizer, nesting.ema, nesting.family.keras
+        self._family = nesting.family
+        self._core = nesting.core
+        self._scaler = nesting.scaler
+        self.optimizer = optimizer
+        self.ema = nesting.ema
+        self.keras = nesting.family.keras
         self.garden = nesting.garden
         module = type(nesting.core).apply_gradients.__module__
         self.has_own_apply = nesting.family is not compat.KERAS3 and not module.startswith("tf_keras.")
@@ -82,25 +87,33 @@ class Adapter:
         self.class_name = compat.class_name(nesting.core)
 
     def parts(self) -> list["Adapter"]:
-        """Those inside a `MultiOptimizer`, or else this one."""
+        """Returns an adapter for each optimizer inside a `MultiOptimizer`, or else a list of this adapter."""
         return [self if part is self._core else Adapter(part) for part in compat.parts_of(self._core)]
 
     def built_in_pairs(self, candidates: Iterable[Any] = ()) -> list[tuple[tf.Variable, tf.Variable]]:
-        """The averages of `use_ema=True`, each with its weight. `candidates` is as for `slot_owners`."""
+        """Returns the (average, weight) pairs of `use_ema=True`. See `slot_owners` for `candidates`."""
         averages = {id(plain(each)) for part in self.parts() for each in compat.built_in_averages(part._core)}
-        slots = (pair for part in self.parts() for pair in part.slot_owners(candidates)) if averages else ()
+        if not averages:
+            return []
+        slots = (pair for part in self.parts() for pair in part.slot_owners(candidates))
         return [(slot, owner) for slot, owner in slots if id(slot) in averages]
 
     @property
     def built_in_average(self) -> BuiltInAverage | None:
-        """It is kept on the optimizer, since it knows which weights the model holds."""
+        """The averages of `use_ema=True`, or None.
+
+        The object is cached on the optimizer, because it tracks which weights the model currently holds.
+        """
         if _BUILT_IN not in vars(self._core) and (pairs := self.built_in_pairs()):
             vars(self._core)[_BUILT_IN] = BuiltInAverage(pairs)
         return vars(self._core).get(_BUILT_IN)
 
     @property
     def garden_average(self) -> BuiltInAverage | None:
-        if self.garden is None or not (pairs := averages_and_weights(self.garden)):
+        if self.garden is None:
+            return None
+        pairs = averages_and_weights(self.garden)
+        if not pairs:
             return None
         if _BUILT_IN not in vars(self.garden):
             vars(self.garden)[_BUILT_IN] = BuiltInAverage(pairs)
@@ -112,11 +125,11 @@ class Adapter:
 
     @property
     def iterations(self) -> tf.Variable:
-        """A legacy optimizer creates it on first use, so call `build` first."""
+        """The step counter. A legacy optimizer creates it on first use, so call `build` first."""
         return self._family.iterations(self._core)
 
     def build(self, model_variables: Iterable[Any]) -> None:
-        """Creates all state but the averages, for the model's own variable objects. A repeat is harmless."""
+        """Creates all state but the averages, for the model's own variable objects. It is safe to call again."""
         variables = list({id(variable): variable for variable in model_variables}.values())
         if not variables:
             raise ValueError("The optimizer has no variables to train: the model is frozen, or not built.")
@@ -133,18 +146,19 @@ class Adapter:
         _BUILT_FOR[self._core] = distinct([*_BUILT_FOR.get(self._core, ()), *variables])
 
     def variables(self) -> list[tf.Variable]:
-        """All of its state: counters, hyperparameters, slots, the loss scale and the averages."""
+        """Returns all the optimizer's variables: counters, hyperparameters, slots, loss scale and averages."""
         state = self._family.state(self._core)
         if self._scaler is not None and self._family is compat.KERAS3:
             state += self._scaler.variables
         if dynamic := self._dynamic_scale:
             state += [dynamic.scale, dynamic.good_steps]
         state += [average for averages in self._averages for average in averages.values]
-        state += self.garden_average.averages.variables if self.garden_average else []
+        if self.garden_average:
+            state += self.garden_average.averages.variables
         return distinct(filter(is_variable, state))
 
     def slot_owners(self, candidates: Iterable[Any] = ()) -> list[tuple[tf.Variable, tf.Variable]]:
-        """Pairs of a plain slot and its plain model variable: a kind of slot at a time, averages first.
+        """Returns (slot, model variable) pairs of plain variables, grouped by kind of slot, averages first.
 
         Args:
             candidates: Where else to look for the owners, if a tf_keras optimizer was not built by `build`.
@@ -155,48 +169,52 @@ class Adapter:
         return [(plain(slot), plain(owner)) for slot, owner in pairs]
 
     def layers(self) -> dict[str, Any]:
-        """The optimizer and its wrappers, by the suffix of their settings' names."""
+        """Returns the optimizer and its wrappers, keyed by the suffix that their settings' names get."""
         found = {"": self._core, "/average": self.ema or self.garden, "/loss_scale": self._scaler}
         return {suffix: layer for suffix, layer in found.items() if layer is not None}
 
     def other_hyperparameters(self) -> dict[str, tf.Variable]:
-        """Returns by name those that are variables, but for the learning rate."""
-        return {
-            name: v for name, v in self._family.hyperparameters(self._core).items() if name != "learning_rate"
-        }
+        """Returns the hyperparameters that are variables, by name, except for the learning rate."""
+        hyperparameters = self._family.hyperparameters(self._core)
+        return {name: variable for name, variable in hyperparameters.items() if name != "learning_rate"}
 
     def roles(self) -> list[tuple[str, tf.Variable | None, tf.Variable]]:
-        """Each of its variables, with what it is for and the weight that it belongs to. Only averages say "average"."""
+        """Returns (role, weight, variable) for each of the optimizer's variables.
+
+        The role says what the variable is for, and starts with "average" only for averages. The weight is the
+        model variable that it belongs to, or None.
+        """
         found: list[tuple[str, Any, Any]] = []
-        for name, each in zip(self.ema.average_names if self._averages else (), self._averages, strict=True):
-            found += [(f"average {name}", *pair) for pair in each.pairs]
-        found += [
-            ("average", weight, own)
-            for own, weight in (averages_and_weights(self.garden) if self.garden else ())
-        ]
+        if self._averages:
+            for name, averages in zip(self.ema.average_names, self._averages, strict=True):
+                found += [(f"average {name}", *pair) for pair in averages.pairs]
+        if self.garden:
+            found += [("average", weight, average) for average, weight in averages_and_weights(self.garden)]
         if dynamic := self._dynamic_scale:
             found += [("loss scale", None, dynamic.scale), ("good steps", None, dynamic.good_steps)]
         for index, part in enumerate(self.parts()):
-            core, family, prefix = part._core, self._family, f"{part.class_name} {index}"
-            slots = family.slots(core, _BUILT_FOR.get(self._core, ()))
+            prefix = f"{part.class_name} {index}"
+            slots = self._family.slots(part._core, _BUILT_FOR.get(self._core, ()))
             found += [(f"{prefix} {kind}", owner, slot) for slot, owner, kind in slots]
-            scalars = {**vars(core), **family.hyperparameters(core)}.items()
+            scalars = {**vars(part._core), **self._family.hyperparameters(part._core)}.items()
             found += [(f"{prefix} {name}", None, value) for name, value in scalars if is_variable(value)]
         if self.parts()[0] is not self:
             found.append(("iterations", None, self.iterations))
         return [(role, plain(owner), plain(variable)) for role, owner, variable in found]
 
     def apply(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:
-        """Clips, decays, updates and constrains, in replica context. It neither reduces nor averages.
+        """Applies gradients in replica context, with clipping, weight decay and constraints.
+
+        It does not sum the gradients over the replicas, and does not update the averages.
 
         Args:
             grads_and_vars: Gradients, summed over the replicas and unscaled, with the model's own variable
-                objects: a Keras 3 variable keeps its constraint to itself.
+                objects, since a Keras 3 constraint is not on the underlying `tf.Variable`.
         """
         self._family.apply_summed(self._core, list(grads_and_vars))
 
     def apply_as_called(self, grads_and_vars: list[tuple[Any, Any]], *, is_summed: bool) -> None:
-        """As `apply`, from one replica's own gradients."""
+        """Applies one replica's gradients, which the optimizer sums over the replicas unless `is_summed`."""
         self._family.apply_as_called(self._core, grads_and_vars, is_summed=is_summed)
 
     @property
@@ -204,7 +222,7 @@ class Adapter:
         return [] if self.ema is None else averages_in(self.ema)
 
     def update_averages(self, instead: Blends | None = None) -> None:
-        """Blends in the weights, in cross-replica context. Call it once after each `apply`."""
+        """Blends the weights into the averages. Call it once after each `apply`, in cross-replica context."""
         if self.ema is not None:
             update_averages(self.ema, instead)
         if self.garden is not None:
@@ -218,30 +236,36 @@ class Adapter:
             self.built_in_average.reset()
 
     def averaged_pairs(self) -> list[tuple[tf.Variable, tf.Variable]]:
-        """Each weight with each average that the `ExponentialMovingAverage` keeps of it."""
+        """Returns a (weight, average) pair for each average that the `ExponentialMovingAverage` keeps."""
         return [pair for averages in self._averages for pair in averages.pairs]
 
     def averages_of(self, variable: Any) -> list[tf.Variable]:
-        kept: list[Any] = [*self._averages, *filter(None, [self.garden_average])]
-        return [average for averages in kept if (average := averages.of(variable)) is not None]
+        sources: list[Any] = list(self._averages)
+        if garden_average := self.garden_average:
+            sources.append(garden_average)
+        found = [averages.of(variable) for averages in sources]
+        return [average for average in found if average is not None]
 
     def learning_rate(self) -> tf.Tensor:
-        """The rate of the next update, in float32. Of a `MultiOptimizer`'s, the first."""
+        """Returns the learning rate of the next update in float32, or the first rate of a `MultiOptimizer`."""
         return tf.cast(tf.convert_to_tensor(self._family.rate(self.parts()[0]._core)), tf.float32)
 
     @property
     def rate_source(self) -> Any:
-        """The learning rate as it is held: a variable, a schedule or a callable."""
+        """The learning rate as the optimizer stores it: a variable, a schedule or a callable."""
         return self._family.rate_source(self._core)
 
     @property
     def learning_rate_variable(self) -> tf.Variable | None:
-        """None with a schedule or a callable."""
+        """The variable that holds the learning rate, or None if the rate is a schedule or a callable."""
         source = self.rate_source
         return plain(source) if is_variable(source) else None
 
     def scale_schedule(self, factor: tf.Variable) -> None:
-        """Multiplies a schedule or callable by `factor`, not by an earlier one, in steps traced from now."""
+        """Multiplies a scheduled or callable learning rate by `factor`, in steps that are traced from now on.
+
+        The factor replaces any earlier factor.
+        """
         if self.learning_rate_variable is not None:
             raise ValueError("The learning rate is not a schedule. Assign to `learning_rate_variable`.")
         self._family.scale_rate(self._core, factor)
@@ -263,13 +287,14 @@ class Adapter:
 
     @property
     def dynamic_scale(self) -> tf.Variable | None:
-        return dynamic.scale if (dynamic := self._dynamic_scale) else None
+        dynamic = self._dynamic_scale
+        return dynamic.scale if dynamic else None
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         return loss * tf.cast(self._loss_scale, loss.dtype) if self.has_loss_scale else loss
 
     def unscale_gradients(self, grads: Iterable[Any]) -> list[Any]:
-        """Gradients may be dense, `tf.IndexedSlices` or None."""
+        """Divides the gradients by the loss scale. Each may be dense, `tf.IndexedSlices` or None."""
         if not self.has_loss_scale:
             return list(grads)
         inverse = 1 / tf.cast(self._loss_scale, tf.float32)
@@ -282,14 +307,19 @@ class Adapter:
         return [unscale(grad) for grad in grads]
 
     def update_loss_scale(self, finite: Any, may_be_overflow: Any = True) -> None:
-        """Halves the scale after an overflow, and doubles it after many good steps. For cross-replica context.
+        """Halves the loss scale after an overflow, and doubles it after many finite steps.
+
+        Call it in cross-replica context.
 
         Args:
-            may_be_overflow: False if a step that is not finite has another cause. It then leaves no trace.
+            may_be_overflow: Whether overflow can explain a non-finite step. If not, that step changes neither
+                the scale nor the count of finite steps.
         """
-        if not (dynamic := self._dynamic_scale):
+        dynamic = self._dynamic_scale
+        if not dynamic:
             return
-        scale, good_steps = dynamic.scale.read_value(), dynamic.good_steps.read_value() + 1
+        scale = dynamic.scale.read_value()
+        good_steps = dynamic.good_steps.read_value() + 1
         due = good_steps >= dynamic.growth_steps
         grown = tf.where(due & tf.math.is_finite(scale * 2), scale * 2, scale)
         lowered = tf.where(may_be_overflow, tf.maximum(scale / 2, dynamic.minimum), scale)

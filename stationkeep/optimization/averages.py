@@ -1,4 +1,4 @@
-"""A running average of some variables. It knows no optimizer and no model."""
+"""Running averages of variables, independent of any optimizer or model."""
 
 import functools
 import re
@@ -25,17 +25,18 @@ from stationkeep.optimization.variables import compiled, distinct, scope_of
 _FUSED_SIZE, _FUSED_TOTAL = 2**15, 2**22
 # An average, its weight's value, and the rate.
 _Move = tuple[tf.Variable, tf.Tensor, tf.Tensor]
-# By the id of an average: what is given the rate, in place of its update.
+# Maps the id of an average to a function that replaces its usual update, and is called with the rate.
 Blends = Mapping[int, Callable[[tf.Tensor], None]]
 
 
 def can_average(variable: tf.Variable) -> bool:
-    """False for integers, seeds, masks, and totals that are summed over replicas, such as a metric's."""
+    """Returns whether `variable` can be averaged.
+
+    Integers, seeds, masks, and totals that are summed over replicas, such as a metric's, cannot.
+    """
     is_mask = not variable.trainable and re.search(r"(^|[/_])mask(_\d+)?(:\d+)?$", variable.name)
-    is_total = (variable.synchronization, variable.aggregation) == (
-        tf.VariableSynchronization.ON_READ,
-        tf.VariableAggregation.SUM,
-    )
+    is_on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
+    is_total = is_on_read and variable.aggregation == tf.VariableAggregation.SUM
     return (variable.dtype.is_floating or variable.dtype.is_complex) and not (is_mask or is_total)
 
 
@@ -44,7 +45,7 @@ def _is_on_mesh(variable: tf.Variable) -> bool:
 
 
 class Averages:
-    """One average of each variable that `can_average`, in float32 or wider, starting from its value now.
+    """A running average of each variable that `can_average`, in float32 or wider, from its current value.
 
     An update does `average += (1 - decay) * (weight - average)`, which leaves a constant weight exact.
 
@@ -54,8 +55,8 @@ class Averages:
         start_step: Before this update, the averages follow the weights.
         update_every: Only updates that are a multiple of this are blended in.
         on_host: Keeps one copy of each average in the host's memory, not one on each device.
-        name: Ends the names of the new variables.
-        previous: Its averages are taken over, for the variables that it shares with this one.
+        name: The suffix of the new variables' names.
+        previous: An earlier `Averages`, whose averages are reused for the variables that both cover.
 
     Attributes:
         weights: The plain variables that are averaged.
@@ -73,7 +74,9 @@ class Averages:
         name: str = "average",
         previous: "Averages | None" = None,
     ) -> None:
-        self.decay, self.start_step, self.update_every = decay, start_step, update_every
+        self.decay = decay
+        self.start_step = start_step
+        self.update_every = update_every
         self._on_host = on_host
         self.weights = [variable for variable in distinct(variables) if can_average(variable)]
         if on_host and any(map(_is_on_mesh, self.weights)):
@@ -109,11 +112,11 @@ class Averages:
                 return tf.Variable(value, trainable=False, name=name)
 
     def of(self, variable: Any) -> tf.Variable | None:
-        """The average of a variable, if it has one."""
+        """Returns the average of `variable`, or None if it has none."""
         return self._by_weight.get(id(plain(variable)))
 
     def update(self, step: Any, instead: Blends | None = None) -> None:
-        """Blends in the weights of update `step`, which is 1 at the first. For cross-replica context."""
+        """Blends in the weights after update `step`, which counts from 1. Call it in cross-replica context."""
         blend = functools.partial(self._blend, instead or {})
         if self.update_every == 1:
             blend(step)
@@ -122,12 +125,12 @@ class Averages:
             tf.cond(tf.equal(step % self.update_every, 0), lambda: blend(step), lambda: None)
 
     def _blend(self, instead: Blends, step: Any) -> None:
-        rates = {
-            dtype: tf.cast(
-                blend_rate(self.decay, step, self.start_step, self.update_every, dtype.real_dtype), dtype
-            )
-            for dtype in dict.fromkeys(average.dtype for average in self.values)
-        }
+        def rate_in(dtype: tf.DType) -> tf.Tensor:
+            rate = blend_rate(self.decay, step, self.start_step, self.update_every, dtype.real_dtype)
+            return tf.cast(rate, dtype)
+
+        dtypes = dict.fromkeys(average.dtype for average in self.values)
+        rates = {dtype: rate_in(dtype) for dtype in dtypes}
         may_fuse = self._may_fuse and is_plain_graph()
         fused: dict[str, list[_Move]] = {}
 
@@ -147,7 +150,7 @@ class Averages:
                 with tf.device(average.device):
                     move(average, value, rates[average.dtype])
             else:
-                # Read here, statistics have the one value that a checkpoint would hold.
+                # Per-replica statistics are read across replicas, which gives the value that a checkpoint holds.
                 source = weight.read_value() if differs_by_replica(weight) else weight
                 strategy_of(average).extended.update(
                     average, move, (source, rates[average.dtype]), group=False
@@ -165,7 +168,7 @@ class Averages:
                 part.assign(value, read_value=False)
 
     def assign_to(self, variables: Iterable[Any]) -> None:
-        """Overwrites those of `variables` that have an average with it."""
+        """Overwrites each of `variables` with its average, if it has one."""
         for weight in map(plain, variables):
             if (average := self.of(weight)) is not None:
                 sources = copies(average)
@@ -182,7 +185,10 @@ class Averages:
         self._unrounded = self._compiled_swap(self._unrounded)
 
     def _swap(self, unrounded: dict[int, tf.Tensor]) -> dict[int, tf.Tensor]:
-        """A narrow weight rounds its average, so the way in returns the full value for the way back."""
+        """Exchanges the weights and the averages, and returns the exact averages that the exchange rounded.
+
+        A 16-bit weight rounds its average. Pass the result as `unrounded` to restore those averages exactly.
+        """
         rounded = {}
         for index, (weight, average) in enumerate(self.pairs):
             shown = [part.read_value() for part in copies(weight)]
@@ -200,8 +206,8 @@ class Averages:
 
 
 def _descend(moves: list[_Move]) -> None:
-    # This kernel multiplies and subtracts in place. None also takes the difference, and those that compute
-    # `decay * average + rate * weight` let a constant weight drift.
+    # This kernel multiplies and subtracts in place. No kernel also takes the difference, and the kernels that
+    # compute `decay * average + rate * weight` let the average of a constant weight drift.
     for average, value, rate in moves:
         gap = average - tf.cast(value, average.dtype)
         tf.raw_ops.ResourceApplyGradientDescent(var=average.handle, alpha=rate, delta=gap)

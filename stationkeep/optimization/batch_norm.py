@@ -1,4 +1,4 @@
-"""BatchNorm statistics that fit the weights which a model holds now."""
+"""Recomputes BatchNorm statistics for the weights that a model currently holds."""
 
 import contextlib
 import itertools
@@ -13,16 +13,16 @@ from stationkeep._compat.layers import layers_in, seed_variables
 from stationkeep._compat.variables import plain, strategy_of
 from stationkeep.optimization.variables import Undo, distinct, scope_of
 
-# A variance beside which no batch's counts.
+# A variance so large that any batch's own variance is negligible beside it.
 _PROBE = 2.0**80
 
 
 @contextlib.contextmanager
 def recalibrated_batch_norm(model: Any, data: Iterable[Any], *, steps: int | None = None) -> Iterator[None]:
-    """Inside this context, the model's BatchNorm statistics are those of `data` under its present weights.
+    """Sets the model's BatchNorm statistics to those of `data` under its current weights, inside this context.
 
     The model runs over `data` in training mode. Each layer gets the mean and variance of all its inputs
-    together. Frozen layers keep their statistics. Afterwards the old ones are back, bit for bit.
+    together. Frozen layers keep their statistics. On exit the old statistics are restored, bit for bit.
 
     ```python
     with optimizer.averaged_weights(), optimization.recalibrated_batch_norm(model, train, steps=100):
@@ -63,7 +63,7 @@ def recalibrated_batch_norm(model: Any, data: Iterable[Any], *, steps: int | Non
 def _measure(
     statistics: list["_Statistics"], inputs: Iterator[Any], forward: Callable[[Any], None], undo: Undo
 ) -> list["_Statistics"]:
-    """Returns the entries of the layers that training updates, filled in."""
+    """Runs the model over `inputs`, and returns the filled-in statistics of the layers that training updates."""
     first = next(inputs, None)
     if first is None:
         raise ValueError("`data` has no batches to recalibrate BatchNorm with.")
@@ -86,10 +86,11 @@ def _measure(
 
 
 class _Statistics:
-    """One layer's variables, and the moments that its batches left in them."""
+    """One BatchNorm layer's moving mean and variance, and their sums over the batches seen so far."""
 
     def __init__(self, mean: tf.Variable, variance: tf.Variable) -> None:
-        self.mean, self.variance = mean, variance
+        self.mean = mean
+        self.variance = variance
         self.share = 0.0
         self._rows = 0
         self._sums = np.zeros([2, *mean.shape])
@@ -99,7 +100,8 @@ class _Statistics:
             variable.assign(np.full(variable.shape, value, variable.dtype.as_numpy_dtype))
 
     def add_batch(self, rows: int) -> None:
-        mean, variance = (v.numpy().astype(np.float64) / self.share for v in (self.mean, self.variance))
+        mean = self.mean.numpy().astype(np.float64) / self.share
+        variance = self.variance.numpy().astype(np.float64) / self.share
         self._sums += rows * np.stack([mean, variance + mean**2])
         self._rows += rows
 

@@ -1,4 +1,4 @@
-"""The average that a Keras optimizer keeps itself with `use_ema=True`, or Model Garden's, behind our interface."""
+"""Gives the averages of Keras's `use_ema=True`, and of Model Garden's wrapper, an `averaged_weights` context."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -13,12 +13,14 @@ from stationkeep.optimization.variables import Undo, compiled
 
 
 class BuiltInAverage:
-    """`pairs` holds each average with its weight."""
+    """Averages that the optimizer updates itself, given as (average, weight) `pairs`."""
 
     average_names = (UNNAMED,)
 
     def __init__(self, pairs: list[tuple[tf.Variable, tf.Variable]]) -> None:
-        self.averages, self._weights = (Undo(variables) for variables in zip(*pairs, strict=True))
+        averages, weights = zip(*pairs, strict=True)
+        self.averages = Undo(averages)
+        self._weights = Undo(weights)
         self.both = Undo(variable for pair in pairs for variable in pair)
         self._by_weight = {id(weight): average for average, weight in pairs}
         self._show = compiled(lambda: self._weights.restore(self.averages.read()))
@@ -40,7 +42,10 @@ class BuiltInAverage:
             self._show_live.append(put_back)
             self._showing = name
             try:
-                (self._show_live[0] if name == LIVE else self._show)()
+                if name == LIVE:
+                    self._show_live[0]()
+                else:
+                    self._show()
                 yield
             finally:
                 self._show_live.pop()

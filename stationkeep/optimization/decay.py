@@ -1,4 +1,4 @@
-"""How fast an average forgets, at each step."""
+"""The decay of a weight average as a function of the step."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ class DecayProfile:
     ```
 
     Attributes:
-        limit: A constant.
+        limit: The constant term.
         gamma: Adds the term (1 - 1/n)^(gamma + 1), which weights update n by about n^gamma.
         dynamic: Adds the term (1 + n)/(10 + n).
     """
@@ -39,12 +39,12 @@ class DecayProfile:
 
     @staticmethod
     def uniform() -> "DecayProfile":
-        """Every update after `start_step` counts the same."""
+        """Returns a profile in which every update after `start_step` has the same weight."""
         return DecayProfile(gamma=0.0)
 
     @staticmethod
     def half_life(steps: float) -> "DecayProfile":
-        """An update's share of the average halves every `steps` updates."""
+        """Returns a profile in which an update's share of the average halves every `steps` updates."""
         return DecayProfile(limit=0.5 ** (1 / _checks.number("steps", steps, 0, math.inf, "()")))
 
 
@@ -64,11 +64,14 @@ class PowerDecay(DecayProfile):
 
 
 def blend_rate(profile: DecayProfile, step: Any, start_step: int, stride: int, dtype: tf.DType) -> tf.Tensor:
-    """One minus the decay, at update `step` (1 at the first). A stride multiplies its steps' decays."""
+    """Returns one minus the decay at update `step`, which counts from 1.
+
+    With a `stride` above 1, the decay is the product of the decays of the last `stride` updates.
+    """
     n = tf.cast(step - start_step if start_step else step, dtype)
     if stride > 1:
         n -= tf.range(stride, dtype=dtype)
-    # Rates, not decays: float32 keeps few digits of 1 - 0.9999.
+    # This computes with rates and not decays, because float32 keeps few digits of 1 - 0.9999.
     rate = tf.constant(1 - profile.limit, dtype)
     if profile.dynamic:
         rate = tf.maximum(rate, 9 / (n + 10))

@@ -36,10 +36,10 @@ class ExponentialMovingAverage(OptimizerWrapper):
     ```
 
     Args:
-        optimizer: Of Keras 3 or tf_keras (new or legacy), with or without loss scaling. Its `iterations`
-            is the clock.
-        trainable_weights_only: False also averages the others, such as BatchNorm's statistics. Integers,
-            seeds and masks are never averaged.
+        optimizer: An optimizer of Keras 3 or tf_keras (new or legacy), with or without loss scaling. Its
+            `iterations` counts the updates.
+        trainable_weights_only: If False, non-trainable weights such as BatchNorm's statistics are averaged
+            too. Integers, seeds and masks are never averaged.
         average_decay: A number in [0, 1), a `DecayProfile`, or a dict of these to keep several named
             averages, of which the first is the default.
         start_step: Before this update, the averages follow the weights.
@@ -89,10 +89,13 @@ class ExponentialMovingAverage(OptimizerWrapper):
         self._nesting = unwrap(optimizer)
         self._averages: dict[str, Averages] = {}
         self._undo = Undo([])
-        self._swapped: str | None = None  # By `swap_weights`.
-        self._showing: str | None = None  # By `averaged_weights`.
-        self._show_live: list[Callable[[], None]] = []  # The outermost `averaged_weights` has their values.
-        self._loaded: dict[str, np.ndarray] = {}  # From a Keras file, until there are averages to take it.
+        # The names that `swap_weights` and `averaged_weights` have put into the model.
+        self._swapped: str | None = None
+        self._showing: str | None = None
+        # One function for each open `averaged_weights` context. The first restores the live weights.
+        self._show_live: list[Callable[[], None]] = []
+        # Values from a Keras file, which wait here until the averages are created.
+        self._loaded: dict[str, np.ndarray] = {}
         self._wrap(optimizer, name)
 
     if not TYPE_CHECKING:  # So that editors and `inspect.signature` show the arguments of `__init__`.
@@ -111,7 +114,7 @@ class ExponentialMovingAverage(OptimizerWrapper):
         return bool(self._averages)
 
     def shadow_copy(self, model: Any) -> None:
-        """Starts averages from the weights of a built model. A weight that has one already keeps it."""
+        """Creates averages from the weights of a built model. A weight that already has an average keeps it."""
         package = keras_of(model, "Layer")
         if package not in (None, self._nesting.family.package):
             raise ValueError(
@@ -146,7 +149,7 @@ class ExponentialMovingAverage(OptimizerWrapper):
             self._restore_deferred_slots()
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
-        """Makes the inner optimizer's update, and then the averages', unless the step was skipped."""
+        """Applies the gradients with the inner optimizer, then updates the averages unless the step was skipped."""
         pairs = list(grads_and_vars)
         inner = self.ema_base_optimizer
         return self._step(
@@ -154,8 +157,9 @@ class ExponentialMovingAverage(OptimizerWrapper):
         )
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
-        """Keras 3's other form of `apply_gradients`."""
-        apply, core = self.ema_base_optimizer.apply, self._nesting.core
+        """Does the same as `apply_gradients`, but takes gradients and variables separately, as Keras 3 allows."""
+        apply = self.ema_base_optimizer.apply
+        core = self._nesting.core
         variables = compat.built_variables(core) if trainable_variables is None else list(trainable_variables)
         self._step(variables, lambda: apply(grads, variables or None))
 
@@ -167,7 +171,8 @@ class ExponentialMovingAverage(OptimizerWrapper):
         if not self._averages and self._settings["trainable_weights_only"]:
             self._start_averages(variables)
         self._require_averages()
-        scaler, family = self._nesting.scaler, self._nesting.family
+        scaler = self._nesting.scaler
+        family = self._nesting.family
         if scaler is not None and family is compat.KERAS3:
             family.build(scaler, variables)
         dynamic = None if scaler is None else compat.dynamic_scale(scaler)
@@ -190,16 +195,17 @@ class ExponentialMovingAverage(OptimizerWrapper):
 
     @contextlib.contextmanager
     def averaged_weights(self, name: str | None = None) -> Iterator[None]:
-        """The model holds an average inside this context, and its live weights again afterwards.
+        """Puts an average into the model inside this context, and restores the live weights on exit.
 
-        It nests. The averages themselves stay as they are, and changes to the weights inside are dropped.
+        Contexts may be nested. The averages stay as they are, and changes to the weights inside are dropped.
 
         Args:
             name: The average, or "live" for the live weights. By default what an outer context shows or what
                 is swapped in, or else the first average.
         """
         _require_eager("averaged_weights")
-        outer, swapped = self._showing, self._swapped
+        outer = self._showing
+        swapped = self._swapped
         name = self._choose(name, outer or swapped, ema_config.LIVE)
         if name == outer:
             yield
@@ -234,8 +240,9 @@ class ExponentialMovingAverage(OptimizerWrapper):
         self._swapped = None if self._swapped else name
 
     def assign_average_vars(self, var_list: Iterable[Any], name: str | None = None) -> None:
-        """Overwrites variables with their averages, for good. Those that have none stay as they are."""
-        name, variables = self._choose(name, self._showing or self._swapped), list(var_list)
+        """Overwrites variables with their averages permanently. Variables without an average are unchanged."""
+        name = self._choose(name, self._showing or self._swapped)
+        variables = list(var_list)
         if self._swapped:
             raise RuntimeError(f"The average {self._swapped!r} is swapped in. Swap it back first.")
         if all(self._averages[name].of(variable) is None for variable in variables):
@@ -291,13 +298,14 @@ class ExponentialMovingAverage(OptimizerWrapper):
             store[key] = np.asarray(value)
 
     def load_own_variables(self, store: Any) -> None:
-        """Reads them back, now or when the averages are created."""
+        """Reads the averages from a Keras file, and assigns them now or as soon as they are created."""
         self._loaded = {key: np.asarray(store[key]) for key in store.keys()}  # noqa: SIM118
         if self._averages:
             self._take_loaded()
 
     def _take_loaded(self) -> None:
-        loaded, self._loaded = self._loaded, {}
+        loaded = self._loaded
+        self._loaded = {}
         if not loaded:
             return
         averages = self._stored()
@@ -316,12 +324,12 @@ def averages_in(ema: ExponentialMovingAverage) -> list[Averages]:
 
 
 def shown_average(ema: Any) -> str | None:
-    """The name that was last given to show or swap in weights; None if the model simply holds its live ones."""
+    """Returns the name that `averaged_weights` or `swap_weights` has put into the model, or None if neither has."""
     return ema._showing or ema._swapped
 
 
 def update_averages(ema: ExponentialMovingAverage, instead: Blends | None = None) -> None:
-    """Blends in the update that the inner optimizer has just made. For cross-replica context."""
+    """Blends in the update that the inner optimizer has just made. Call it in cross-replica context."""
     ema._require_averages()
     core = ema._nesting.core
     calls = ema._nesting.family.iterations(core).read_value()
@@ -330,7 +338,8 @@ def update_averages(ema: ExponentialMovingAverage, instead: Blends | None = None
         for averages in averages_in(ema):
             averages.update(step, instead)
 
-    if period := getattr(core, "gradient_accumulation_steps", None):  # Keras 3 counts each partial step.
+    # When Keras 3 accumulates gradients, its counter also counts the calls that update nothing.
+    if period := getattr(core, "gradient_accumulation_steps", None):
         tf.cond(tf.equal(calls % period, 0), lambda: update(calls // period), lambda: None)
     else:
         update(calls)

@@ -9,12 +9,13 @@ from stationkeep import _checks
 from stationkeep.optimization.decay import DecayProfile
 
 AverageDecay = float | DecayProfile | Mapping[str, float | DecayProfile]
-UNNAMED, LIVE = "average", "live"
+UNNAMED = "average"
+LIVE = "live"
 _CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 
 
 def profiles(average_decay: AverageDecay, dynamic: bool) -> dict[str, DecayProfile]:
-    """The profile of each average, by its name."""
+    """Returns the decay profile of each average, by the average's name."""
     if not isinstance(average_decay, Mapping):
         return {UNNAMED: _profile("average_decay", average_decay, dynamic)}
     if not average_decay:
@@ -38,7 +39,7 @@ def _profile(argument: str, decay: Any, dynamic: bool) -> DecayProfile:
 
 
 def check_keywords(keywords: dict[str, Any]) -> None:
-    """Model Garden passes every optimizer its clipping keywords, unset."""
+    """Refuses all keywords but clipping ones that are None, which Model Garden passes to every optimizer."""
     for name, value in keywords.items():
         if name not in _CLIPPING:
             raise TypeError(f"`ExponentialMovingAverage` got an unexpected keyword argument {name!r}.")
@@ -47,7 +48,7 @@ def check_keywords(keywords: dict[str, Any]) -> None:
 
 
 def to_json(decay: Any) -> Any:
-    """Named averages become a list, since their order counts."""
+    """Returns `average_decay` in a form that JSON can hold. A dict becomes a list, since its order matters."""
     if isinstance(decay, Mapping):
         return [[name, to_json(value)] for name, value in decay.items()]
     return dataclasses.asdict(decay) if isinstance(decay, DecayProfile) else float(decay)

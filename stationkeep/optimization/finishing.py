@@ -1,4 +1,4 @@
-"""The end of a `fit`, which leaves the averages in the model, and the next one's way back to the live weights."""
+"""Leaves the averages in the model at the end of `fit`, and restores the live weights when training goes on."""
 
 import contextlib
 import weakref
@@ -13,13 +13,14 @@ from stationkeep._compat.variables import copies
 from stationkeep.optimization.ema import averages_in
 from stationkeep.optimization.variables import Undo
 
-# By wrapper: what gives back the live weights and the averages, and the weights that were left in their place.
-_BEFORE: weakref.WeakKeyDictionary[Any, tuple[Callable[[], None], list[tf.Tensor]]] = (
-    weakref.WeakKeyDictionary()
-)
+# A function that restores the live weights and the averages, and the values that `finishing` left in the model.
+_Before = tuple[Callable[[], None], list[tf.Tensor]]
+# The keys are `ExponentialMovingAverage` optimizers.
+_BEFORE: weakref.WeakKeyDictionary[Any, _Before] = weakref.WeakKeyDictionary()
 
 
 def _values(weights: list[tf.Variable]) -> list[tf.Tensor]:
+    # These stay tensors, since an array would copy a weight off its GPU.
     return [to_host(copies(weight)[0].read_value()) for weight in weights]
 
 
@@ -28,14 +29,14 @@ def _are_same(first: list[tf.Tensor], second: list[tf.Tensor]) -> bool:
 
 
 def watching(weights: list[tf.Variable]) -> Callable[[], bool]:
-    """Returns what tells whether they have changed since."""
+    """Returns a function that tells whether `weights` have changed since this call."""
     before = _values(weights)
     return lambda: not _are_same(before, _values(weights))
 
 
 @contextlib.contextmanager
 def finishing(ema: Any) -> Iterator[None]:
-    """Copies the first average into the model. If other weights are put there inside, they become that average.
+    """Copies the first average into the model. Weights that are assigned inside the context replace that average.
 
     `averaged_weights()` then gives what the model holds, as after `EarlyStopping` has restored its best weights.
     """
@@ -51,10 +52,10 @@ def finishing(ema: Any) -> Iterator[None]:
 
 def go_on_from_live_weights(ema: Any) -> None:
     """Undoes `finishing`, unless the weights have been changed since."""
-    put_back, left = _BEFORE.pop(ema, (None, []))
-    if (
-        put_back
-        and len(weights := averages_in(ema)[0].weights) == len(left)
-        and _are_same(left, _values(weights))
-    ):
+    before = _BEFORE.pop(ema, None)
+    if before is None:
+        return
+    put_back, left = before
+    weights = averages_in(ema)[0].weights
+    if len(weights) == len(left) and _are_same(left, _values(weights)):
         put_back()

@@ -14,16 +14,17 @@ from stationkeep._compat.variables import copies, strategy_of
 from stationkeep.optimization.products import hold_at_zero
 from stationkeep.optimization.variables import distinct, scope_of
 
-# Scores outside every magnitude: of what is pruned already, and of what has to stay.
-_PRUNED, _PROTECTED = -1.0, np.inf
+# Weights that are already pruned score below every magnitude, and weights that have to stay score above.
+_PRUNED = -1.0
+_PROTECTED = np.inf
 
 
 @dataclasses.dataclass(frozen=True)
 class Pattern:
-    """What is pruned together: single weights, a `block` of them, whole channels, or all but `keep` of a `group`."""
+    """The unit of pruning: single weights, a `block` of weights, whole channels, or all but `keep` of a `group`."""
 
     channels: bool = False
-    # Whether a channel takes with it all that the model's graph joins to it.
+    # Whether pruning a channel also prunes the channels and variables that the model's graph ties to it.
     structured: bool = False
     keep: int = 0
     group: int = 0
@@ -44,7 +45,7 @@ class Pattern:
         return cls(keep=int(found[1]), group=int(found[2]))
 
     def obstacle(self, shape: Sequence[int], channel_axes: Sequence[int]) -> str | None:
-        """Why a variable cannot take the pattern, if it cannot."""
+        """Returns the reason why a variable of this shape cannot be pruned with the pattern, or None."""
         run = self.group or self.block
         if (self.channels or run) and len(shape) < 2:
             return "has fewer than two axes"
@@ -55,13 +56,14 @@ class Pattern:
         return None
 
     def scores(self, weight: np.ndarray, mask: np.ndarray, channel_axes: Sequence[int]) -> np.ndarray:
-        """One score for each weight, block or channel, in a shape that `spread` takes."""
+        """Returns one score for each weight, block or channel, in a shape that `spread` accepts."""
         magnitude = np.abs(weight.astype(np.float64 if weight.itemsize > 4 else np.float32, copy=False))
         within: tuple[int, ...] | None = None
         if self.channels:
             within = tuple(set(range(weight.ndim)) - {axis % weight.ndim for axis in channel_axes})
         elif self.block:
-            magnitude, mask = (each.reshape(-1, self.block, weight.shape[-1]) for each in (magnitude, mask))
+            magnitude = magnitude.reshape(-1, self.block, weight.shape[-1])
+            mask = mask.reshape(-1, self.block, weight.shape[-1])
             within = (1,)
         if within is not None:
             # A mean, not a sum, so that layers of different widths compare under one threshold.
@@ -81,19 +83,21 @@ class Pattern:
         return scores
 
     def spread(self, kept: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-        """From one value for each score to a shape that broadcasts to the weight's."""
+        """Expands `kept`, which has one value for each score, to a shape that broadcasts to the weight's."""
         return kept.repeat(self.block, axis=1).reshape(shape) if self.block else kept
 
 
 def ramp(sparsity: float, step: int, begin_step: int, end_step: int) -> float:
-    """Zhu and Gupta's cubic schedule, from 0 at `begin_step` to `sparsity` at `end_step`."""
+    """Returns the sparsity at `step` on Zhu and Gupta's cubic schedule.
+
+    The schedule rises from 0 at `begin_step` to `sparsity` at `end_step`.
+    """
     if step >= end_step:
         return sparsity
-    return (
-        sparsity * (1 - (1 - (step - begin_step) / (end_step - begin_step)) ** 3)
-        if step > begin_step
-        else 0.0
-    )
+    if step <= begin_step:
+        return 0.0
+    progress = (step - begin_step) / (end_step - begin_step)
+    return sparsity * (1 - (1 - progress) ** 3)
 
 
 def highest(scores: Sequence[np.ndarray], sparsity: float) -> list[np.ndarray]:
@@ -105,7 +109,8 @@ def highest(scores: Sequence[np.ndarray], sparsity: float) -> list[np.ndarray]:
     count = max(round(flat.size * (1 - sparsity)), int(np.count_nonzero(flat == _PROTECTED)))
     left = flat.compress(flat != _PRUNED)  # Selection is slow among many equal scores.
     threshold = _PRUNED
-    if (rank := left.size - count) >= 0:
+    rank = left.size - count
+    if rank >= 0:
         left.partition(rank)
         threshold = left[rank]
     kept = flat > threshold
@@ -118,16 +123,16 @@ class Mask:
     """A boolean variable beside a plain weight, on the same devices, which is True where the weight is kept.
 
     Args:
-        widened: Also keeps it in the weight's dtype, as of the last `set`, which saves each step a cast.
+        widened: Whether `set` also stores the mask in the weight's dtype, which saves a cast in each step.
     """
 
     def __init__(self, weight: tf.Variable, channel_axes: Sequence[int], *, widened: bool) -> None:
-        self.weight, self.channel_axes = weight, channel_axes
+        self.weight = weight
+        self.channel_axes = channel_axes
         name = f"{weight.name.partition(':')[0]}/mask"
         with scope_of(weight), strategy_of(weight).extended.colocate_vars_with(weight):
-            self.variable = self._factor = tf.Variable(
-                tf.ones(weight.shape, tf.bool), trainable=False, name=name
-            )
+            self.variable = tf.Variable(tf.ones(weight.shape, tf.bool), trainable=False, name=name)
+            self._factor = self.variable
             if widened:
                 self._factor = tf.Variable(tf.ones(weight.shape, weight.dtype), trainable=False, name=name)
 
@@ -138,21 +143,25 @@ class Mask:
         return int(np.count_nonzero(~as_array(self.variable)))
 
     def set(self, kept: np.ndarray, followers: Iterable[tf.Variable]) -> int:
-        """Zeroes the rest in the weight and its `followers`, and returns how many that is. For the host."""
+        """Sets the mask to `kept`, and returns the number of pruned weights. Call it outside `tf.function`.
+
+        The pruned positions are zeroed in the weight and in its `followers`.
+        """
         kept = np.broadcast_to(kept, tuple(self.weight.shape))
         mask = tf.constant(kept)
         factor = tf.cast(mask, self.weight.dtype)
         for variable in distinct([self.variable, self._factor]):
             for part in copies(variable):
                 part.assign(mask if part.dtype == tf.bool else factor, read_value=False)
-        if pruned := kept.size - int(np.count_nonzero(kept)):
+        pruned = kept.size - int(np.count_nonzero(kept))
+        if pruned:
             for variable in (self.weight, *followers):
                 for part in copies(variable):
                     hold_at_zero(part, factor)
         return pruned
 
     def apply(self, followers: Iterable[tf.Variable] = ()) -> None:
-        """Zeroes the pruned weights, in the graph. For cross-replica context."""
+        """Zeroes the pruned positions in the weight and its `followers`. Call it in cross-replica context."""
         for variable in (self.weight, *followers):
             strategy_of(variable).extended.update(variable, hold_at_zero, (self._factor,), group=False)
 
@@ -165,7 +174,7 @@ def prune(
 ) -> int:
     """Brings `masks` to `sparsity` under one threshold, and returns how many weights they prune.
 
-    What is pruned ranks lowest, so it stays pruned unless the sparsity falls, and a repeat changes nothing.
+    Pruned weights rank lowest, so they stay pruned unless the sparsity falls, and a second call changes nothing.
     """
     kept = highest([mask.scores(pattern) for mask in masks], sparsity)
     return sum(

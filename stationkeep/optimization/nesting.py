@@ -10,7 +10,7 @@ from stationkeep._compat.optimizer_wrapper import OptimizerWrapper
 
 @dataclasses.dataclass(frozen=True)
 class Nesting:
-    """An optimizer's layers: `core` makes the updates, and the others are None if absent."""
+    """An optimizer and its wrappers. `core` makes the updates, and a wrapper that is absent is None."""
 
     family: compat.Family
     core: Any
@@ -27,12 +27,15 @@ def unwrap(optimizer: Any) -> Nesting:
             "`optimizer` must be an optimizer of Keras 3 or tf_keras, such as `keras.optimizers.Adam()`. "
             f"Received: {optimizer!r}"
         )
-    emas, scalers, garden = [], [], None
+    emas = []
+    scalers = []
+    garden = None
     while (
         isinstance(optimizer, OptimizerWrapper) or compat.scales_loss(optimizer) or is_garden_ema(optimizer)
     ):
         if is_garden_ema(optimizer):
-            garden, optimizer = optimizer, inner_optimizer(optimizer)
+            garden = optimizer
+            optimizer = inner_optimizer(optimizer)
         elif isinstance(optimizer, OptimizerWrapper):
             emas.append(optimizer)
             optimizer = optimizer.ema_base_optimizer

@@ -18,7 +18,7 @@ UNIFORM_SIGMA_REL = math.sqrt(1 / 12)
 
 
 def gamma_of(sigma_rel: float) -> float:
-    """The exponent of the power profile with this width."""
+    """Returns the exponent of the power profile whose relative width is `sigma_rel`."""
     inverse = _checks.number("sigma_rel", sigma_rel, 0, UNIFORM_SIGMA_REL, "(]") ** -2
     # (gamma + 2)^2 (gamma + 3) = (gamma + 1) / sigma_rel^2, expanded.
     return max(0.0, float(np.roots([1, 7, 16 - inverse, 12 - inverse]).real.max()))
@@ -26,9 +26,9 @@ def gamma_of(sigma_rel: float) -> float:
 
 def checked_sigma_rels(sigma_rels: Any) -> tuple[float, ...]:
     is_list = isinstance(sigma_rels, Iterable) and not isinstance(sigma_rels, str)
-    widths = [
-        _checks.number("sigma_rels", s, 0, UNIFORM_SIGMA_REL, "(]") for s in (sigma_rels if is_list else ())
-    ]
+    widths = []
+    if is_list:
+        widths = [_checks.number("sigma_rels", width, 0, UNIFORM_SIGMA_REL, "(]") for width in sigma_rels]
     if not widths or len(set(widths)) < len(widths):
         raise ValueError(
             f"`sigma_rels` must be a list of one or more different numbers. Received: {sigma_rels!r}"
@@ -38,7 +38,7 @@ def checked_sigma_rels(sigma_rels: Any) -> tuple[float, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    """How to build a profile from snapshots.
+    """The weighted sum of snapshots that comes closest to a target profile.
 
     Attributes:
         coefficients: One for each snapshot. They sum to 1, and some may be negative.
@@ -69,8 +69,9 @@ def fit(snapshots: Sequence[tuple[float, float]], sigma_rel: float, t: float) ->
 
 
 def _overlaps(profiles: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
-    """The integral of the product of each two profiles."""
-    times, powers = profiles[:, :1], profiles[:, 1:] + 1
+    """Returns the matrix of the integrals of the product of each pair of profiles."""
+    times = profiles[:, :1]
+    powers = profiles[:, 1:] + 1
     shared = np.minimum(times, times.T)
     mass = (shared / times) ** powers
     return powers * powers.T / (powers + powers.T - 1) * mass * mass.T / shared

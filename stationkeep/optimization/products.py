@@ -1,4 +1,4 @@
-"""Products in which a factor of 0 wins over a NaN, for gradients and masks."""
+"""Products for gradients and masks, in which a factor of 0 turns even a NaN into 0."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import tensorflow as tf
 
 
 def times(value: Any, factor: Any) -> tf.Tensor:
-    """`value * factor`, and a positive 0 wherever the factor is 0."""
+    """Returns `value * factor`, with a positive 0 wherever the factor is 0."""
     factor = tf.cast(factor, value.dtype)
     if value.dtype == tf.bfloat16:  # A GPU has no `MulNoNan` for it.
         return tf.where(tf.equal(factor, 0), tf.zeros([], value.dtype), value * factor)

@@ -22,7 +22,7 @@ def shrink(model: Any) -> Any:
     ```
 
     Args:
-        model: A Sequential or functional model of either Keras. It may hold others.
+        model: A Sequential or functional model of either Keras, which may contain nested models.
 
     Raises:
         ValueError: If the model is subclassed, has a layer that cannot be copied from its config, or

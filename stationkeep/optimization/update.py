@@ -1,4 +1,4 @@
-"""One optimizer update on its way to the weights, as `Action.before_update` sees it."""
+"""An optimizer update that is about to be applied, as `Action.before_update` sees it."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -35,14 +35,16 @@ class Update:
     def __init__(
         self, name: str, loss: tf.Tensor | None, gradients: Sequence[Gradient], variables: Sequence[Any]
     ) -> None:
-        self.name, self._loss, self.variables = name, loss, list(variables)
+        self.name = name
+        self._loss = loss
+        self.variables = list(variables)
         self.gradients = list(gradients)
         self.skipped = tf.constant(False)
         self._measured: tuple[list[Gradient], tf.Tensor] | None = None
 
     @property
     def loss(self) -> tf.Tensor:
-        """A float32 scalar. It raises ValueError where a step that someone else wrote hides its loss."""
+        """The loss, as a float32 scalar. Reading it raises `ValueError` if a custom step hides its loss."""
         if self._loss is None:
             raise ValueError(f"A rule in the step needs the loss. {HOW_TO_SHOW_THE_LOSS}")
         return self._loss
@@ -59,7 +61,7 @@ class Update:
         return self._measured[1]
 
     def skip_if(self, condition: tf.Tensor) -> None:
-        """Skips the whole step where `condition` holds, exactly as a non-finite one is skipped."""
+        """Skips the whole step if `condition` is true, exactly as a non-finite step is skipped."""
         self.skipped = tf.logical_or(self.skipped, condition)
 
     def scale_gradients(self, factor: tf.Tensor) -> None:
@@ -67,7 +69,7 @@ class Update:
 
 
 def scaled(gradient: Gradient, factor: tf.Tensor) -> Gradient:
-    """`gradient * factor`, which a factor of 0 makes 0 even from a NaN."""
+    """Returns `gradient * factor`. A factor of 0 gives 0 even where the gradient is NaN."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(scaled(gradient.values, factor), gradient.indices, gradient.dense_shape)
     return times(gradient, factor)
@@ -78,7 +80,7 @@ def all_finite(values: Sequence[Gradient]) -> tf.Tensor:
 
 
 def total_of(values: Sequence[Gradient]) -> tf.Tensor:
-    """One pass with no temporaries: a NaN or an infinity anywhere shows in the sum."""
+    """Returns the sum of all `values`, which shows any NaN or infinity in one pass and with no temporaries."""
     dense = [value.values if isinstance(value, tf.IndexedSlices) else value for value in values]
     wide = [tf.cast(value, tf.float32) if value.dtype == tf.float16 else value for value in dense]
     return tf.add_n([tf.cast(tf.reduce_sum(value), tf.float32) for value in wide])
@@ -93,7 +95,7 @@ def _summed_values(gradient: Gradient) -> tf.Tensor:
 
 
 def each_row_once(gradient: Gradient) -> Gradient:
-    """A sparse gradient lists a row once for each time that it was looked up."""
+    """Sums the repeated rows of a sparse gradient, which lists a row once for each lookup."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     rows, positions = tf.unique(gradient.indices)

@@ -1,1 +1,1 @@
-"""Which channels of a model go together, and which of them it can do without."""
+"""Finds which channels of a model are tied together, and which channels can be removed."""

@@ -1,4 +1,4 @@
-"""One layer call, as a rule sees it."""
+"""One call of a layer, as the rules that trace channels see it."""
 
 import dataclasses
 from typing import Any
@@ -50,7 +50,7 @@ class Call:
 
     @property
     def channel_axis(self) -> int:
-        """By the layer's `data_format`."""
+        """The channel axis that the layer's `data_format` implies, counted from the end."""
         is_first = getattr(self.layer, "data_format", None) == "channels_first"
         return 1 - len(self.input_shape) if is_first else -1
 
@@ -62,7 +62,10 @@ class Call:
         return self.given[0]
 
     def along(self, axis: int, index: int = 0) -> Channels:
-        """The channels of an input along `axis`. If it has its channels elsewhere, both stay."""
+        """Returns the channels of input `index` along `axis`.
+
+        If the input's channels lie along another axis, neither axis can lose channels.
+        """
         given = self.given[index]
         if given is not None and given.axis == axis:
             return given
@@ -76,29 +79,25 @@ class Call:
         return self.graph.add(Slices(self.layer, variable, axis, numbers, role, **details))
 
     def as_row(self, constants: np.ndarray) -> tf.Tensor:
-        """For a function of each value alone, which can then be asked what it makes of the constants."""
+        """Returns `constants` as a batch of one row, on which an elementwise function can be evaluated."""
         is_double = "float64" in str(self.node.outputs[0].dtype)
         return tf.constant(np.nan_to_num(constants)[None], tf.float64 if is_double else tf.float32)
 
 
 def only_zeros(constants: np.ndarray) -> np.ndarray:
-    """What is left of constants that are mixed with zeros, as by padding."""
+    """Returns the constants after they are mixed with zeros, as by padding: only zeros stay constant."""
     return np.where(constants == 0, 0.0, np.nan)
 
 
 def where_known(row: Any, *operands: np.ndarray) -> np.ndarray:
-    """The result for `Call.as_row` of the `operands`, as constants again."""
+    """Converts a result computed from `Call.as_row` back to constants, with NaN where an operand has none."""
     result = np.asarray(row, np.float64)[0]
     return np.where(np.isnan(operands).any(axis=0) | np.isinf(result), np.nan, result)
 
 
 def is_elementwise(activation: Any) -> bool:
-    """Whether the `activation` of a layer, which is a function or a layer itself, is known to take each value alone."""
+    """Returns whether a layer's `activation`, which is a function or a layer, is known to be elementwise."""
     package = getattr(activation, "__module__", "").partition(".")[0]
     name = getattr(activation, "__name__", type(activation).__name__)
-    return package in ("keras", "tf_keras", "tensorflow") and name in {
-        *ACTIVATIONS,
-        "ReLU",
-        "LeakyReLU",
-        "ELU",
-    }
+    is_known = name in ACTIVATIONS or name in ("ReLU", "LeakyReLU", "ELU")
+    return package in ("keras", "tf_keras", "tensorflow") and is_known

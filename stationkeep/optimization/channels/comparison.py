@@ -10,14 +10,15 @@ import tensorflow as tf
 from stationkeep._compat.layers import layers_in
 from stationkeep._compat.model_graphs import graph_of
 
-# For axes that have no size. A small one is quick; some models need a large one.
+# The sizes to try for axes of unknown size. A small input is quick, but some models need a large input.
 _SIZES = (32, 224)
-# As shares of an output's largest value. They allow for sums in another order, through many layers.
-_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.1
+# Tolerances are relative to an output's largest value. They allow for sums in another order, through many layers.
+_TOLERANCE = 1e-3
+_HALF_TOLERANCE = 0.1
 
 
 def differing_outputs(model: Any, copy: Any) -> list[int] | None:
-    """The positions of the outputs that differ; None if `model` does not accept a random input."""
+    """Returns the positions of the outputs that differ, or None if `model` does not accept a random input."""
     for size in _SIZES:
         try:
             inputs = _random_inputs(model, size)
@@ -39,7 +40,8 @@ def _random_inputs(model: Any, size: int) -> Any:
 
     def like(tensor: Any) -> tf.Tensor:
         batch, *others = tensor.shape
-        shape, dtype = [batch or 2, *(each or size for each in others)], tf.as_dtype(tensor.dtype)
+        shape = [batch or 2, *(each or size for each in others)]
+        dtype = tf.as_dtype(tensor.dtype)
         if dtype == tf.string:
             return tf.fill(shape, "a")
         return tf.cast(random.uniform(0, 1 if dtype.is_floating else 2, shape), dtype)
@@ -52,13 +54,17 @@ def _random_inputs(model: Any, size: int) -> Any:
 
 def _outputs(model: Any, inputs: Any, calls: int = 1) -> list[np.ndarray]:
     with _state_kept(model):
-        outputs = [model(inputs, training=False) for _ in range(calls)][-1]
+        for _ in range(calls):
+            outputs = model(inputs, training=False)
     return [np.asarray(part) for part in tf.nest.flatten(outputs, expand_composites=True)]
 
 
 @contextlib.contextmanager
 def _state_kept(model: Any) -> Iterator[None]:
-    """Even inference moves seeds, the states of recurrent layers, and statistics under `training=True`."""
+    """Restores the model's non-trainable variables on exit.
+
+    Even inference changes seeds, the states of recurrent layers, and statistics under `training=True`.
+    """
     variables = [variable for variable in model.non_trainable_variables if hasattr(variable, "assign")]
     before = [variable.numpy() for variable in variables]
     try:
@@ -72,6 +78,7 @@ def _state_kept(model: Any) -> Iterator[None]:
 def _are_close(expected: np.ndarray, found: np.ndarray, tolerance: float) -> bool:
     if expected.shape != found.shape or not tf.as_dtype(expected.dtype).is_floating:
         return np.array_equal(expected, found)
-    expected, found = expected.astype(np.float64), found.astype(np.float64)
+    expected = expected.astype(np.float64)
+    found = found.astype(np.float64)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     return np.allclose(found, expected, rtol=0, atol=tolerance * scale + 1e-6, equal_nan=True)

@@ -1,7 +1,7 @@
 """A model's channels, and the parts of its variables that belong to each.
 
 Every channel that a kernel makes gets a number, which follows it through the layers. Channels that can only be
-removed together, such as the terms of a sum, are joined. One that has to stay is joined to `FIXED`.
+removed together, such as the terms of a sum, are joined. A channel that has to stay is joined to `FIXED`.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 FIXED = 0
-# From the numbers of some channels to how many of them stay.
+# Takes the numbers of some channels, and returns how many of them stay.
 Count = Callable[[np.ndarray], int]
 
 
@@ -33,7 +33,7 @@ class Role(enum.Enum):
     MAKES = enum.auto()  # A kernel's outputs.
     SCALES = enum.auto()  # A depthwise kernel.
     SHIFTS = enum.auto()  # A bias, and BatchNorm's gamma and beta.
-    FOLLOWS = enum.auto()  # Has an entry for each, which need not be zero to silence it.
+    FOLLOWS = enum.auto()  # Has an entry for each channel, which need not be zero for the channel to be zero.
     READS = enum.auto()  # A kernel's inputs.
 
     @property
@@ -50,17 +50,17 @@ class Slices:
     axis: int
     numbers: np.ndarray
     role: Role
-    # Of a kernel that reads: the constants that it receives, and whether its bias could stand in for them.
+    # For `Role.READS`: the constants that the kernel receives, and whether they can be folded into its bias.
     constants: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0))
     can_fold: bool = False
 
     def by_channel(self, array: np.ndarray) -> np.ndarray:
-        """An array of the variable's shape, with one row for each slice."""
+        """Rearranges an array of the variable's shape so that it has one row for each slice."""
         return np.moveaxis(array, self.axis, 0).reshape(len(self.numbers), -1)
 
 
 class ChannelGraph:
-    """What tracing has found.
+    """The channels that tracing has found in a model, and the ties between them.
 
     Attributes:
         tensors: The channels of every tensor that has any.
@@ -87,7 +87,8 @@ class ChannelGraph:
         return numbers
 
     def join(self, numbers: np.ndarray, others: np.ndarray | int) -> None:
-        for pair in set(zip(*(part.tolist() for part in np.broadcast_arrays(numbers, others)), strict=True)):
+        left, right = np.broadcast_arrays(numbers, others)
+        for pair in set(zip(left.tolist(), right.tolist(), strict=True)):
             low, high = sorted(map(self._root, pair))
             self._parents[high] = low
 
@@ -96,14 +97,14 @@ class ChannelGraph:
             self.join(channels.numbers, FIXED)
 
     def add(self, slices: Slices) -> np.ndarray:
-        """Returns the variable's values, with one row for each channel."""
+        """Records `slices`, and returns the variable's values with one row for each channel."""
         self.slices.append(slices)
         if self._as_if_silenced:
             return np.full((len(slices.numbers), 1), 0 if slices.role.silences else np.nan)
         return slices.by_channel(values_of(slices.layer, slices.variable))
 
     def roots(self) -> np.ndarray:
-        """For each channel, the lowest number among those joined to it."""
+        """Returns, for each channel, the lowest number among the channels that are joined to it."""
         return np.array([self._root(number) for number in range(len(self._parents))])
 
     def _root(self, number: int) -> int:

@@ -1,4 +1,4 @@
-"""Groups of channels that are pruned as one, and the masks that silence them."""
+"""Groups of channels that are pruned together, and the masks that set them to zero."""
 
 import collections
 import dataclasses
@@ -21,10 +21,10 @@ class Group:
 
 
 class ChannelGroups:
-    """Variables go by the id of their plain variable.
+    """The groups of channels that can be pruned. A variable is identified by the id of its plain variable.
 
     Args:
-        graph: Traced as if silenced.
+        graph: The result of `trace` with `as_if_silenced=True`.
         chosen: The kernels that may be pruned. A group is pruned only if all of its kernels are among them.
 
     Attributes:
@@ -47,14 +47,16 @@ class ChannelGroups:
         self.silenced: dict[int, list[tuple[int, np.ndarray]]] = collections.defaultdict(list)
         for slices in graph.slices:
             channels = self._roots[slices.numbers]
-            # What is still not zero, as after a sigmoid, is cut off in the kernels that read it.
+            # A pruned channel that is still not zero, as after a sigmoid, is masked in the kernels that read it.
             applies = slices.constants != 0 if slices.role is Role.READS else slices.role.silences
-            if (channels := np.where(is_prunable[channels] & applies, channels, FIXED)).any():
+            channels = np.where(is_prunable[channels] & applies, channels, FIXED)
+            if channels.any():
                 self.silenced[_key(slices)].append((slices.axis, channels))
         self._kernels = [slices for slices in self._kernels if _key(slices) in self.silenced]
 
     def _all_groups(self) -> list[Group]:
-        makers, members = collections.defaultdict(set), collections.defaultdict(list)
+        makers = collections.defaultdict(set)
+        members = collections.defaultdict(list)
         for slices in self._kernels:
             for channel in self._roots[slices.numbers].tolist():
                 makers[channel].add(_key(slices))
@@ -73,9 +75,11 @@ class ChannelGroups:
     ) -> int:
         """Brings the groups to `sparsity`, and returns how many channels that prunes."""
         by_weight = _by_weight(masks)
-        magnitudes, was_kept = self._magnitudes(by_weight), self._kept(by_weight)
+        magnitudes = self._magnitudes(by_weight)
+        was_kept = self._kept(by_weight)
         is_kept = np.ones(len(self._roots), bool)
-        for groups in [self.groups] if global_threshold else [[group] for group in self.groups]:
+        ranked_together = [self.groups] if global_threshold else [[group] for group in self.groups]
+        for groups in ranked_together:
             scores = [
                 Pattern().scores(magnitudes[each.channels], was_kept[each.channels], ()) for each in groups
             ]
@@ -93,7 +97,7 @@ class ChannelGroups:
         return sum(int(np.count_nonzero(~is_kept[group.channels])) for group in self.groups)
 
     def _magnitudes(self, masks: Mapping[int, Mask]) -> np.ndarray:
-        """The root mean square of all the kernel weights that make each channel."""
+        """Returns, for each channel, the root mean square of all the kernel weights that produce it."""
         squares, counts = np.zeros((2, len(self._roots)))
         for slices in self._kernels:
             rows = slices.by_channel(as_array(masks[_key(slices)].weight)).astype(np.float64)
@@ -102,7 +106,7 @@ class ChannelGroups:
         return np.sqrt(squares / np.maximum(counts, 1))
 
     def _kept(self, masks: Mapping[int, Mask]) -> np.ndarray:
-        """Read from the masks, since they are what a resume and a rollback restore."""
+        """Returns whether each channel is kept. It reads the masks, since a resume or a rollback restores them."""
         is_kept = np.zeros(len(self._roots), bool)
         for slices in self._kernels:
             rows = slices.by_channel(as_array(masks[_key(slices)].variable))

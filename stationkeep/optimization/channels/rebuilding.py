@@ -19,24 +19,27 @@ _OBJECTS = ("activation", "_initializer", "_regularizer", "_constraint")
 def rebuild(model: Any, removal: Removal) -> Any:
     builder = _Builder(importlib.import_module(str(keras_of(model, "Model"))), removal)
     copy = builder.copy_of(model)
-    # Outer ones first, since a model passes its flag on to its layers.
+    # Outer models come first, since setting `trainable` on a model also sets it on the model's layers.
     for layer, new in reversed(builder.copies.values()):
         if keras_of(layer, "Layer"):
-            pairs = (
-                [(layer, new)] if graph_of(layer) else zip(layers_in([layer]), layers_in([new]), strict=False)
-            )
-            for part, new_part in pairs:
-                if new_part.trainable != part.trainable:
-                    new_part.trainable = part.trainable
+            _copy_trainable(layer, new)
     for layer, new in builder.copies.values():
         if getattr(layer, "weights", None) and not graph_of(layer):
             _set_weights(layer, new, removal.weights(layer))
     return copy
 
 
+def _copy_trainable(layer: Any, new: Any) -> None:
+    pairs = [(layer, new)] if graph_of(layer) else zip(layers_in([layer]), layers_in([new]), strict=False)
+    for part, new_part in pairs:
+        if new_part.trainable != part.trainable:
+            new_part.trainable = part.trainable
+
+
 class _Builder:
     def __init__(self, keras: Any, removal: Removal) -> None:
-        self._keras, self._removal = keras, removal
+        self._keras = keras
+        self._removal = removal
         # By id, each layer and its copy. A model comes after its layers.
         self.copies: dict[int, tuple[Any, Any]] = {}
 
@@ -86,7 +89,8 @@ class _Builder:
     def _config(self, layer: Any) -> dict[str, Any]:
         config = {key: value for key, value in layer.get_config().items() if key not in _INPUT_SHAPES}
         for key in config:
-            if key.endswith(_OBJECTS) and (value := getattr(layer, key, None)) is not None:
+            value = getattr(layer, key, None) if key.endswith(_OBJECTS) else None
+            if value is not None:
                 if np.ndim(getattr(value, "value", 0)):  # An initial value of the old shape.
                     config[key] = "zeros"
                 elif not is_built_in(value):  # A function, or an object that Keras may not know by name.
@@ -95,7 +99,10 @@ class _Builder:
 
 
 def _accepted_config(layer: Any) -> dict[str, Any]:
-    """Keras 3 puts the arguments of `Layer` in a config, even for a constructor that has no `**kwargs`."""
+    """Returns the layer's config without the arguments of `Layer` that its constructor does not accept.
+
+    Keras 3 puts them into a config even for a constructor that has no `**kwargs`.
+    """
     parameters = inspect.signature(type(layer).__init__).parameters
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return layer.get_config()

@@ -1,4 +1,4 @@
-"""Which channels a model's present weights let it do without, and its layers' configs and weights without them."""
+"""Finds the channels that a model's current weights make unnecessary, and cuts them from configs and weights."""
 
 import collections
 from typing import Any
@@ -9,7 +9,7 @@ from stationkeep.optimization.channels.graph import FIXED, ChannelGraph, Role, S
 
 
 class Removal:
-    """A channel can go if no kernel learns anything from it.
+    """The channels to remove from a model: those that no kernel gets any information from.
 
     That is so where the channel is always zero, where the kernel's weights for it are zero, and where it is a
     constant that the kernel's bias can take over.
@@ -37,25 +37,28 @@ class Removal:
         return int(np.count_nonzero(self._stays[numbers]))
 
     def zeros_that_stay(self) -> int:
-        """How many channels have a kernel of zeros, and have to stay all the same."""
+        """Returns the number of channels that have to stay although their kernel is all zeros."""
         made = {id(slices.variable): slices for slices in self._graph.slices if slices.role is Role.MAKES}
         return sum(self.count(slices.numbers[~_rows(slices).any(axis=1)]) for slices in made.values())
 
     def shape_of_input(self, tensor: Any) -> tuple[int | None, ...]:
-        shape, channels = list(tensor.shape), self._graph.inputs.get(id(tensor))
+        shape = list(tensor.shape)
+        channels = self._graph.inputs.get(id(tensor))
         if channels is not None and shape[channels.axis] is not None:
             shape[channels.axis] = self.count(channels.numbers)
         return tuple(shape)
 
     def settings(self, layer: Any) -> dict[str, Any]:
-        """The entries of its config that change."""
+        """Returns the entries of the layer's config that the removal changes."""
         settings = self._graph.settings[id(layer)](self.count) if id(layer) in self._graph.settings else {}
         return settings if self._folded(layer) is None else {**settings, "use_bias": True}
 
     def weights(self, layer: Any) -> list[np.ndarray]:
-        """As `get_weights` would give them."""
+        """Returns the layer's weights without the removed channels, in the order of `get_weights`."""
         arrays = dict(zip(map(id, layer.weights), layer.get_weights(), strict=True))
-        for slices in {(id(each.variable), each.axis): each for each in self._slices[id(layer)]}.values():
+        # A shared layer has slices for each of its calls, but each axis must be cut only once.
+        by_axis = {(id(each.variable), each.axis): each for each in self._slices[id(layer)]}
+        for slices in by_axis.values():
             key = id(slices.variable)
             arrays[key] = arrays[key].compress(self._stays[slices.numbers], slices.axis)
         if (folded := self._folded(layer)) is not None:
@@ -64,15 +67,19 @@ class Removal:
         return list(arrays.values())
 
     def _can_fold(self, slices: Slices) -> bool:
-        """A layer that is called twice has one bias for two sets of constants."""
-        return (
-            slices.can_fold and sum(each.role is Role.READS for each in self._slices[id(slices.layer)]) == 1
-        )
+        """Returns whether constant inputs can be folded into the layer's bias.
+
+        They cannot if the layer is called twice, since it then has one bias for two sets of constants.
+        """
+        if not slices.can_fold:
+            return False
+        return sum(each.role is Role.READS for each in self._slices[id(slices.layer)]) == 1
 
     def _folded(self, layer: Any) -> np.ndarray | None:
-        """What the removed channels added to each of the layer's remaining outputs, if anything."""
+        """Returns what the removed channels added to each of the layer's remaining outputs, or None if nothing."""
         by_role = {slices.role: slices for slices in self._slices[id(layer)]}
-        if (reads := by_role.get(Role.READS)) is None or not self._can_fold(reads):
+        reads = by_role.get(Role.READS)
+        if reads is None or not self._can_fold(reads):
             return None
         constants = np.where(self._stays[reads.numbers], 0, np.nan_to_num(reads.constants))
         if not constants.any():

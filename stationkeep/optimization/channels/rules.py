@@ -1,4 +1,4 @@
-"""Which rule covers which layer. A subclass may compute anything, so only Keras's own classes have one."""
+"""Finds the rule for a layer. Only Keras's own classes have rules, since a subclass may compute anything."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from stationkeep.optimization.channels import weightless_rules as weightless
 from stationkeep.optimization.channels.calls import ACTIVATIONS, Call
 from stationkeep.optimization.channels.graph import Channels
 
-# From a call to the channels of its output. It records what it finds in the graph, or raises `NotUnderstood`.
+# A rule returns the channels of a call's output and records its findings in the graph, or raises `NotUnderstood`.
 Rule = Callable[[Call], Channels | None]
 
 _LAYERS: dict[str, Rule] = {
@@ -55,8 +55,10 @@ def is_op(layer: Any) -> bool:
 def rule_for(layer: Any) -> Rule | None:
     if not is_built_in(layer):
         return None
-    name, rules = type(layer).__name__, _LAYERS
+    name = type(layer).__name__
+    rules = _LAYERS
     if is_op(layer):
         symbol = getattr(layer, "symbol", None) or name
-        name, rules = symbol.rpartition(".")[2].replace("_", "").lower(), _OPS
+        name = symbol.rpartition(".")[2].replace("_", "").lower()
+        rules = _OPS
     return next((rule for pattern, rule in rules.items() if re.fullmatch(pattern, name)), None)

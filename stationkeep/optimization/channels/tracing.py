@@ -21,10 +21,10 @@ _Tensors = list[Channels | None]
 
 
 def trace(models: Sequence[Any], purpose: str, *, as_if_silenced: bool = False) -> ChannelGraph:
-    """The channels of `models`, whose inputs and outputs are fixed.
+    """Returns the graph of the channels in `models`. The channels of their inputs and outputs are fixed.
 
     Args:
-        purpose: Who needs them, for errors.
+        purpose: The name of the calling feature, for error messages.
         as_if_silenced: Finds the constants that channels would have once pruned, and reads no weights.
     """
     tracer = _Tracer(ChannelGraph(as_if_silenced=as_if_silenced))
@@ -75,7 +75,8 @@ class _Tracer:
         for node in model.nodes:
             given = [found[id(tensor)] for tensor in node.inputs]
             is_forced = is_training or bool(node.kwargs.get("training"))
-            if (nested := graph_of(node.layer)) is not None and _passes_in_order(node, nested):
+            nested = graph_of(node.layer)
+            if nested is not None and _passes_in_order(node, nested):
                 outputs = self.walk(nested, given, is_training=is_forced)
             else:
                 outputs = self._outputs(Call(self.graph, node, given, is_forced))
@@ -88,7 +89,8 @@ class _Tracer:
     def _outputs(self, call: Call) -> _Tensors:
         node = call.node
         has_mask = any(mask is not None for mask in tf.nest.flatten(node.kwargs.get("mask")))
-        if (rule := rule_for(call.layer)) and len(node.outputs) == 1 and not has_mask:
+        rule = rule_for(call.layer)
+        if rule and len(node.outputs) == 1 and not has_mask:
             with contextlib.suppress(NotUnderstood):
                 return [rule(call)]
         self._without_rule.append(call.layer)
@@ -108,7 +110,7 @@ class _Tracer:
         self._fix_obstacles()
 
     def _keep_alike(self, tensors: Sequence[Channels | None]) -> None:
-        """What is shared has one shape, so it has to lose the same channels in each call."""
+        """Makes `tensors` lose the same channels, since a shared layer or input has one shape in all its calls."""
         present = list(filter(None, tensors))
         shapes = {(each.axis, len(each.numbers)) for each in present}
         is_alike = len(present) == len(tensors) and len(shapes) == 1
@@ -137,7 +139,10 @@ def _weights(layer: Any) -> set[int]:
 
 
 def _passes_in_order(node: Node, nested: ModelGraph) -> bool:
-    """Whether a call's tensors are the nested model's inputs, one for one. Keras also matches by name, and squeezes."""
+    """Returns whether a call's tensors map one for one onto the nested model's inputs.
+
+    They may not, because Keras also matches inputs by name, and squeezes axes.
+    """
     inputs = tf.nest.flatten(nested.inputs)
     given = node.args[0] if node.args else node.kwargs.get("inputs")
     keys = [sorted(each) if isinstance(each, Mapping) else None for each in (given, nested.inputs)]

@@ -16,7 +16,8 @@ def dense(call: Call) -> Channels:
 
 
 def convolution(call: Call) -> Channels:
-    layer, given = call.layer, _input(call, call.channel_axis)
+    layer = call.layer
+    given = _input(call, call.channel_axis)
     if layer.groups > 1 and layer.groups == len(given.numbers):
         made = _depthwise(call, given, layer.kernel, -1, layer.filters // layer.groups)
         call.graph.settings[id(layer)] = lambda count: {
@@ -50,24 +51,26 @@ def depthwise_convolution(call: Call) -> Channels:
 
 
 def separable_convolution(call: Call) -> Channels:
-    layer, given = call.layer, _input(call, call.channel_axis)
+    layer = call.layer
+    given = _input(call, call.channel_axis)
     call.add(layer.depthwise_kernel, -2, given.numbers, Role.FOLLOWS)
-    numbers, constants = (
-        np.repeat(each, layer.depth_multiplier) for each in (given.numbers, only_zeros(given.constants))
-    )
+    numbers = np.repeat(given.numbers, layer.depth_multiplier)
+    constants = np.repeat(only_zeros(given.constants), layer.depth_multiplier)
     call.add(layer.pointwise_kernel, -2, numbers, Role.READS, constants=constants)
     return _made(call, layer.pointwise_kernel, -1, "filters")
 
 
 def batch_norm(call: Call) -> Channels:
-    layer, axes = call.layer, np.ravel(call.layer.axis)
+    layer = call.layer
+    axes = np.ravel(layer.axis)
     require(len(axes) == 1 and all(len(weight.shape) == 1 for weight in layer.weights))
     given = _input(call, call.from_end(axes[0]))
     values = {}
     for weight in layer.weights:
         role = Role.SHIFTS if weight is layer.gamma or weight is layer.beta else Role.FOLLOWS
         values[id(weight)] = call.add(weight, -1, given.numbers, role)[:, 0].astype(np.float64)
-    gamma, beta = values.get(id(layer.gamma), 1.0), values.get(id(layer.beta), 0.0)
+    gamma = values.get(id(layer.gamma), 1.0)
+    beta = values.get(id(layer.beta), 0.0)
     mean = np.nan if call.is_training else values[id(layer.moving_mean)]
     with np.errstate(all="ignore"):
         normalized = (given.constants - mean) / np.sqrt(values[id(layer.moving_variance)] + layer.epsilon)
@@ -83,10 +86,9 @@ def prelu(call: Call) -> Channels | None:
 
 
 def _input(call: Call, axis: int) -> Channels:
-    # These hold their kernel in several variables.
-    require(
-        not getattr(call.layer, "lora_enabled", False) and not getattr(call.layer, "quantization_mode", None)
-    )
+    # LoRA and quantized layers hold their kernel in several variables.
+    require(not getattr(call.layer, "lora_enabled", False))
+    require(not getattr(call.layer, "quantization_mode", None))
     call.only_input()
     return call.along(axis)
 
@@ -111,10 +113,9 @@ def _biased_and_activated(call: Call, numbers: np.ndarray, is_zero: np.ndarray) 
     if layer.use_bias:
         constants += call.add(layer.bias, -1, numbers, Role.SHIFTS)[:, 0].astype(np.float64)
     if is_elementwise(layer.activation):
-        return Channels(
-            call.channel_axis, numbers, where_known(layer.activation(call.as_row(constants)), constants)
-        )
-    # Its inputs can still go.
+        activated = layer.activation(call.as_row(constants))
+        return Channels(call.channel_axis, numbers, where_known(activated, constants))
+    # The activation may mix channels, so the outputs stay. The layer's input channels can still be removed.
     made = Channels(call.channel_axis, numbers, np.full(len(numbers), np.nan))
     call.graph.obstacles.append((layer, made))
     return made

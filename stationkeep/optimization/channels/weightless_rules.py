@@ -13,7 +13,7 @@ from stationkeep.optimization.channels.graph import Channels
 
 
 def elementwise(call: Call) -> Channels | None:
-    """Activations, and arithmetic on tensors and scalars."""
+    """Traces an elementwise activation, or arithmetic on tensors and scalars."""
     return _combined(call)[0]
 
 
@@ -26,7 +26,7 @@ def product(call: Call) -> Channels | None:
 
 
 def quotient(call: Call) -> Channels | None:
-    """By a number only, since a silenced divisor is zero."""
+    """Traces a division by a number. Division by a tensor is not covered, since a pruned divisor is zero."""
     divisor = call.node.args[1] if len(call.node.args) > 1 else None
     require(isinstance(divisor, numbers.Real))
     return elementwise(call)
@@ -42,7 +42,10 @@ def rescaling(call: Call) -> Channels | None:
 
 
 def across_channels(call: Call) -> Channels | None:
-    """Such as a softmax. Its channels stay, which is worth a message only if they are not the model's outputs."""
+    """Traces an operation that mixes channels, such as a softmax.
+
+    The channels have to stay, which is reported only if they are not the model's outputs.
+    """
     given = call.only_input()
     require(call.output_shape == call.input_shape)
     if given is None:
@@ -52,7 +55,8 @@ def across_channels(call: Call) -> Channels | None:
 
 
 def _combined(call: Call) -> tuple[Channels | None, list[Channels]]:
-    node, shape = call.node, call.output_shape
+    node = call.node
+    shape = call.output_shape
     tensors = set(map(id, node.inputs))
     others = [value for value in tf.nest.flatten((node.args, node.kwargs)) if id(value) not in tensors]
     require(all(value is None or isinstance(value, numbers.Real | str) for value in others))
@@ -62,7 +66,8 @@ def _combined(call: Call) -> tuple[Channels | None, list[Channels]]:
         for given in call.given:
             call.graph.fix(given)
         return None, []
-    axis, first = wide[0].axis, wide[0].numbers
+    axis = wide[0].axis
+    first = wide[0].numbers
     # Merging layers and ops align tensors of different ranks in different ways, except for the last axis.
     require(
         all(len(each.shape) == len(shape) or (axis == -1 and len(each.shape) > 1) for each in node.inputs)
@@ -92,7 +97,8 @@ def noise(call: Call) -> Channels | None:
 
 
 def dropout(call: Call) -> Channels | None:
-    given, noise_shape = call.only_input(), getattr(call.layer, "noise_shape", None)
+    given = call.only_input()
+    noise_shape = getattr(call.layer, "noise_shape", None)
     if given is None:
         return None
     require(noise_shape is None or len(noise_shape) < -given.axis or noise_shape[given.axis] in (None, 1))
@@ -100,7 +106,7 @@ def dropout(call: Call) -> Channels | None:
 
 
 def spatial(call: Call) -> Channels | None:
-    """Pooling, cropping and resizing, which treat each channel alone and keep a constant one as it is."""
+    """Traces pooling, cropping or resizing, which treat each channel alone and keep a constant channel as it is."""
     if (given := call.only_input()) is None:
         return None
     require(given.axis == call.channel_axis)
@@ -166,7 +172,8 @@ def flatten(call: Call) -> Channels | None:
 def reshape(call: Call) -> Channels | None:
     if (given := call.only_input()) is None:
         return None
-    shape, target = call.output_shape, list(call.layer.target_shape)
+    shape = call.output_shape
+    target = list(call.layer.target_shape)
     if len(target) == 1 and call.input_shape[1:] != (len(given.numbers),):
         result = flatten(call)
         assert result is not None
@@ -188,12 +195,15 @@ def reshape(call: Call) -> Channels | None:
 
 
 def _size(shape: tuple[Any, ...]) -> float:
-    """NaN, which equals nothing, if it is not known."""
+    """Returns the number of elements in `shape`. An unknown size is NaN, which equals nothing."""
     return math.nan if None in shape else math.prod(shape)
 
 
 def _argument(call: Call, name: str) -> Any:
-    """Layers and Keras 3's ops keep it. TensorFlow's ops get it in the call, after the tensors."""
+    """Returns the argument `name` of a layer or an op.
+
+    Layers and Keras 3's ops keep it as an attribute. TensorFlow's ops get it in the call, after the tensors.
+    """
     if hasattr(call.layer, name):
         return getattr(call.layer, name)
     value = call.node.args[1] if len(call.node.args) > 1 else call.node.kwargs.get(name)
