@@ -6,17 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stationkeep._compat.mesh.values import to_host
 from stationkeep._compat.variables import copies
 from stationkeep.optimization.adapters import Adapter
+from stationkeep.optimization.masks import as_array
 from stationkeep.optimization.variables import distinct
 
 # Slots, each with its weight.
 Pairs = list[tuple[tf.Variable, tf.Variable]]
-
-
-def _value(variable: tf.Variable) -> np.ndarray:
-    return np.asarray(to_host(copies(variable)[0].read_value()))
 
 
 def _size(variable: tf.Variable) -> int:
@@ -24,13 +20,13 @@ def _size(variable: tf.Variable) -> int:
 
 
 def build_and_find_copies(adapter: Adapter, variables: list[Any]) -> Pairs:
-    """Builds an optimizer. Returns the slots that this has filled with their weights."""
+    """Builds an optimizer, and returns the (slot, weight) pairs in which the slot is a copy of the weight."""
     if adapter.is_built:
         adapter.build(variables)
         return []
     weights = sorted(distinct(variables), key=_size)
-    # A copy of nothing but zeros would look like any other slot.
-    marked = [] if any(_value(weight).any() for weight in weights) else weights[-1:]
+    # If all weights are zero, a copy would look like any other slot. So the largest is set to ones for a moment.
+    marked = [] if any(as_array(weight).any() for weight in weights) else weights[-1:]
     for weight in marked:
         weight.assign(tf.ones(weight.shape, weight.dtype))
     try:
@@ -43,16 +39,18 @@ def build_and_find_copies(adapter: Adapter, variables: list[Any]) -> Pairs:
     finally:
         for weight in marked:
             weight.assign(tf.zeros(weight.shape, weight.dtype))
-    copy_weights(found if marked else [])
+    if marked:
+        copy_weights(found)
     return found
 
 
 def _are_copies(pairs: Pairs) -> bool:
-    """The smallest come first, since most kinds of slot differ at the first weight that is not zero."""
+    """Returns whether every slot equals its weight, and at least one of them is not all zeros."""
     has_content = False
+    # The smallest come first, since most kinds of slot differ at the first weight that is not zero.
     for slot, weight in sorted(pairs, key=lambda pair: _size(pair[0])):
-        own = _value(slot)
-        if not np.array_equal(own, _value(weight).astype(own.dtype)):
+        own = as_array(slot)
+        if not np.array_equal(own, as_array(weight).astype(own.dtype)):
             return False
         has_content |= bool(own.any())
     return has_content

@@ -1,4 +1,4 @@
-"""The averages of weights that no step changes. One that equals its weight stays so, and needs no update."""
+"""The averages of weights that no step changes. An average that equals its frozen weight needs no update."""
 
 import tensorflow as tf
 
@@ -7,7 +7,7 @@ from stationkeep.optimization.variables import compiled
 
 
 class FrozenAverages:
-    """`pairs` holds each weight with its average."""
+    """Tracks which averages equal their frozen weights, given (weight, average) `pairs`."""
 
     def __init__(self, pairs: list[tuple[tf.Variable, tf.Variable]]) -> None:
         self._pairs = pairs
@@ -16,11 +16,11 @@ class FrozenAverages:
         self._settled: set[int] | None = None
 
     def note_use(self) -> None:
-        """The host may be changing one."""
+        """Forgets the last comparison, because code on the host may be changing a weight or an average."""
         self._settled = None
 
     def settled(self) -> set[int]:
-        """The ids of the averages that equal their weights. They share those weights' memory from here on."""
+        """Returns the ids of the averages that equal their weights, and makes them share the weights' memory."""
         if self._settled is None:
             equal = [pair for pair, is_so in zip(self._pairs, self._compare(), strict=True) if is_so]
             for weight, average in equal:

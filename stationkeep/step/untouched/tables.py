@@ -12,28 +12,30 @@ from stationkeep.optimization.adapters import Adapter
 from stationkeep.optimization.row_average import RowAverage
 from stationkeep.optimization.update import Gradient, all_finite
 
-# With fewer, a batch touches too large a share of them.
+# In a table with fewer rows, a batch touches too large a share of the rows for this to pay.
 _FEWEST_ROWS = 2**15
 
 
 class Table:
-    """The step checks and averages only the rows that it changes. Whatever else uses them has to `open` it first."""
+    """A table in which the step checks and averages only the rows that it changes.
+
+    Any other code has to call `open` before it uses the table or its averages.
+    """
 
     def __init__(self, weight: tf.Variable, averages: list[tf.Variable]) -> None:
-        self.weight, self.averages = weight, [RowAverage(weight, average) for average in averages]
-        # Variables, so that a snapshot covers them.
+        self.weight = weight
+        self.averages = [RowAverage(weight, average) for average in averages]
+        # The two flags are variables so that a snapshot covers them.
         self._is_open = host_variable(True)
         with tf.device(weight.device):
             self.is_finite = tf.Variable(True, trainable=False)
-        self.variables = [
-            self._is_open,
-            self.is_finite,
-            *(v for a in self.averages for v in a.state.values()),
-        ]
+        self.variables = [self._is_open, self.is_finite]
+        for average in self.averages:
+            self.variables.extend(average.state.values())
 
     @contextlib.contextmanager
     def changing(self, gradient: Gradient) -> Iterator[None]:
-        """Frames the optimizer's update, in the graph."""
+        """Wraps the optimizer's update in the graph: averages the affected rows before, and checks them after."""
         is_sparse = isinstance(gradient, tf.IndexedSlices)
         indices = gradient.indices if is_sparse else tf.range(self.weight.shape[0])
         before = self.weight.sparse_read(indices) if self.averages else None
@@ -52,7 +54,7 @@ class Table:
                 average.publish()
 
     def close(self) -> None:
-        """Takes in whatever was changed while it was open."""
+        """Takes over any changes that were made to the weight or its averages since `open`."""
         if self._is_open.numpy():
             for average in self.averages:
                 average.adopt()
@@ -61,7 +63,10 @@ class Table:
 
 
 def is_table(variable: Any, step: Any, adapter: Adapter, strategy: tf.distribute.Strategy) -> bool:
-    """Whether the concrete function `step` only looks rows up in it, and the optimizer then changes only those."""
+    """Returns whether `variable` can be treated as a `Table`.
+
+    The concrete function `step` must only look up rows in it, and the optimizer must change only those rows.
+    """
     weight = plain(variable)
     if not is_undistributed(weight) or not weight.shape.rank or (weight.shape[0] or 0) < _FEWEST_ROWS:
         return False
@@ -83,12 +88,13 @@ def _inside(function: Any, variable: tf.Variable) -> tf.Tensor | None:
 
 
 def _is_only_gathered(tensor: tf.Tensor) -> bool:
-    return all(
-        _is_only_gathered(op.outputs[0])
-        if op.type in ("ReadVariableOp", "Identity")
-        else op.type in ("ResourceGather", "GatherV2", "VariableShape", "Shape")
-        for op in tensor.consumers()
-    )
+    for op in tensor.consumers():
+        if op.type in ("ReadVariableOp", "Identity"):
+            if not _is_only_gathered(op.outputs[0]):
+                return False
+        elif op.type not in ("ResourceGather", "GatherV2", "VariableShape", "Shape"):
+            return False
+    return True
 
 
 def _changes_only(op: tf.Operation, indices: tf.Tensor) -> bool:

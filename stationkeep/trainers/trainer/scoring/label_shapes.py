@@ -22,10 +22,14 @@ class LabelShapes:
         self._chosen: dict[Any, Form] = {}
 
     def fitted(self, owner: Any, compare: Callable[[Any, Any], Any], y: Any, prediction: Any) -> Any:
-        """`y` as it is, unless `compare`, which belongs to `owner`, then fails or pairs every row with every other."""
+        """Returns the labels `y` in a shape and dtype that suit `compare`, which belongs to `owner`.
+
+        `y` is unchanged unless `compare` would fail on it, or would broadcast every row against every other row.
+        """
         if not all(isinstance(each, tf.Tensor) and each.shape.rank for each in (y, prediction)):
             return y
-        if is_built_in(owner):  # tf_keras's own would take the mean over the rows for that over the outputs.
+        if is_built_in(owner):
+            # Given labels of rank 1, tf_keras's own classes would average over the rows instead of the outputs.
             is_vector = (y.shape.rank, prediction.shape[1:]) == (1, [1])
             return y[:, tf.newaxis] if is_vector else y
         forms = [_as_given]
@@ -54,16 +58,16 @@ def _works(compare: Callable[[Any, Any], Any], form: Form, y: tf.Tensor, predict
     sizes = [[3 if size is None else size for size in each.shape[1:]] for each in (y, prediction)]
 
     def attempt() -> None:
-        labels, predicted = (
-            tf.zeros([_ROWS, *s], t.dtype) for s, t in zip(sizes, (y, prediction), strict=True)
-        )
+        labels = tf.zeros([_ROWS, *sizes[0]], y.dtype)
+        predicted = tf.zeros([_ROWS, *sizes[1]], prediction.dtype)
         with_autograph(compare)(form(labels, predicted), predicted)
 
     try:
         with noting_shapes() as shapes:
-            attempt() if tf.executing_eagerly() else tf.function(
-                attempt, autograph=False
-            ).get_concrete_function()
-    except Exception:  # The real call reports it, if no form works.
+            if tf.executing_eagerly():
+                attempt()
+            else:
+                tf.function(attempt, autograph=False).get_concrete_function()
+    except Exception:  # If no form works, the real call reports the error.
         return False
     return all(shape.count(_ROWS) < 2 for shape in shapes)

@@ -18,11 +18,12 @@ _RESERVED = ("training_loss", "validation_loss", "learning_rate", "skipped_steps
 
 
 class Metrics:
-    """Training and evaluation share the objects: an evaluation puts their state back when it is done."""
+    """A trainer's metric objects. Training and evaluation share them, so an evaluation restores their state."""
 
     def __init__(self, metrics: Any, model: Any, keras: Any) -> None:
-        self._model, self._labels = model, LabelShapes()
-        # By the name in the output.
+        self._model = model
+        self._labels = LabelShapes()
+        # The keys are the metrics' names in the trainer's output.
         self.named: dict[str, Any] = {}
         self._by_output: dict[str, list[Any]] | None = None
         self._for_all: list[Any] = []
@@ -95,12 +96,12 @@ class Metrics:
     @contextlib.contextmanager
     def noting_updates(self) -> Iterator[set[int]]:
         """Yields the ids of the metrics that get updated, by `update` or by a user's own step."""
-        updated = self._updated = set[int]()
+        updated: set[int] = set()
+        self._updated = updated
         with contextlib.ExitStack() as stack:
             for metric in self.named.values():
-                stack.enter_context(
-                    noting_calls(metric, "update_state", functools.partial(updated.add, id(metric)))
-                )
+                note_update = functools.partial(updated.add, id(metric))
+                stack.enter_context(noting_calls(metric, "update_state", note_update))
             yield updated
 
     def results(self, reported: set[int]) -> dict[str, tf.Tensor]:
@@ -113,14 +114,21 @@ class Metrics:
 
 
 def compares(metric: Any) -> bool:
-    """Whether it takes labels and predictions. One such as `Mean` takes values that only a user's step has."""
+    """Returns whether `metric` takes labels and predictions.
+
+    A metric such as `Mean` does not: it takes values that only a user's own step can supply.
+    """
     parameters = list(inspect.signature(type(metric).update_state).parameters)
     return len(parameters) > 2 and parameters[2] != "sample_weight"
 
 
 def _listed(metrics: Any, keras: Any) -> list[Any]:
+    if metrics is None:
+        return []
+    if not isinstance(metrics, list | tuple):
+        metrics = [metrics]
     listed = []
-    for metric in metrics if isinstance(metrics, list | tuple) else [] if metrics is None else [metrics]:
+    for metric in metrics:
         if isinstance(metric, type) or not callable(metric):
             raise TypeError(
                 "`metrics` must hold Keras metric objects, such as "

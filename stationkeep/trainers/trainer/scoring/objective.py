@@ -12,14 +12,15 @@ from stationkeep.trainers.trainer.scoring.label_shapes import LabelShapes
 
 
 class Objective:
-    """`objective(y, prediction, sample_weight=None)` is a float32 scalar under any strategy.
+    """A trainer's loss. `objective(y, prediction, sample_weight=None)` returns a float32 scalar in any strategy.
 
     Args:
-        share: Gives this replica's fraction of the step's rows, or None if it is the only one.
+        share: A function that returns this replica's fraction of the step's rows, or None for a single replica.
     """
 
     def __init__(self, loss: Any, model: Any, keras: Any, share: Callable[[], tf.Tensor | None]) -> None:
-        self._model, self._share = model, share
+        self._model = model
+        self._share = share
         self._labels = LabelShapes()
         self._loss = tf.nest.map_structure(lambda item: _resolved(item, keras), loss)
 
@@ -34,17 +35,15 @@ class Objective:
     def _one(self, loss: Any, y: Any, prediction: Any, weight: Any) -> tf.Tensor:
         if keras_of(loss, "Loss"):
             y = self._labels.fitted(loss, per_replica_loss(loss), y, prediction)
-            value = tf.reduce_mean(
-                tf.cast(with_autograph(per_replica_loss(loss))(y, prediction, weight), tf.float32)
-            )
+            losses = with_autograph(per_replica_loss(loss))(y, prediction, weight)
+            value = tf.reduce_mean(tf.cast(losses, tf.float32))
             share = self._share()
             # Replicas' losses are averaged, and a sum has to stay the sum over all rows.
-            return (
-                tf.math.divide_no_nan(value, share)
-                if loss.reduction == "sum" and share is not None
-                else value
-            )
-        mask, prediction = mask_of(prediction), tf.nest.map_structure(_at_least_float32, prediction)
+            if loss.reduction == "sum" and share is not None:
+                return tf.math.divide_no_nan(value, share)
+            return value
+        mask = mask_of(prediction)
+        prediction = tf.nest.map_structure(_at_least_float32, prediction)
         y = self._labels.fitted(loss, loss, y, prediction)
         values = tf.cast(with_autograph(loss)(y, prediction), tf.float32)
         if weight is not None:
@@ -62,7 +61,7 @@ class Objective:
 
 
 def _resolved(loss: Any, keras: Any) -> Any:
-    """Keras's own names and functions become `Loss` objects, which line up shapes and heed masks."""
+    """Turns Keras's own loss names and functions into `Loss` objects, which align shapes and apply masks."""
     if isinstance(loss, type) or not (loss is None or isinstance(loss, str) or callable(loss)):
         raise TypeError(f"`loss` must be a Keras loss object or a `fn(y, prediction)`. Received: {loss!r}")
     function = keras.losses.get(loss) if isinstance(loss, str) else loss
@@ -72,11 +71,11 @@ def _resolved(loss: Any, keras: Any) -> Any:
 
     class Named(keras.losses.Loss):
         def call(self, y_true: Any, y_pred: Any) -> Any:
-            y_pred = _at_least_float32(y_pred)  # Or the cast would round class numbers.
+            y_pred = _at_least_float32(y_pred)  # Casting the labels to 16 bits would round class numbers.
             y_true = tf.cast(y_true, y_pred.dtype)
-            return function(
-                outputs.with_rank(y_true, y_pred.shape.rank) if y_pred.shape[-1] == 1 else y_true, y_pred
-            )
+            if y_pred.shape[-1] == 1:
+                y_true = outputs.with_rank(y_true, y_pred.shape.rank)
+            return function(y_true, y_pred)
 
     return Named()
 

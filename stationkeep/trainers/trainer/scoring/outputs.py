@@ -7,7 +7,7 @@ import tensorflow as tf
 
 
 def unpack(batch: Any) -> tuple[Any, Any, Any]:
-    """`x`, `y` and the sample weights. What a batch lacks is None."""
+    """Splits a batch into `x`, `y` and the sample weights. A part that the batch lacks is None."""
     if not isinstance(batch, tuple):
         return batch, None, None
     if not 1 <= len(batch) <= 3:
@@ -20,7 +20,7 @@ def unpack(batch: Any) -> tuple[Any, Any, Any]:
 
 
 def names_of(model: Any, prediction: Any) -> list[str]:
-    """The outputs' names. A lone tensor has one too, where the model gives it one."""
+    """Returns the names of the outputs: a dict's keys, the model's `output_names`, or else "output_1" and so on."""
     if isinstance(prediction, Mapping):
         return list(prediction)
     count = len(prediction) if isinstance(prediction, list | tuple) else 1
@@ -29,7 +29,7 @@ def names_of(model: Any, prediction: Any) -> list[str]:
 
 
 def by_name(what: str, values: Any, names: list[str]) -> dict[str, Any]:
-    """One value for each output, from a dict, from a list in the outputs' order, or the same for all."""
+    """Returns a value for each output name, from a dict, a list in the outputs' order, or one value for all."""
     if isinstance(values, Mapping):
         return {name: values[name] for name in names if name in values}
     if not isinstance(values, list | tuple):
@@ -42,12 +42,13 @@ def by_name(what: str, values: Any, names: list[str]) -> dict[str, Any]:
 def lined_up(
     model: Any, wanted: Any, what: str, y: Any, prediction: Any, weight: Any
 ) -> dict[str, tuple[Any, Any, Any, Any]]:
-    """For each output that `wanted` has something for: that, its labels, its prediction and its weights."""
+    """Returns (item, labels, prediction, weights) for each output that has an item in `wanted`, by name."""
     names = names_of(model, prediction)
     if isinstance(wanted, Mapping) and (unknown := [name for name in wanted if name not in names]):
         raise ValueError(f"There are {what} for {unknown}, but the model's outputs are {names}.")
     chosen = {name: item for name, item in by_name(what, wanted, names).items() if item is not None}
-    labels, weights = by_name("labels", y, names), by_name("sample weights", weight, names)
+    labels = by_name("labels", y, names)
+    weights = by_name("sample weights", weight, names)
     predictions = by_name("predictions", prediction, names)
     if missing := [name for name in chosen if labels.get(name) is None]:
         raise ValueError(f"The batch has no labels for the outputs {missing}, which have {what}.")
@@ -59,7 +60,7 @@ def with_rank(tensor: tf.Tensor, rank: int) -> tf.Tensor:
 
 
 def product(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
-    """In float32, with the leading axes lined up."""
+    """Multiplies two tensors in float32, with their leading axes aligned."""
     rank = max(first.shape.rank, second.shape.rank)
     return with_rank(tf.cast(first, tf.float32), rank) * with_rank(tf.cast(second, tf.float32), rank)
 
