@@ -1,4 +1,4 @@
-"""Actions: what runs between, and inside, a run's steps."""
+"""Actions, which run between a run's steps or inside them."""
 
 import lazy_loader
 

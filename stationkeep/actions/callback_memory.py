@@ -1,4 +1,4 @@
-"""The attributes that a Keras callback changes as it runs, kept as an action's `state` is."""
+"""Saves and restores the attributes that a Keras callback changes as it runs."""
 
 import contextlib
 import dataclasses
@@ -15,20 +15,25 @@ from stationkeep._compat.variables import is_variable, plain
 from stationkeep.actions import state as store
 from stationkeep.checkpoints.objects.graph import read
 
-# An attribute of more numbers than this, such as a callback's own data, is not copied in case it should change.
+# An attribute of more numbers than this, such as a callback's own data, is too large to copy as training begins.
 _MOST_NUMBERS_COPIED = 4 << 20
 _KEY = "memory"
 
 
 @dataclasses.dataclass
 class _Look:
-    """An attribute as it is now. Its variables, arrays and tensors are the callback's own, not copies."""
+    """The current value of an attribute. Its variables, arrays and tensors are the callback's own, not copies."""
 
     structure: Any
     numbers: list[Any]
 
     def digest(self) -> tuple[str, list[Any]]:
-        return repr(self.structure), list(map(_checksum, self.numbers))  # A NaN equals itself in a text.
+        # The structure is compared as text, in which a NaN equals itself.
+        return repr(self.structure), list(map(_checksum, self.numbers))
+
+    def fits(self, shapes: set[tuple[int, ...]]) -> bool:
+        """Returns whether the attribute holds arrays, and each of them has one of the `shapes`."""
+        return bool(self.numbers) and all(tuple(each.shape) in shapes for each in self.numbers)
 
 
 def _checksum(value: Any) -> Any:
@@ -45,23 +50,26 @@ def _saved(name: str, value: Any) -> list[Any]:
 
 
 class CallbackMemory:
-    """Only what a hook has changed is saved, so that a setting such as `patience` can be edited between runs.
+    """Keeps a callback's attributes in an action's `state`.
+
+    Only what a hook has changed is saved, so that a setting such as `patience` can be edited between runs.
 
     Attributes:
-        run_variables: Those that checkpoints hold anyway.
+        run_variables: The variables of the model and the optimizer, which checkpoints hold anyway.
     """
 
     def __init__(self, callback: Any) -> None:
-        self._attributes, self._name = vars(callback), type(callback).__name__
+        self._attributes = vars(callback)
+        self._name = type(callback).__name__
         self._ignored = {"model", "_model", *attributes_set_at_each_start(callback)}
         self.run_variables: list[Any] = []
-        # Each attribute as `on_train_begin` has left it, which a resume calls again.
+        # Each attribute as `on_train_begin` left it. These need no saving, since a resume calls that hook again.
         self._digests: dict[str, Any] = {}
         self._originals: dict[str, list[Any]] = {}
         self._changed: set[str] = set()
 
     def _looks(self, attributes: dict[str, Any]) -> Iterator[tuple[str, _Look]]:
-        """Yields those that can be saved, and are not just a part of the run."""
+        """Yields the attributes that can be saved, except those that only refer to the run's own variables."""
         known = {id(plain(variable)) for variable in self.run_variables}
         for name in sorted(attributes.keys() - self._ignored):
             found: store.Tensors = {}
@@ -75,15 +83,21 @@ class CallbackMemory:
 
     @contextlib.contextmanager
     def beginning(self) -> Iterator[None]:
-        """Frames `on_train_begin`. What that copies from the weights is saved, since a resume has other ones."""
-        before = {name: look.digest() for name, look in self._looks(self._attributes)}
+        """Wraps the call of `on_train_begin`, and notes the attributes that the hook leaves.
+
+        Copies that the hook makes of the weights count as changed, since a resumed run would copy other weights.
+        """
+        shapes = {tuple(each.shape) for each in self.run_variables}
+        # Only these are compared afterwards, so a callback's own data need not be hashed twice.
+        before = {name: look.digest() for name, look in self._looks(self._attributes) if look.fits(shapes)}
         yield
-        shapes, self._digests, self._originals = {tuple(each.shape) for each in self.run_variables}, {}, {}
+        self._digests = {}
+        self._originals = {}
         for name, look in self._looks(self._attributes):
-            value, self._digests[name] = self._attributes[name], look.digest()
-            is_like_weights = bool(look.numbers) and all(tuple(each.shape) in shapes for each in look.numbers)
+            value = self._attributes[name]
+            self._digests[name] = look.digest()
             has_variables = any(map(is_variable, look.numbers)) and not store.is_module(value)
-            if has_variables or (is_like_weights and self._digests[name] != before.get(name)):
+            if has_variables or (look.fits(shapes) and self._digests[name] != before.get(name)):
                 self._changed.add(name)
             elif sum(math.prod(each.shape) for each in look.numbers) <= _MOST_NUMBERS_COPIED:
                 self._originals[name] = _saved(name, value)
@@ -98,19 +112,22 @@ class CallbackMemory:
         state[_KEY] = {name: _saved(name, self._attributes[name]) for name in names}
 
     def changed_json(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        """Returns a `state` that is all JSON, from an earlier copy of the callback's attributes."""
+        """Returns a `state` of the changed attributes that are plain JSON, from an earlier copy of the attributes."""
         looks = ((name, look) for name, look in self._looks(attributes) if not look.numbers)
         return {_KEY: {name: [look.structure, {}] for name, look in looks if self._is_changed(name, look)}}
 
     def recall(self, state: dict[str, Any]) -> None:
-        """Sets the attributes to what `state` holds, and the others to what they were as the training began."""
+        """Restores the attributes that `state` holds, and resets the others to their values when training began."""
         saved = state[_KEY] = _of_format_1(state) | state.get(_KEY, {})
         looks = [(name, look) for name, look in self._looks(self._attributes) if name not in saved]
         undone = {
-            n: self._originals[n] for n, look in looks if n in self._originals and self._is_changed(n, look)
+            name: self._originals[name]
+            for name, look in looks
+            if name in self._originals and self._is_changed(name, look)
         }
-        for name in (name for name, _ in looks if name in self._changed and name not in self._digests):
-            del self._attributes[name]
+        for name, _ in looks:
+            if name in self._changed and name not in self._digests:
+                del self._attributes[name]
         self._changed |= saved.keys()
         for name, (structure, tensors) in (undone | saved).items():
             try:
@@ -120,7 +137,10 @@ class CallbackMemory:
 
 
 def _of_format_1(state: dict[str, Any]) -> dict[str, list[Any]]:
-    """Takes out what such a checkpoint may hold instead: JSON values, lists of weights and variables, each apart."""
+    """Removes the entries of checkpoint format 1 from `state`, and returns them in the current layout.
+
+    That format kept JSON values, lists of weights and variables under three separate keys.
+    """
     weights = {name: [np.asarray(w.numpy()) for w in each] for name, each in state.pop("weights", {}).items()}
     values = state.pop("attributes", {}) | weights | state.pop("variables", {})
     return {name: _saved(name, value) for name, value in values.items()}

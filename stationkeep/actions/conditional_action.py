@@ -28,12 +28,13 @@ class ConditionalAction:
 
     @property
     def nested_actions(self) -> tuple[OutputFn, ...]:
-        """Every callable held: the condition, then the actions."""
+        """Returns the condition, followed by the actions."""
         return (self.condition, *self._actions())
 
     def __call__(self, output: dict[str, Any]) -> None:
-        for action in self._actions() if self.condition(output) else ():
-            action(output)
+        if self.condition(output):
+            for action in self._actions():
+                action(output)
 
     def _actions(self) -> Sequence[OutputFn]:
         return self.action if isinstance(self.action, Sequence) else [self.action]

@@ -1,4 +1,4 @@
-"""What the built-in rules on updates share: statistics for each optimizer, and a count in the output."""
+"""The base class of the actions that skip or clip updates by running statistics."""
 
 from collections.abc import Mapping
 
@@ -12,18 +12,21 @@ Statistics = dict[str, tf.Variable]
 
 
 class CountingRule(Action):
-    """Statistics are float64, in which the square of any float32 fits."""
+    """An action that keeps statistics for each optimizer, and counts in the output the updates that it acts on.
+
+    The statistics are float64, in which the square of any float32 fits.
+    """
 
     changes_training = True
     # The entry of the output that tells how often the rule has acted since its last call.
     _output_name: str
 
     def _shapes(self) -> dict[str, list[int]]:
-        """Of one optimizer's statistics, which start at zero."""
+        """Returns the name and shape of each statistic that is kept per optimizer. All of them start at zero."""
         raise NotImplementedError
 
     def _judge(self, update: Update, statistics: Statistics) -> tf.Tensor:
-        """Learns from the update and acts on it. Returns whether it did act."""
+        """Updates the statistics, skips or changes the update if needed, and returns whether it did so."""
         raise NotImplementedError
 
     def build(self, run: Run) -> None:
@@ -51,7 +54,10 @@ def zeros(name: str, shape: list[int]) -> tf.Variable:
 
 
 def deviation(mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
-    """At least a thousandth of the mean, so that after equal values a rounding error is no outlier."""
+    """Returns the standard deviation, but at least a thousandth of the mean.
+
+    Without that floor, a rounding error after a series of equal values would count as an outlier.
+    """
     return tf.maximum(tf.sqrt(variance), 1e-3 * tf.abs(mean))
 
 

@@ -1,4 +1,4 @@
-"""Tells why a step was skipped, or a run rolled back."""
+"""Finds out why a step was skipped or a run was rolled back."""
 
 import io
 import itertools
@@ -19,14 +19,14 @@ class Diagnose(Action):
     """Runs a skipped step again under inspection, and logs its `cause`, `where` it lies and which `rows` cause it.
 
     After a guard's rollback it replays the lost steps, to find the first that was out of line. It changes nothing
-    in the run, and a failure of its own is a warning. `stationkeep explain` prints what it has found.
+    in the run, and only warns if it fails. `stationkeep explain` prints what it has found.
 
     ```python
     trainer.add_action(actions.Diagnose())
     ```
 
     Args:
-        max_incidents: How many it diagnoses, across restarts. Later ones are only counted.
+        max_incidents: How many incidents it diagnoses, across restarts. Later ones are only counted.
         save_batches: True keeps each batch in `incidents/`, for `numpy.load`. That puts your data on the disk.
     """
 
@@ -57,7 +57,7 @@ class Diagnose(Action):
         try:
             found = incident.diagnose()
             if found and found.cause == "update" and incident.kind == "skip":
-                # It only shows now. If a rollback follows, its replay can tell when it began.
+                # The fault may have begun earlier. If a rollback follows, its replay can tell when.
                 self._pending = found
             elif found:
                 self._pending = None
@@ -67,27 +67,33 @@ class Diagnose(Action):
             self.run.warn(f"`Diagnose` failed, and the run goes on. {type(error).__name__}: {error}")
 
     def _report(self, found: Diagnosis, kind: str) -> None:
-        # Steps come round again after a rollback.
-        if (key := [found.step, found.cause, found.where, found.rows]) not in self.state["found"]:
+        # A rollback repeats steps, and the same finding is logged only once.
+        key = [found.step, found.cause, found.where, found.rows]
+        if key not in self.state["found"]:
             self.state["found"].append(key)
             fields = {"cause": found.cause, "where": found.where, "rows": found.rows, "after": kind}
             self.run.log_event_at(found.step, "diagnosis", **fields, **found.details, **self._saved(found))
 
     def _saved(self, found: Diagnosis) -> dict[str, str]:
-        """The event's field for the batch's file, if it gets one."""
-        model_dir, storage = self.run.model_dir, DEFAULT_STORAGE
-        if not (self.save_batches and model_dir and (batch := found.batch()) and self.run.is_chief):
+        """Saves the batch if `save_batches` asks for it, and returns the event's field that names the file, or {}."""
+        model_dir = self.run.model_dir
+        if not (self.save_batches and model_dir):
             return {}
+        batch = found.batch()
+        if not (batch and self.run.is_chief):
+            return {}
+        directory = os.path.join(model_dir, _DIRECTORY)
         try:
-            storage.make_directory(directory := os.path.join(model_dir, _DIRECTORY))
-            taken = storage.names_in(directory)
-            # A kill may have lost the count, but not the files.
+            DEFAULT_STORAGE.make_directory(directory)
+            taken = DEFAULT_STORAGE.names_in(directory)
+            # The files are counted too, since a killed run may have lost the count in `state`.
             if sum(bool(re.fullmatch(r"step-\d+(-\d+)?\.npz", name)) for name in taken) >= self.max_incidents:
                 return {}
             names = (f"step-{found.step}{f'-{n}' if n > 1 else ''}.npz" for n in itertools.count(1))
             name = next(name for name in names if name not in taken)
-            np.savez(content := io.BytesIO(), **batch)
-            storage.write(os.path.join(directory, name), content.getvalue())
+            content = io.BytesIO()
+            np.savez(content, **batch)
+            DEFAULT_STORAGE.write(os.path.join(directory, name), content.getvalue())
         except OSError as error:
             self.run.warn(f"`Diagnose` could not save a batch, and the run goes on: {error}")
             return {}

@@ -18,8 +18,8 @@ class EarlyStopping(Action):
     Args:
         metric: A name in the evaluation's output.
         mode: "min" or "max": which way is better.
-        patience: How many evaluations without a gain end the run. Those of one step count once.
-        min_delta: A gain has to beat the last one by more than this.
+        patience: How many evaluations without a gain end the run. Several at the same step count as one.
+        min_delta: A score is a gain only if it beats the best so far by more than this.
     """
 
     changes_training = True
@@ -36,7 +36,8 @@ class EarlyStopping(Action):
         self.state.update(metric=self.metric, mode=self.mode, best=None, waited=0, step=None)
 
     def __call__(self, output: Output) -> None:
-        value, state = self._criterion.score(output), self.state
+        value = self._criterion.score(output)
+        state = self.state
         if (state["metric"], state["mode"]) != (self.metric, self.mode):
             self._start_afresh()
         if state["step"] == self.run.step:

@@ -1,4 +1,4 @@
-"""Saves the averages as a model's weights."""
+"""Saves an optimizer's moving averages as a model's weights."""
 
 import contextlib
 import os
@@ -20,14 +20,16 @@ from stationkeep.optimization.ema import ExponentialMovingAverage, shown_average
 from stationkeep.optimization.nesting import unwrap
 from stationkeep.storage import paths
 
-_DIRECTORY, _NAME = "ema_checkpoints", "average_weights"
+_DIRECTORY = "ema_checkpoints"
+_NAME = "average_weights"
 
 
 class EMACheckpointing(ExportingAction):
-    """After an evaluation, saves the averages as the model's weights, in `ema_checkpoints/`.
+    """Saves the moving averages as the model's weights after each evaluation, in `ema_checkpoints/`.
 
     `tf.train.latest_checkpoint` and `tf.train.Checkpoint(model=model)` read the result. In a `Trainer` it needs
-    no arguments, and a failed write is a warning. With the first three it works alone too, and a failure raises:
+    no arguments, and a failed write is a warning. Given the first three arguments it also works outside a run,
+    where a failed write raises:
 
     ```python
     export = actions.EMACheckpointing("runs/mlp", optimizer, tf.train.Checkpoint(model=model))
@@ -63,7 +65,8 @@ class EMACheckpointing(ExportingAction):
             self._path = os.path.join(export_dir, _DIRECTORY)
         if max_to_keep is not None:
             max_to_keep = _checks.integer("max_to_keep", max_to_keep, minimum=1)
-        self.max_to_keep, self.average = max_to_keep, average
+        self.max_to_keep = max_to_keep
+        self.average = average
         self._given = {"export_dir": export_dir, "optimizer": optimizer, "checkpoint": checkpoint}
         self._checkpoint = checkpoint
         self._emas = [] if optimizer is None else self._emas_in(optimizer)
@@ -80,8 +83,9 @@ class EMACheckpointing(ExportingAction):
                 "Optimizer has to be instance of `optimization.ExponentialMovingAverage` for "
                 f"`EMACheckpointing`. Received: {optimizer!r}"
             )
-        for ema in emas if self.average is not None else ():
-            _checks.one_of("average", self.average, getattr(ema, "average_names", ("average",)))
+        if self.average is not None:
+            for ema in emas:
+                _checks.one_of("average", self.average, getattr(ema, "average_names", ("average",)))
         return emas
 
     def build(self, run: Run) -> None:
@@ -96,7 +100,7 @@ class EMACheckpointing(ExportingAction):
         return Exports(self._path, self._newest, _NAME)
 
     def _newest(self, entries: list[Entry]) -> list[Entry]:
-        # Alone it hears of no restore or rollback, so the last one written is the one that counts.
+        # Outside a run the action is told of no restore or rollback, so the last export written is the newest.
         ordered = sorted(entries, key=lambda entry: entry.step) if hasattr(self, "run") else entries
         return ordered[-(self.max_to_keep or len(ordered)) :]
 
@@ -122,11 +126,12 @@ class EMACheckpointing(ExportingAction):
         self._exports().add(snapshot, int(self._emas[0].iterations.numpy()), Lineage(), average=average)
 
     def _snapshot(self) -> tuple[Snapshot, str]:
-        """The checkpoint's values with the averages in place of the weights, and the average's name."""
+        """Returns the checkpoint's values with the averages in place of the weights, and the average's name."""
         ours = [ema for ema in self._emas if isinstance(ema, ExponentialMovingAverage)]
         with showing(ours, self.average):
             graph = LiveGraph(self._checkpoint)
-            snapshot, name = graph.snapshot(), next(map(shown_average, ours), None)
+            snapshot = graph.snapshot()
+            name = next(map(shown_average, ours), None)
         for ema in filter(is_garden_ema, self._emas):
             snapshot |= _model_gardens_averages(ema, graph)
         for optimizer in (ema for ema in self._emas if ema not in ours and _uses_ema(ema)):
@@ -141,7 +146,10 @@ def _uses_ema(optimizer: Any) -> bool:
 
 
 def _model_gardens_averages(ema: Any, graph: LiveGraph) -> Snapshot:
-    """Read from its slots, since its `swap_weights` adds and subtracts, which changes the weights."""
+    """Reads the averages from the slots of Model Garden's optimizer.
+
+    Its `swap_weights` is avoided because it adds and subtracts, which changes the weights by rounding.
+    """
     if not ema.has_shadow_copy:
         raise ValueError("There are no averages yet. Call `shadow_copy(model)` on the optimizer first.")
     averages: Snapshot = {}

@@ -17,7 +17,7 @@ Names = str | Sequence[str]
 
 
 class EvaluateAverages(Action):
-    """After an evaluation, scores the other averages and the live weights too.
+    """Scores the optimizer's other averages and the live weights after each evaluation.
 
     The output gains each metric once for each of them, as in `accuracy/slow` and `accuracy/live`.
 
@@ -43,11 +43,11 @@ class EvaluateAverages(Action):
 
 
 class Contest:
-    """Which of the averages and the live weights is best by a criterion.
+    """Finds which of the averages and the live weights scores best by a criterion.
 
     Attributes:
-        entrants: The entry of the output that scores each. A metric such as `accuracy/slow` has one entrant, and
-            a plain one has none unless `among` names them.
+        entrants: Maps each candidate's name to the key of its score in the output. A metric such as `accuracy/slow`
+            has one candidate, and a plain metric has none unless `among` names them.
     """
 
     def __init__(self, run: Run, criterion: Criterion, among: Names | None) -> None:
@@ -60,9 +60,13 @@ class Contest:
             self.entrants = {name: f"{criterion.metric}/{name}" for name in chosen_names(run, "among", among)}
 
     def winner(self, output: Output) -> tuple[str, float]:
-        """Its name and score; the first of equals. It evaluates those whose scores `output` lacks."""
+        """Returns the name and score of the best candidate, or of the first in a tie.
+
+        It evaluates the candidates whose scores `output` lacks.
+        """
         add_scores(self._run, [name for name, key in self.entrants.items() if key not in output], output)
-        winner, best = next(iter(self.entrants)), None
+        winner = next(iter(self.entrants))
+        best = None
         for name, key in self.entrants.items():
             value = Criterion(key, self._criterion.mode).score(output)
             if self._criterion.beats(value, best):
@@ -81,7 +85,10 @@ def checked_names(argument: str, names: Any) -> Names:
 
 
 def available_names(run: Run) -> list[str]:
-    """The averages that all of the run's averaging optimizers have, and "live"; none without such optimizers."""
+    """Returns the names of the averages that all of the run's averaging optimizers have, and "live".
+
+    The list is empty if no optimizer keeps averages.
+    """
     each = [[*ema.average_names, LIVE] for ema in emas_in(run.optimizer)]
     return [name for name in each[0] if all(name in names for names in each)] if each else []
 
@@ -97,8 +104,9 @@ def chosen_names(run: Run, argument: str, names: Names) -> list[str]:
 
 
 def add_scores(run: Run, names: Sequence[str], output: Output) -> None:
-    """Adds `<metric>/<name>` entries. The average that `output` is of already is not evaluated again."""
-    shown, scores = {shown_average(ema) for ema in emas_in(run.optimizer)}, {}
+    """Adds `<metric>/<name>` entries to `output`, reusing its scores for the average that it was computed with."""
+    shown = {shown_average(ema) for ema in emas_in(run.optimizer)}
+    scores = {}
     for name in names:
         if shown != {name} or len(names) == 1 or run.phase != "eval":
             with showing(emas_in(run.optimizer), name):

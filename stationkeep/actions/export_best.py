@@ -36,8 +36,8 @@ class ExportBest(ExportingAction):
         metric: A name in the evaluation's output.
         mode: "min" or "max": which way is better. Of equal scores, the earliest stays.
         begin_step: Earlier evaluations do not count.
-        directory: Where the export goes, inside `model_dir` unless the path is absolute. Load from another
-            than "best" by giving that directory itself to `load_weights`.
+        directory: Where the export goes, inside `model_dir` unless the path is absolute. To load from a directory
+            other than "best", give that directory itself to `load_weights`.
         among: "all", or a list of averages' names and "live": scores each, as `EvaluateAverages` does, and keeps
             the best. The `export` event has its name as `average`.
     """
@@ -79,7 +79,8 @@ class ExportBest(ExportingAction):
         value = self._criterion.score(output)
         if counts:
             emas = emas_in(self.run.optimizer)
-            with showing(emas if (scored := self.run.scored_average) else (), scored):
+            scored = self.run.scored_average
+            with showing(emas if scored else (), scored):
                 self._offer(value, next(filter(None, map(shown_average, emas)), None))
 
     def _offer(self, value: float, average: str | None) -> None:
@@ -103,7 +104,7 @@ class ExportBest(ExportingAction):
                 self._export(finite_snapshot(graph, snapshot), series=series, mode=self.mode, **fields)
 
     def _to_beat(self, ranked: list[Entry]) -> tuple[int, float | None]:
-        """The series that this action's scores belong to, and its best score up to this step."""
+        """Returns the number of the series of comparable exports, and the best score in it up to this step."""
         if not ranked:
             return 0, None
         info = ranked[-1].info

@@ -20,7 +20,7 @@ class ExportFileManager:
 
     Args:
         base_name: The path that every export's name starts with.
-        max_to_keep: How many `clean_up` leaves. 0 or less keeps them all.
+        max_to_keep: How many exports `clean_up` leaves. 0 or less keeps them all.
         next_id_fn: Returns the next id, such as the global step. By default ids count up from the highest
             that exists.
         subdirectory: Exports go to `{base_name}-{id}/{subdirectory}`, and only that part is ever deleted.
@@ -49,7 +49,7 @@ class ExportFileManager:
 
     @property
     def managed_files(self) -> list[str]:
-        """The exports that exist, from the lowest id to the highest."""
+        """Returns the paths of the exports that exist, from the lowest id to the highest."""
         return [path for path in map(self._path, self._existing_ids()) if DEFAULT_STORAGE.exists(path)]
 
     def next_name(self) -> str:
@@ -65,8 +65,9 @@ class ExportFileManager:
 
     def clean_up(self) -> None:
         """Deletes all but the `max_to_keep` exports with the highest ids."""
-        for path in self.managed_files[: -self._max_to_keep] if self._max_to_keep else ():
-            DEFAULT_STORAGE.remove_tree(path)
+        if self._max_to_keep:
+            for path in self.managed_files[: -self._max_to_keep]:
+                DEFAULT_STORAGE.remove_tree(path)
 
     def _path(self, export_id: str) -> str:
         return f"{self._base_name}-{export_id}{self._suffix}"
@@ -123,7 +124,7 @@ class ExportSavedModel:
 
     def _save_then_rename(self, target: str) -> None:
         parent, name = os.path.split(paths.normalize(target))
-        # The name has no id in it, so the next export clears away what a killed one left.
+        # The draft's name has no id in it, so that the next export removes what a killed export left.
         draft = paths.draft_of(os.path.join(parent, name.rstrip(string.digits)))
         DEFAULT_STORAGE.remove_tree(draft)
         try:
@@ -137,8 +138,8 @@ def _publish(draft: str, target: str) -> None:
     if not DEFAULT_STORAGE.exists(target):
         DEFAULT_STORAGE.move(draft, target)
         return
-    # An id was used again. Other files there stay. The graph goes first and comes back last, so that a
-    # mixture of two exports cannot be loaded.
+    # The id was used before, and other files in its directory must stay. The graph is removed first and moved in
+    # last, so that a mixture of two exports cannot be loaded.
     graph = tf.saved_model.SAVED_MODEL_FILENAME_PB
     DEFAULT_STORAGE.remove_tree(os.path.join(target, graph))
     for name in sorted(DEFAULT_STORAGE.names_in(draft), key=lambda name: name == graph):

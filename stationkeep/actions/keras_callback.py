@@ -16,7 +16,7 @@ from stationkeep.optimization.adapters import adapters_in, rate_holders_in
 from stationkeep.reporting import values
 
 _KERAS_NAMES = {"training_loss": "loss", "validation_loss": "loss"}
-# Keras 3 asks the compiled metrics which way is better, and this model has none.
+# Keras 3 asks the compiled metrics which way is better, and the model that callbacks see here has none.
 _MODES = {
     "max": re.compile(r"(^|_)(acc|accuracy|auc|precision|recall|f1_score|iou)$"),
     "min": re.compile(r"(^|_)(loss|error|mae|mse|rmse|crossentropy)$"),
@@ -31,8 +31,8 @@ class KerasCallback(Action):
     ```
 
     The logs have Keras's names, such as `loss` and `val_loss`. The train batch hooks fire once per inner loop,
-    and the test batch hooks never. The attributes that its hooks change are saved
-    and rolled back with the run. With an averaging optimizer, `on_epoch_end` sees the averages that were scored.
+    and the test batch hooks never. The attributes that the callback's hooks change are saved and rolled back
+    with the run. With an averaging optimizer, `on_epoch_end` sees the averages that were scored.
     """
 
     on = ("train", "eval")
@@ -61,15 +61,11 @@ class KerasCallback(Action):
             )
         self._model = CallbackModel(run.model, run.optimizer)
         models = [each for each in tf.nest.flatten(run.model) if getattr(each, "built", True)]
-        self._memory.run_variables = [
-            *(variable for model in models for variable in getattr(model, "variables", ())),
-            *(
-                variable
-                for adapter in adapters_in(run.optimizer)
-                if adapter.is_built
-                for variable in adapter.variables()
-            ),
-        ]
+        variables = [variable for model in models for variable in getattr(model, "variables", ())]
+        for adapter in adapters_in(run.optimizer):
+            if adapter.is_built:
+                variables.extend(adapter.variables())
+        self._memory.run_variables = variables
         if ours == "keras" and getattr(self.callback, "mode", None) == "auto":
             monitor = getattr(self.callback, "monitor", "")
             self.callback.mode = next((mode for mode in _MODES if _MODES[mode].search(monitor)), "auto")
@@ -89,10 +85,13 @@ class KerasCallback(Action):
         self._memory.record(state)
 
     def _begin_again(self, run: Run) -> None:
-        """Repeats the hooks that open files and start timers. What they set was already set the first time."""
+        """Repeats the begin hooks after a resume, so that the callback opens its files and starts its timers.
+
+        Any change that they make to a learning rate is undone, since their first call has already made it.
+        """
         callback, state = self.callback, self.state
         if keras_of(callback, "CSVLogger"):
-            callback.append = True  # It would erase the earlier epochs.
+            callback.append = True  # Otherwise it would erase the earlier epochs.
         rates = [adapter.learning_rate_variable for adapter in rate_holders_in(run.optimizer)]
         kept = [(rate, read(rate)) for rate in rates if rate is not None]
         with self._memory.beginning():
@@ -126,9 +125,8 @@ class KerasCallback(Action):
             return
         self._open_epoch()
         if run.phase == "eval":
-            self._close_epoch(
-                output, {f"val_{name.removeprefix('val_')}": logs[name] for name in logs}, "val_"
-            )
+            scores = {f"val_{name.removeprefix('val_')}": logs[name] for name in logs}
+            self._close_epoch(output, scores, "val_")
         else:
             self._close_loop(logs)
             if not run.evaluates:
@@ -142,16 +140,18 @@ class KerasCallback(Action):
 
     def _open_epoch(self) -> None:
         if self.state["steps"] is None:
-            self.state["steps"], self._has_had_epoch_hook = 0, True
+            self.state["steps"] = 0
+            self._has_had_epoch_hook = True
             self.callback.on_epoch_begin(self.state["epoch"], {})
 
     def _close_loop(self, logs: Output) -> None:
         state = self.state
         steps = 0 if state["loop_start"] is None else self.run.step - state["loop_start"]
-        state["steps"], state["loop_start"] = state["steps"] + steps, None
+        state["steps"] += steps
+        state["loop_start"] = None
         applied = steps - logs.pop("skipped_steps", 0)
         for name, value in logs.items():
-            if name.startswith("learning_rate"):  # Keras logs the last one.
+            if name.startswith("learning_rate"):  # Keras logs the last rate, not the mean.
                 state["sums"][name] = [value, 1]
             elif applied > 0:
                 total, count = state["sums"].get(name, (0.0, 0))
@@ -175,7 +175,7 @@ class KerasCallback(Action):
         self.state.update(epoch=self.state["epoch"] + 1, steps=None, loop_start=None, sums={})
 
     def _settle(self) -> None:
-        # A look at its attributes reads their arrays, so it follows only hooks that may have changed them.
+        # Recording the callback's attributes reads their arrays, so it follows only hooks that may have changed them.
         if self._has_had_epoch_hook or needs_batch_hooks(self.callback, "train"):
             self._memory.record(self.state)
         self._has_had_epoch_hook = False

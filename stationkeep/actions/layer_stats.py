@@ -19,8 +19,8 @@ from stationkeep.optimization.update import Update, norm_of
 class LayerStats(Action):
     """Logs each layer's `weight_norm`, `gradient_norm` and `update_ratio`, as a `layer_stats` event and to TensorBoard.
 
-    They are of the last step before it is called. The ratio is the norm of that step's change, over the norm of the
-    weights before it. Where that step was skipped, or the data ended ahead of it, only the weights are measured.
+    The values describe the last step before the action is called. The ratio is the norm of that step's change, over
+    the norm of the weights before it. If that step was skipped, or the data ended first, only the weights are measured.
 
     ```python
     trainer.add_action(actions.LayerStats(), when=actions.Every(steps=500))
@@ -44,7 +44,8 @@ class LayerStats(Action):
         self._disarm()
 
     def before_due_step(self, run: Run) -> None:
-        self._step, self._before = run.step + 1, list(map(read, self._weights))
+        self._step = run.step + 1
+        self._before = list(map(read, self._weights))
         self._norms.assign(tf.fill([len(self._weights)], math.nan))
         self._is_due.assign(True)
 
@@ -52,7 +53,8 @@ class LayerStats(Action):
         own = {id(plain(v)): gradient for v, gradient in zip(update.variables, update.gradients, strict=True)}
 
         def measure() -> None:
-            known = tf.unstack(self._norms.read_value())  # Another optimizer's, in the same step.
+            # Another optimizer may have recorded its norms in the same step.
+            known = tf.unstack(self._norms.read_value())
             pairs = zip(self._weights, known, strict=True)
             self._norms.assign(tf.stack([norm_of([own[id(w)]]) if id(w) in own else old for w, old in pairs]))
 
@@ -63,11 +65,12 @@ class LayerStats(Action):
 
     def _disarm(self) -> None:
         if self._step is not None:
-            self._step, self._before = None, []
+            self._step = None
+            self._before = []
             self._is_due.assign(False)
 
     def after_due_step(self, run: Run) -> None:
-        """Before another action changes the weights, as pruning does."""
+        """Measures the weights before another action, such as pruning, can change them."""
         self._columns = self._measured()
 
     def _measured(self) -> dict[str, Any]:
@@ -81,14 +84,18 @@ class LayerStats(Action):
         return columns
 
     def __call__(self, output: Output) -> None:
-        columns, self._columns = self._columns or self._measured(), {}
-        layers, start = {}, 0
+        columns = self._columns or self._measured()
+        self._columns = {}
+        layers = {}
+        start = 0
         for name, weights in self._layers.items():
             own = {key: math.hypot(*column[start : start + len(weights)]) for key, column in columns.items()}
             if "change" in own:
                 change, before = own.pop("change"), own.pop("before")
-                own |= {"update_ratio": change / before} if before else {}
-            layers[name], start = own, start + len(weights)
+                if before:
+                    own["update_ratio"] = change / before
+            layers[name] = own
+            start += len(weights)
         self.run.log_event("layer_stats", layers=layers)
 
 
@@ -97,13 +104,17 @@ def _norms(tensors: list[tf.Tensor]) -> Any:
 
 
 def _weights_by_layer(model: Any) -> dict[str, list[tf.Variable]]:
-    """The trainable ones. A weight that no layer holds stands by itself, and a name that comes again gets a number."""
+    """Returns the trainable weights by the name of their layer.
+
+    A weight that no layer holds gets an entry of its own, and a repeated name gets a number.
+    """
     parts = tf.nest.flatten(model)
     owners = {id(plain(weight)): layer for layer in layers_in(parts) for weight in learned_weights(layer)}
     groups: dict[int, tuple[str, dict[int, tf.Variable]]] = {}
     for weight in (weight for part in parts for weight in part.trainable_variables):
         owner = owners.get(id(plain(weight)), weight)
-        groups.setdefault(id(owner), (short_name(owner.name), {}))[1][id(plain(weight))] = plain(weight)
+        _, weights = groups.setdefault(id(owner), (short_name(owner.name), {}))
+        weights[id(plain(weight))] = plain(weight)
     counts: collections.Counter[str] = collections.Counter()
     named = {}
     for name, weights in groups.values():

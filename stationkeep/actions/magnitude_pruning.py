@@ -15,7 +15,7 @@ from stationkeep.optimization.adapters import adapters_in
 from stationkeep.optimization.channels.groups import ChannelGroups
 from stationkeep.optimization.masks import Mask, Pattern, prune, ramp
 
-# Up to this many weights, a float copy of the masks takes little memory. Beyond, memory matters more than a cast.
+# Up to this many weights, a float copy of the masks saves a cast. With more, the copy would take too much memory.
 _WIDENED_UP_TO = 2**24
 
 
@@ -63,10 +63,8 @@ class MagnitudePruning(Action):
         variables: prunable.Choice = None,
     ) -> None:
         self._pattern = Pattern.parse(pattern)
-        self.pattern, self.global_threshold = (
-            pattern,
-            _checks.one_of("global_threshold", global_threshold, (False, True)),
-        )
+        self.pattern = pattern
+        self.global_threshold = _checks.one_of("global_threshold", global_threshold, (False, True))
         self.sparsity = self._final_sparsity(sparsity)
         self.begin_step = _checks.integer("begin_step", begin_step, minimum=0)
         self.end_step = _checks.integer("end_step", end_step, minimum=0)
@@ -76,9 +74,8 @@ class MagnitudePruning(Action):
             )
         self.frequency = _checks.integer("frequency", frequency, minimum=1)
         self._choice = prunable.checked(variables)
-        steps = [
-            step for step in (*range(self.begin_step, self.end_step, self.frequency), self.end_step) if step
-        ]
+        updates = [*range(self.begin_step, self.end_step, self.frequency), self.end_step]
+        steps = [step for step in updates if step]
         # Loops have to end on the updates, and every output gets its `sparsity`.
         self.when = [At(*steps), lambda output: True] if steps else None
 
@@ -116,7 +113,7 @@ class MagnitudePruning(Action):
         self._built_in = {
             id(w): [average] for adapter in self._adapters for average, w in adapter.built_in_pairs()
         }
-        # There a worker can average a weight that another has updated and not masked yet.
+        # With parameter servers, a worker can average a weight that another has updated and not yet masked.
         self._is_asynchronous = isinstance(
             tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy
         )
@@ -135,8 +132,9 @@ class MagnitudePruning(Action):
         return [item for item in items if not obstacles[item]]
 
     def begin(self, run: Run) -> None:
-        """Brings the restored masks in line with the arguments, which may be new to the run."""
-        self.state["masks"] = self._mask_variables()  # The checkpoint's may be of another choice.
+        """Updates the restored masks to match the arguments, which may have changed since the checkpoint."""
+        # The checkpoint may hold the masks of another choice of variables.
+        self.state["masks"] = self._mask_variables()
         last = self.state["updated_at"]
         if run.last_step is not None and run.step < run.last_step < self.end_step:
             reached = ramp(self.sparsity, self._last_update(run.last_step), self.begin_step, self.end_step)
@@ -145,7 +143,7 @@ class MagnitudePruning(Action):
                 f"sparsity of {reached:.3g} and not {self.sparsity:.3g}. Lower `end_step`, or train for longer."
             )
         if run.is_training:
-            # An update that a signal put off is made in its turn, among the other actions of its boundary.
+            # If a signal postponed this step's update, `__call__` makes it, in its order among the other actions.
             self._update(run.step if last in (None, run.step) else run.step - 1)
 
     def after_rollback(self, run: Run) -> None:
@@ -159,7 +157,7 @@ class MagnitudePruning(Action):
         if self.run.phase == "train":
             if self._is_asynchronous or self._last_update(self.run.step) != self.state["updated_at"]:
                 self._update(self.run.step)
-        elif not self.run.is_training:  # A reader may have restored other masks since its last call.
+        elif not self.run.is_training:  # A job that only evaluates may have restored other masks meanwhile.
             self._pruned = self._count_pruned()
         output["sparsity"] = self._pruned / self._size
 
@@ -169,7 +167,7 @@ class MagnitudePruning(Action):
         return sum(mask.count_pruned() for mask in self._masks.values())
 
     def _last_update(self, step: int) -> int:
-        """The latest step, up to `step`, at which the masks are due to change; 0 before the first."""
+        """Returns the latest step, up to `step`, at which the masks are due to change, or 0 if there is none."""
         if step >= self.end_step:
             return self.end_step
         return step - (step - self.begin_step) % self.frequency if step >= self.begin_step else 0

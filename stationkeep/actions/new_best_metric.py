@@ -15,7 +15,7 @@ from stationkeep.storage.storage import DEFAULT_STORAGE
 
 
 class NewBestMetric:
-    """True for an output whose metric is strictly the best so far. A NaN is never best.
+    """A condition that is true when an output's metric is strictly the best so far. A NaN is never best.
 
     Args:
         metric: A key of the output, or a function from the output to a number.
@@ -49,7 +49,7 @@ class NewBestMetric:
 
     @property
     def best_value(self) -> float:
-        """The record. Until there is one, the worst finite float."""
+        """Returns the best value so far, or the worst finite float if there is none yet."""
         return self._record.read()
 
     def metric_value(self, output: dict[str, Any]) -> float:
@@ -66,7 +66,7 @@ class NewBestMetric:
             raise TypeError(f"The metric {self.metric!r} must be one number. Received: {value!r}") from None
 
     def test(self, output: dict[str, Any]) -> bool:
-        """Says whether `output` beats the record, and leaves the record alone.
+        """Returns whether `output` beats the record, without changing the record.
 
         With `test` as the condition and `commit` as the last action, an export that fails sets no record.
         """
@@ -74,7 +74,7 @@ class NewBestMetric:
         return sign * self.metric_value(output) > sign * self.best_value
 
     def commit(self, output: dict[str, Any]) -> bool:
-        """Makes `output` the record if it beats it, and says whether it did."""
+        """Records the metric of `output` if it beats the record, and returns whether it did."""
         is_best = self.test(output)
         if is_best:
             self._record.write(self.metric_value(output))
@@ -109,7 +109,7 @@ class JSONPersistedValue:
         return self._value
 
     def write(self, value: Any) -> None:
-        """Replaces the value. If that fails, the old one stays, in memory and in the file."""
+        """Replaces the value. If the write fails, the old value stays, in memory and in the file."""
         if self._target is not None:
             content = json.dumps(value, default=self._to_json).encode()
             DEFAULT_STORAGE.make_directory(os.path.dirname(self._target))

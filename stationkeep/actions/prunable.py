@@ -20,14 +20,14 @@ _NAMES_SHOWN = 20
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prunable:
-    # Its attribute path, which is the same in every process. Automatic names are not.
+    # The variable's attribute path, which is the same in every process. Automatic names are not.
     path: str
-    # As Keras names it, such as "hidden/kernel"; its path if nobody named it.
+    # The name that Keras gives it, such as "hidden/kernel", or its path if nobody named it.
     name: str
     # The model's own object, which may wrap a plain variable.
     variable: Any
     is_trainable: bool
-    # The layers that it is inside.
+    # The names of the layers that contain the variable.
     layer_names: Sequence[str]
     channel_axes: tuple[int, ...]
 
@@ -64,7 +64,7 @@ def _takes_two(function: Callable[..., Any]) -> bool:
 
 
 def chosen(model: Any, choice: Choice) -> list[Prunable]:
-    """The variables that a `checked` choice picks, in the model's order. To pick none is an error."""
+    """Returns the variables that a `checked` choice picks, in the model's order. Raises ValueError for none."""
     known = weights_of(model)
     trainable = [item for item in known if item.is_trainable]
     if choice is None:
@@ -94,7 +94,7 @@ def _some(found: list[Prunable], problem: str, known: list[Prunable]) -> list[Pr
 
 
 def weights_of(model: Any) -> list[Prunable]:
-    """Every floating-point variable that is meant for an optimizer, frozen or not."""
+    """Returns every floating-point variable that is meant for an optimizer, frozen or not."""
     parts = tf.nest.flatten(model)
     trainable = {id(plain(variable)) for part in parts for variable in part.trainable_variables}
     owners: dict[int, Any] = {}
@@ -105,11 +105,13 @@ def weights_of(model: Any) -> list[Prunable]:
             layer_names.setdefault(id(plain(weight)), []).append(layer.name)
     found: dict[int, Prunable] = {}
     for path, variable in variables_by_path(tf.train.Checkpoint(model=model)).items():
-        key, weight = id(plain(variable)), plain(variable)
+        weight = plain(variable)
+        key = id(weight)
         if (key in trainable or key in owners) and weight.dtype.is_floating and weight.shape.num_elements():
             name = getattr(variable, "path", variable.name).partition(":")[0]
             path = path.removeprefix("model/")
-            name = path if re.search(r"(^|/)[Vv]ariable(_\d+)?$", name) else name
+            if re.search(r"(^|/)[Vv]ariable(_\d+)?$", name):
+                name = path
             axes = _channel_axes(owners.get(key), name)
             item = Prunable(path, name, variable, key in trainable, layer_names.get(key, ()), axes)
             found.setdefault(key, item)
@@ -117,7 +119,7 @@ def weights_of(model: Any) -> list[Prunable]:
 
 
 def _channel_axes(layer: Any, name: str) -> tuple[int, ...]:
-    """The axes of a kernel that number its output channels."""
+    """Returns the axes of a kernel that index its output channels."""
     classes = [cls.__name__ for cls in type(layer).__mro__]
     if name.endswith("depthwise_kernel") or any(cls.startswith("DepthwiseConv") for cls in classes):
         return (-2, -1)

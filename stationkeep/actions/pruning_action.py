@@ -1,4 +1,4 @@
-"""The upkeep that a model wrapped by tensorflow-model-optimization needs outside `model.fit`."""
+"""Supports models wrapped by tensorflow-model-optimization when they train outside `model.fit`."""
 
 import os
 import warnings
@@ -22,7 +22,7 @@ class PruningAction:
     Args:
         export_dir: The summaries go to its `metrics` subdirectory.
         model: A built tf_keras model with pruning wrappers anywhere in it.
-        optimizer: Its `iterations` is the summaries' step.
+        optimizer: The optimizer whose `iterations` is the summaries' step.
     """
 
     changes_training = True
@@ -57,7 +57,7 @@ class PruningAction:
             self._write(measured)
 
     def _write(self, measured: dict[str, Any]) -> None:
-        # Not in the constructor: a legacy optimizer makes `iterations` on first use, in the scope of that use.
+        # This is made late because a legacy optimizer creates `iterations` on first use, in the scope of that use.
         self._summaries = self._summaries or SummaryManager(
             self._directory, tf.summary.scalar, self._optimizer.iterations
         )

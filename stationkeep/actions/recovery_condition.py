@@ -1,4 +1,4 @@
-"""Model Garden's pair for going back to a checkpoint when the loss diverges. `Recovery` does more."""
+"""Model Garden's condition and action for restoring a checkpoint when the loss diverges. `Recovery` does more."""
 
 import warnings
 from typing import Any
@@ -10,13 +10,13 @@ from stationkeep import _checks
 
 
 class RecoveryCondition:
-    """True when the output's `training_loss` is NaN or over a bound. Use it with `RecoveryAction`.
+    """A condition for `RecoveryAction` that is true when the output's `training_loss` is NaN or over a bound.
 
     Args:
         global_step: The step counter.
         loss_upper_bound: The highest loss that is not a divergence.
         recovery_begin_steps: The bound applies from this step on. A NaN counts at any step.
-        recovery_max_trials: How many times it may be true in this process. The next raises RuntimeError.
+        recovery_max_trials: How many times it may be true in this process. One more raises RuntimeError.
 
     >>> diverged = RecoveryCondition(tf.Variable(0), loss_upper_bound=10.0)
     >>> [diverged({"training_loss": loss}) for loss in (2.0, 50.0, float("nan"))]
@@ -44,7 +44,8 @@ class RecoveryCondition:
                 f"`RecoveryCondition` needs 'training_loss' in the output. It has: {list(outputs)}"
             )
         # In the loss's own precision, a loss that equals the bound is not over it.
-        loss, step = np.asarray(outputs["training_loss"]), int(self.global_step.numpy())
+        loss = np.asarray(outputs["training_loss"])
+        step = int(self.global_step.numpy())
         if np.isnan(loss).any():
             fault = "is NaN"
         elif step >= self.recovery_begin_steps and (loss > self.loss_upper_bound).any():
@@ -63,7 +64,7 @@ class RecoveryCondition:
 class RecoveryAction:
     """Restores the newest checkpoint of `checkpoint_manager`, and warns that it did.
 
-    As a train action: `ConditionalAction(RecoveryCondition(step, 10.0), RecoveryAction(manager))`.
+    Use it in a train action: `ConditionalAction(RecoveryCondition(step, 10.0), RecoveryAction(manager))`.
     """
 
     def __init__(self, checkpoint_manager: tf.train.CheckpointManager) -> None:

@@ -38,4 +38,4 @@ class SaveCheckpointIfPreempted:
 
 
 def _stay() -> None:
-    """Takes the place of the handler's exit."""
+    """Does nothing, so that the handler does not exit the process after its save."""

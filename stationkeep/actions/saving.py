@@ -1,4 +1,4 @@
-"""A `checkpoint_interval` that is a trigger."""
+"""The action that requests a checkpoint whenever `checkpoint_interval` is due."""
 
 import numbers
 from typing import Any

@@ -33,7 +33,7 @@ class Criterion:
         return float(value.item())
 
     def beats(self, value: float, best: float | None, margin: float = 0.0) -> bool:
-        """A NaN beats nothing, not even None."""
+        """Returns whether `value` is better than `best` by more than `margin`. A NaN beats nothing, not even None."""
         if best is None:
             return not math.isnan(value)
         return value > best + margin if self.mode == "max" else value < best - margin

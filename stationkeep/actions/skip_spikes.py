@@ -11,18 +11,18 @@ from stationkeep.optimization.update import Update
 class SkipSpikes(CountingRule):
     """Skips a step whose loss or gradient norm is over `threshold` standard deviations above the recent mean.
 
-    A spike enters the statistics cut down to that limit. So a huge one does not hide the next, and the limit
-    rises to meet what happens often. Each train output gains `skipped_spikes`, a part of `skipped_steps`.
+    A spike is clipped to that limit before it enters the statistics. So a huge spike does not hide the next, and
+    the limit rises if spikes are frequent. Each train output gains `skipped_spikes`, a part of `skipped_steps`.
 
     ```python
     actions.SkipSpikes(threshold=6.0)
     ```
 
     Args:
-        threshold: In standard deviations.
+        threshold: How many standard deviations above the mean count as a spike.
         window: How many recent updates the statistics cover. Nothing is skipped until half of them are known.
-        max_in_a_row: After this many skips with no step applied, a spike counts as a carried shift: it is
-            applied, and the statistics start afresh from it. Under 50, where a run counts as diverged.
+        max_in_a_row: After this many skips with no step applied, a spike counts as a lasting shift: it is applied,
+            and the statistics start afresh from it. It must be under 50, where a run counts as diverged.
     """
 
     _output_name = "skipped_spikes"
@@ -38,12 +38,12 @@ class SkipSpikes(CountingRule):
             )
 
     def _shapes(self) -> dict[str, list[int]]:
-        # Rows of a loss and a norm, newest first, of which the first `known` count.
+        # Each row of `recent` is a loss and a norm, newest first. Only the first `known` rows are valid.
         return {"recent": [self.window, 2], "known": []}
 
     def build(self, run: Run) -> None:
         super().build(run)
-        # One for all optimizers, which could otherwise take turns at skipping.
+        # All optimizers share this count, since they could otherwise take turns at skipping.
         self.state["in_a_row"] = self._in_a_row = zeros("in_a_row", [])
 
     def _judge(self, update: Update, statistics: Statistics) -> tf.Tensor:

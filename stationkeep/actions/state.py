@@ -1,4 +1,4 @@
-"""The state of actions and callbacks, as JSON with the values of its variables and arrays set apart."""
+"""Encodes the state of actions and callbacks as JSON, with the values of variables and arrays stored separately."""
 
 import collections
 import copy
@@ -12,7 +12,7 @@ from stationkeep._compat.layers import keras_of
 from stationkeep._compat.variables import HOST, is_variable, plain
 from stationkeep.checkpoints.objects.graph import read
 
-# Each marks what JSON cannot say by itself, as the only key of a dict.
+# A type that JSON lacks is encoded as a dict whose only key is one of these.
 _VARIABLE, _ARRAY, _TENSOR, _MODULE = "__variable__", "__array__", "__tensor__", "__module__"
 _ITEMS, _TUPLE, _SET, _DEQUE = "__items__", "__tuple__", "__set__", "__deque__"
 _MARKS = {_VARIABLE, _ARRAY, _TENSOR, _MODULE, _ITEMS, _TUPLE, _SET, _DEQUE}
@@ -31,7 +31,7 @@ def _as_tensor(value: Any) -> tf.Tensor:
 
 
 def encode(value: Any, path: str, tensors: Tensors, keep: Callable[[Any], Any] = _as_tensor) -> Any:
-    """Returns a JSON copy of `value`. What `keep` makes of each variable, array and tensor goes into `tensors`."""
+    """Returns a JSON copy of `value`, and puts `keep(x)` into `tensors` for each variable, array and tensor x."""
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
         return value.item()
     if value is None or isinstance(value, str | int | float):
@@ -74,12 +74,12 @@ def _mark_of_numbers(value: Any) -> str | None:
 
 
 def _variables_of(module: Any) -> list[Any]:
-    """A tf_keras model refuses to list them until it is built."""
+    """Returns a module's variables, or none for an unbuilt model, since tf_keras refuses to list those."""
     return list(module.variables) if not keras_of(module, "Model") or module.built else []
 
 
 def decode(saved: Any, live: Any, tensors: Tensors) -> Any:
-    """Returns the value that `encode` was given. The variables in `live` are assigned and stay in their places."""
+    """Returns the value that `encode` was given. Variables in `live` are assigned in place, not replaced."""
     if isinstance(saved, list):
         items = live if isinstance(live, list | tuple | collections.deque) else ()
         return [decode(item, items[i] if i < len(items) else None, tensors) for i, item in enumerate(saved)]
@@ -109,7 +109,8 @@ def decode(saved: Any, live: Any, tensors: Tensors) -> Any:
     new = {key: item for key, item in known.items() if is_variable(item)}
     decoded = copy.copy(live) if isinstance(live, dict) else {}  # A `defaultdict` or a `Counter` stays one.
     decoded.clear()
-    for key, item in (new | {key: decode(item, known.get(key), tensors) for key, item in pairs}).items():
+    restored = {key: decode(item, known.get(key), tensors) for key, item in pairs}
+    for key, item in (new | restored).items():
         decoded[key] = item
     return decoded
 

@@ -1,4 +1,4 @@
-"""Turns a choice of kernels into the channel groups of `pattern="structured"`, and says what it has to leave."""
+"""Finds the channel groups that `pattern="structured"` prunes, and warns of channels that have to stay."""
 
 import tensorflow as tf
 
@@ -12,7 +12,7 @@ _PATTERN = 'The pattern "structured"'
 
 
 def channel_groups(run: Run, chosen: list[Prunable]) -> tuple[ChannelGroups, list[Prunable]]:
-    """The groups of the `chosen` kernels, and every variable that needs a mask to silence them."""
+    """Returns the channel groups of the `chosen` kernels, and every variable that needs a mask to zero them."""
     graph = trace(tf.nest.flatten(run.model), _PATTERN, as_if_silenced=True)
     groups = ChannelGroups(graph, {id(plain(item.variable)) for item in chosen})
     known = {id(plain(item.variable)): item for item in weights_of(run.model)}

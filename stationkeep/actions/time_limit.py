@@ -8,20 +8,23 @@ from stationkeep.actions.run import Run
 from stationkeep.actions.watching_thread import WatchingAction
 
 _END_TIME = "SLURM_JOB_END_TIME"
-# For the process to end: this share of the limit, up to so many seconds.
-_SLACK, _MOST_SLACK = 0.02, 30.0
+# The time left for the process to exit is this share of the limit, up to this many seconds.
+_SLACK = 0.02
+_MOST_SLACK = 30.0
 
 
 class TimeLimit(WatchingAction):
-    """Pauses early enough for the save to finish, even inside a long loop. The same call then goes on, exactly.
+    """Pauses the run early enough for the save to finish before a time limit, even inside a long loop.
+
+    Making the same call again resumes the run exactly.
 
     ```python
     trainer.add_action(actions.TimeLimit(seconds=4 * 3600))
     ```
 
     Args:
-        seconds: Counted from its construction, and again from the start of a call that follows its pause. By
-            default the limit is Slurm's, from `SLURM_JOB_END_TIME`.
+        seconds: The limit, counted from the action's construction, and again from the start of a call that follows
+            its pause. By default the limit is Slurm's, from `SLURM_JOB_END_TIME`.
         margin: How many seconds before the limit it pauses. By default, what the measured steps and saves need,
             and 2% of the limit up to 30 seconds.
     """
@@ -35,7 +38,8 @@ class TimeLimit(WatchingAction):
 
     def _start(self) -> None:
         allowed = _seconds_to_job_end() if self.seconds is None else self.seconds
-        self._deadline, self._has_paused = time.monotonic() + allowed, False
+        self._deadline = time.monotonic() + allowed
+        self._has_paused = False
         self._slack = min(_MOST_SLACK, _SLACK * max(allowed, 0))
 
     def begin(self, run: Run) -> None:
@@ -46,7 +50,7 @@ class TimeLimit(WatchingAction):
 
     def _look(self) -> bool:
         margin = self.run.seconds_to_pause + self._slack if self.margin is None else self.margin
-        # A call that has taken no step would come back to the same place for ever.
+        # A run that paused before its first step would never advance, however often it was restarted.
         if time.monotonic() + margin >= self._deadline and self.run.activity.has_stepped:
             self._has_paused = True
             self.run.request_pause("the time limit is near")

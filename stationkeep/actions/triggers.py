@@ -1,4 +1,4 @@
-"""When an action is due."""
+"""Triggers, which say when an action is due."""
 
 import bisect
 import copy
@@ -10,7 +10,7 @@ from stationkeep import _checks
 
 
 class Every:
-    """Due on each multiple of `steps`, or at the first boundary `seconds` after it was last due.
+    """A trigger that is due on each multiple of `steps`, or at the first loop end `seconds` after it was last due.
 
     ```python
     trainer.add_action(print, when=actions.Every(steps=1000))
@@ -38,7 +38,7 @@ class Every:
 
 
 class At:
-    """Due at the given steps, as in `At(100, 5000)`."""
+    """A trigger that is due at the given steps, as in `At(100, 5000)`."""
 
     def __init__(self, *steps: int) -> None:
         if not steps:
@@ -58,10 +58,16 @@ def next_multiple(step: int, interval: int) -> int:
 
 
 class Cadence:
-    """One registration's triggers. It keeps the time, so that a trigger can be shared between actions."""
+    """The triggers of one registered action. It keeps their timers, so that actions can share a trigger."""
 
     def __init__(self, when: When) -> None:
-        triggers = [] if when is None else list(when) if isinstance(when, list | tuple) else [when]
+        triggers: list[Any]
+        if when is None:
+            triggers = []
+        elif isinstance(when, list | tuple):
+            triggers = list(when)
+        else:
+            triggers = [when]
         known = all(isinstance(t, Every | At) or (callable(t) and not isinstance(t, type)) for t in triggers)
         if not known or not (triggers or when is None):
             raise TypeError(
@@ -79,7 +85,7 @@ class Cadence:
         self._last_due = {timer: timer.clock() for timer in self._timers}
 
     def next_step(self, step: int) -> int | None:
-        """The first step after `step` that a loop has to end on."""
+        """Returns the first step after `step` that a loop has to end on, or None if there is none."""
         index = bisect.bisect_right(self._steps, step)
         due = self._steps[index : index + 1] + [next_multiple(step, n) for n in self._intervals]
         return min(due, default=None)
@@ -90,8 +96,12 @@ class Cadence:
     def is_due(self, step: int, output: dict[str, Any], from_chief: Callable[[bool], bool]) -> bool:
         if self._always:
             return True
-        timed = bool(self._timers) and from_chief(any([self._has_run_out(timer) for timer in self._timers]))  # noqa: C419
-        return timed or self.next_step(step - 1) == step or any(test(output) for test in self._predicates)
+        if self._timers:
+            # Every timer is checked, since the check restarts a timer that has run out.
+            have_run_out = [self._has_run_out(timer) for timer in self._timers]
+            if from_chief(any(have_run_out)):
+                return True
+        return self.next_step(step - 1) == step or any(test(output) for test in self._predicates)
 
     def _has_run_out(self, timer: Every) -> bool:
         now = timer.clock()

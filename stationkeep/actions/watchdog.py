@@ -17,7 +17,7 @@ _SECONDS_TO_LOG = 5
 
 
 class Watchdog(WatchingAction):
-    """When nothing has progressed for `seconds`, logs a `stalled` event and ends the process with `exit_code`.
+    """Logs a `stalled` event and ends the process with `exit_code` when nothing has progressed for `seconds`.
 
     The event has the `phase` (input, step, evaluation, save, or an action) and every thread's stack, which also go
     to standard error. Tracing and compiling are progress, and so is each batch of a long loop.
@@ -27,8 +27,8 @@ class Watchdog(WatchingAction):
     ```
 
     Args:
-        seconds: Longer than any one step, save or action should take.
-        exit_code: From 1 to 255. By convention, 75 asks to be tried again.
+        seconds: How long to wait for progress. It should be longer than any one step, save or action takes.
+        exit_code: The exit status, from 1 to 255. By convention, 75 asks the scheduler to try again.
     """
 
     def __init__(self, seconds: float, exit_code: int = 75) -> None:
@@ -42,14 +42,19 @@ class Watchdog(WatchingAction):
             self._watch()
 
     def _watch(self) -> None:
-        self._seen, self._since, self._times = self.run.activity, time.monotonic(), _times()
+        self._seen = self.run.activity
+        self._since = time.monotonic()
+        self._times = _times()
         super()._watch()
 
     def _look(self) -> bool:
-        activity, (now, used), (before, used_before) = self.run.activity, _times(), self._times
+        activity = self.run.activity
+        now, used = _times()
+        before, used_before = self._times
         is_compiling = activity.may_compute_unseen and used - used_before > _BUSY * (now - before)
         if activity != self._seen or is_compiling or is_tracing():
-            self._seen, self._since = activity, now
+            self._seen = activity
+            self._since = now
         self._times = now, used
         if now - self._since >= self.seconds:
             self._exit(str(activity.phase), now - self._since)
@@ -63,14 +68,15 @@ class Watchdog(WatchingAction):
             for ident, f in frames
         }
         text = "".join(f"\nThread {name}:\n{stack}" for name, stack in stacks.items())
+        message = f"Stalled for {seconds:.0f} s in the phase {phase!r}.{text}"
         reports = [
-            lambda: print(
-                f"Stalled for {seconds:.0f} s in the phase {phase!r}.{text}", file=sys.stderr, flush=True
-            ),
+            lambda: print(message, file=sys.stderr, flush=True),
             lambda: self.run.log_event("stalled", phase=phase, seconds=seconds, stacks=stacks),
         ]
-        for report in reports:  # Either may be on the very mount that hangs.
-            (thread := threading.Thread(target=report, daemon=True)).start()
+        # Each report gets a thread, since it may write to the very file system that hangs.
+        for report in reports:
+            thread = threading.Thread(target=report, daemon=True)
+            thread.start()
             thread.join(_SECONDS_TO_LOG)
         os._exit(self.exit_code)
 

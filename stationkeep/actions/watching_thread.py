@@ -1,4 +1,4 @@
-"""An action that keeps watch from a thread, since a loop or a hang holds up the run's own."""
+"""The base class of actions that poll from a thread, since a long loop or a hang blocks the run's own thread."""
 
 import threading
 
@@ -11,7 +11,7 @@ class WatchingAction(Action):
     _ended: threading.Event | None = None
 
     def _look(self) -> bool:
-        """Returns whether to go on."""
+        """Checks the run once, and returns whether to keep watching."""
         raise NotImplementedError
 
     def _watch(self) -> None:

@@ -8,7 +8,7 @@ from stationkeep.optimization.update import Update
 
 
 class ZClip(CountingRule):
-    """Adaptive gradient clipping (arXiv 2504.02507). Each train output gains `clipped_updates`.
+    """Clips gradients adaptively (arXiv 2504.02507). Each train output gains `clipped_updates`.
 
     A gradient norm that is z > `threshold` standard deviations above its moving mean is scaled down to
     mean + threshold^2 std / z. The mean and the variance then learn from the clipped norm.
@@ -18,8 +18,8 @@ class ZClip(CountingRule):
     ```
 
     Args:
-        threshold: In standard deviations.
-        decay: Of the moving mean and variance.
+        threshold: How many standard deviations above the mean a norm may be before it is clipped.
+        decay: The decay rate of the moving mean and variance.
         warmup_steps: The first updates are not clipped. Their plain mean and variance start the moving ones.
     """
 
@@ -35,17 +35,19 @@ class ZClip(CountingRule):
 
     def _judge(self, update: Update, statistics: Statistics) -> tf.Tensor:
         mean, variance, known = (statistics[name].read_value() for name in ("mean", "variance", "known"))
-        norm, std = tf.cast(update.gradient_norm, tf.float64), deviation(mean, variance)
-        is_warm, z = known >= self.warmup_steps, (norm - mean) / std
+        norm = tf.cast(update.gradient_norm, tf.float64)
+        std = deviation(mean, variance)
+        is_warm = known >= self.warmup_steps
+        z = (norm - mean) / std
         clips = ~update.skipped & is_warm & (z > self.threshold)
         clipped = tf.where(clips, mean + self.threshold**2 * std / z, norm)
         update.scale_gradients(tf.where(clips, clipped / norm, tf.ones_like(norm)))
 
         rate = tf.where(is_warm, tf.constant(1 - self.decay, tf.float64), 1 / (known + 1))
         new_mean = mean + rate * (clipped - mean)
-        # Welford's update while warming up.
+        # During the warm-up, this is Welford's update.
         square = (clipped - new_mean) * (clipped - tf.where(is_warm, new_mean, mean))
-        # From a stretch of zero gradients it would learn to clip everything to zero.
+        # Zero norms are left out, since a stretch of them would teach the rule to clip everything to zero.
         assign_where(
             ~update.skipped & tf.math.is_finite(clipped) & (clipped > 0),
             statistics,
