@@ -32,7 +32,7 @@ def one_of(name: str, value: T, choices: Sequence[T]) -> T:
 
 
 def batches(name: str, value: Any) -> int:
-    """A number of batches to evaluate."""
+    """Returns `value` as a number of batches to evaluate: a positive integer, or -1 for all of the data."""
     if value == 0:
         raise ValueError(f"`{name}` must be positive, or -1 for all of the data. Received: {value!r}")
     return integer(name, value, minimum=-1)

@@ -13,7 +13,9 @@ from stationkeep.reporting.reading.run_directory import RunDirectory
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE
 
-_DAMAGED, _ERROR = 1, 2
+# Exit statuses.
+_DAMAGED = 1
+_ERROR = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,7 +66,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _runs_among(given: list[str]) -> list[str]:
-    """`runs/*` also matches the logs and earlier reports that lie beside the runs."""
+    """Returns the paths that are not files, since `runs/*` also matches logs and reports beside the runs.
+
+    If all the paths are files, it returns them all.
+    """
     return [path for path in given if not os.path.isfile(path)] or given
 
 
@@ -81,11 +86,13 @@ def _inspect(arguments: argparse.Namespace) -> int:
 
 
 def _inspected(run: RunDirectory, arguments: argparse.Namespace) -> tuple[str, bool]:
-    """What to print, and whether anything is damaged."""
+    """Returns the text to print for one run, and whether anything in the run is damaged."""
     overview = Overview(run)
-    damage, intact = dict(run.faults), None
+    damage = dict(run.faults)
+    intact = None
     if arguments.verify:
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # It would log each fault a second time.
+        # TensorFlow would log each fault a second time.
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         import tensorflow as tf
 
         from stationkeep.reporting.reading.verification import verify
@@ -94,13 +101,11 @@ def _inspected(run: RunDirectory, arguments: argparse.Namespace) -> tuple[str, b
             verified = verify([run.path, *overview.exports])
         except tf.errors.OpError as error:  # Such as a lack of permission, which is not damage.
             raise OSError(error.message) from error
-        damage, intact = damage | verified.damage, verified.intact
-    text = (
-        inspection.as_json(overview, damage)
-        if arguments.json
-        else inspection.as_text(overview, damage, intact)
-    )
-    return text, bool(damage)
+        damage |= verified.damage
+        intact = verified.intact
+    if arguments.json:
+        return inspection.as_json(overview, damage), bool(damage)
+    return inspection.as_text(overview, damage, intact), bool(damage)
 
 
 def _fork(arguments: argparse.Namespace) -> int:
@@ -125,7 +130,7 @@ def _report(arguments: argparse.Namespace) -> int:
     directories = _runs_among(arguments.runs)
     runs = [RunDirectory(path) for path in directories]
     output = paths.normalize(arguments.output)
-    # A slip such as `-o RUN/events.jsonl` must not cost the run.
+    # A slip such as `-o RUN/events.jsonl` must not overwrite a file of the run.
     if not output.lower().endswith((".html", ".htm")) or os.path.isdir(output):
         return _refuse(f"The output must be a file whose name ends in .html. Received: {arguments.output}")
     try:

@@ -1,1 +1,1 @@
-"""What a run tells people: progress, summaries and the event log. Internal."""
+"""The internal package that writes a run's progress display, summaries and event log."""

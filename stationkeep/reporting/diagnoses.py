@@ -1,4 +1,4 @@
-"""A `diagnosis` event in words, what several have in common, and what to try next."""
+"""Puts `diagnosis` events into words: what happened, what several have in common, and what to try next."""
 
 import collections
 import itertools
@@ -26,34 +26,34 @@ _PLACES = {"input": "input", "label": "label", "activation": "layer", "gradient"
 
 
 def is_diagnosis(event: Event) -> bool:
-    """Users could log events of this kind before it was ours."""
+    """Returns whether an event is a built-in diagnosis. Older logs may hold users' own events of that kind."""
     return event["kind"] == "diagnosis" and isinstance(event.get("cause"), str) and event["cause"] in _ADVICE
 
 
 def _rows_of(event: Event) -> list[Any]:
     """Returns the rows of the user's arrays where those are known, and else the positions in the batch."""
-    return rows if isinstance(rows := event.get("array_rows", event.get("rows")), list) else []
+    rows = event.get("array_rows", event.get("rows"))
+    return rows if isinstance(rows, list) else []
 
 
 def _listed(numbers: list[Any], noun: str) -> str:
     rows = list(map(str, numbers))
     if len(rows) > _ROWS_NAMED:
         rows[_ROWS_NAMED - 1 :] = [f"{len(rows) - _ROWS_NAMED + 1} more"]
-    return (
-        f"{noun}s {', '.join(rows[:-1])} and {rows[-1]}"
-        if len(rows) > 1
-        else "".join(f"{noun} {row}" for row in rows)
-    )
+    if len(rows) > 1:
+        return f"{noun}s {', '.join(rows[:-1])} and {rows[-1]}"
+    return f"{noun} {rows[0]}" if rows else ""
 
 
 def sentence(event: Event) -> str:
-    where, value, rows = event.get("where"), event.get("value", "not finite"), _listed(_rows_of(event), "row")
+    where = event.get("where")
+    value = event.get("value", "not finite")
+    rows = _listed(_rows_of(event), "row")
     in_rows = f" in {rows}" if rows else ""
     match event["cause"]:
         case "input" | "label" if rows:
-            text = (
-                f"{rows} of {event['cause']} {where!r} {'are' if len(_rows_of(event)) > 1 else 'is'} {value}"
-            )
+            verb = "are" if len(_rows_of(event)) > 1 else "is"
+            text = f"{rows} of {event['cause']} {where!r} {verb} {value}"
         case "input" | "label":
             text = f"{event['cause']} {where!r} is {value}"
         case "activation":
@@ -75,15 +75,14 @@ def sentence(event: Event) -> str:
             text = f"it is finite when run again, so suspect the hardware of {where}"
     if rows and "array_rows" in event and isinstance(event.get("rows"), list):
         text += f" ({_listed(event['rows'], 'position')} in the batch)"
-    verb = "skipped" if event.get("after") == "skip" and event["cause"] != "update" else "diverged"
-    return values.printable(f"Step {event['step']} {verb}: {text}")
+    outcome = "skipped" if event.get("after") == "skip" and event["cause"] != "update" else "diverged"
+    return values.printable(f"Step {event['step']} {outcome}: {text}")
 
 
 def in_common(events: list[Event], layer_stats: list[Event]) -> list[str]:
     lines = []
-    for (cause, where), count in collections.Counter(
-        (e["cause"], str(e.get("where"))) for e in events
-    ).most_common():
+    counts = collections.Counter((event["cause"], str(event.get("where"))) for event in events)
+    for (cause, where), count in counts.most_common():
         if count > 1:
             place = where if cause == "transient" else f"{_PLACES.get(cause, 'variable')} {where!r}"
             lines.append(f"{count} of {len(events)} have the cause {cause!r}, at {place}.")
@@ -112,17 +111,15 @@ def advice(events: list[Event]) -> list[str]:
 
 
 def layer_values(event: Event, measure: str) -> dict[str, float]:
-    """One measure of a `layer_stats` event, by layer."""
+    """Returns one measure of a `layer_stats` event, by the name of the layer."""
     layers = event.get("layers")
-    found = (
-        {n: own.get(measure) for n, own in layers.items() if type(own) is dict}
-        if type(layers) is dict
-        else {}
-    )
+    if type(layers) is not dict:
+        return {}
+    found = {name: own.get(measure) for name, own in layers.items() if type(own) is dict}
     return {n: float(v) for n, v in found.items() if isinstance(v, float) or v in ("NaN", "Infinity")}
 
 
 def layer_scalars(event: Event) -> dict[str, float]:
-    """A `layer_stats` event as TensorBoard's tags, which group by the measure."""
+    """Returns the values of a `layer_stats` event by TensorBoard tag, in the form `<measure>/<layer>`."""
     measures = ("weight_norm", "gradient_norm", "update_ratio")
     return {f"{m}/{layer}": value for m in measures for layer, value in layer_values(event, m).items()}

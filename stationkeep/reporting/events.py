@@ -1,4 +1,4 @@
-"""`events.jsonl`: one strict JSON object a line. A local log needs no TensorFlow."""
+"""Writes and reads `events.jsonl`, which has one strict JSON object per line. A local log needs no TensorFlow."""
 
 import contextlib
 import io
@@ -16,11 +16,12 @@ from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 FILE_NAME = "events.jsonl"
 
-# A line that nests deeper than this is damage. Python itself gives up at about a thousand levels.
+# A line that nests deeper than this counts as damaged. Python itself gives up at about a thousand levels.
 DEEPEST = 100
-# So is a line of more characters than this.
+# A line of more characters than this counts as damaged too.
 LONGEST = 16 << 20
-_STRINGS, _BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*"?'), re.compile(r"[][{}]")
+_STRINGS = re.compile(r'"(?:[^"\\]|\\.)*"?')
+_BRACKETS = re.compile(r"[][{}]")
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # Any line but a `train` or `save` one as `EventLog` writes it, with the newline before it.
 _NOT_ROUTINE = re.compile(r'\n(?!\{"time":[^,]*,"step":[^,]*,"kind":"(?:train|save)").+')
@@ -28,7 +29,7 @@ _encode_strictly = json.JSONEncoder(allow_nan=False, check_circular=False, separ
 
 
 def strict_json(value: Any) -> str:
-    """One line of JSON, with NaN and the infinities as strings."""
+    """Returns `value` as one line of JSON, with NaN and the infinities as strings."""
     try:
         return _encode_strictly(value)
     except ValueError:
@@ -36,11 +37,12 @@ def strict_json(value: Any) -> str:
 
 
 class EventLog(Sink):
-    """Appends events to a file. What a full disk refuses is kept, and written once there is room."""
+    """Appends events to a file. Events that a full disk refuses are kept, and written once there is room."""
 
     def __init__(self, path: paths.PathLike, storage: Storage = DEFAULT_STORAGE) -> None:
+        self._path = paths.normalize(path)
         # Training must not wait for the log, and the next flush tries again.
-        self._path, self._storage = paths.normalize(path), storage.without_retries()
+        self._storage = storage.without_retries()
         # A local write takes microseconds, so every line goes out at once and a kill loses none.
         self.flush_seconds = flush_seconds_for(self._path, local=0.0)
         self._unwritten = bytearray()
@@ -56,7 +58,8 @@ class EventLog(Sink):
                 self._end_torn_line()
             # An upload that fails may have stored a part. A local write tells how far it got.
             self._has_looked = paths.is_local(self._path)
-            del self._unwritten[: self._storage.append(self._path, bytes(self._unwritten))]
+            written = self._storage.append(self._path, bytes(self._unwritten))
+            del self._unwritten[:written]
             self._has_looked = True
 
     def _end_torn_line(self) -> None:
@@ -78,7 +81,8 @@ def read_events(
 
     Args:
         skim: Leaves out most `train` and `save` lines, unparsed, but never the last of each in a `fit`.
-        on_garbled: Is given each line that no kill explains: a whole object that is no event, or a lone field.
+        on_garbled: Is called with each bad line that an interrupted write cannot explain, such as a whole object
+            that is not an event, or a lone field.
     """
     path = paths.normalize(path)
     with (
@@ -86,9 +90,11 @@ def read_events(
         io.TextIOWrapper(binary, encoding="utf-8-sig", errors="replace") as text,
     ):
         while block := text.read(1 << 18) + text.readline(LONGEST):
-            if len(block) - (start := block.rfind("\n", 0, -1) + 1) > LONGEST:
+            start = block.rfind("\n", 0, -1) + 1
+            if len(block) - start > LONGEST:
                 on_garbled(block[start : start + 200])
-                rest, block = block[-1], f"{block[:start]}\n"
+                rest = block[-1]
+                block = f"{block[:start]}\n"
                 while rest and not rest.endswith("\n"):
                     rest = text.readline(LONGEST)
             lines = _skimmed(f"\n{block}") if skim else block.split("\n")
@@ -108,15 +114,20 @@ def read_events(
 
 
 def _skimmed(block: str) -> list[str]:
-    """The lines that are not routine, and those that tell how far each `fit` got. A newline precedes each."""
+    """Returns the lines that are not routine, and the last `train` and `save` lines of each `fit`.
+
+    Each line, in `block` and in the result, has a newline before it.
+    """
     kept = {found.start(): found[0] for found in _NOT_ROUTINE.finditer(block)}
     restarts = [start for start, line in kept.items() if '"start"' in line]
     for begin, end in itertools.pairwise([0, *restarts, len(block)]):
         for kind in ("train", "save"):
             start = end
             while (found := block.rfind(f'"kind":"{kind}"', begin, start)) >= 0:
-                start, stop = block.rfind("\n", 0, found), block.find("\n", found)
-                [event] = _parse([line := block[start : stop if stop > 0 else None]])
+                start = block.rfind("\n", 0, found)
+                stop = block.find("\n", found)
+                line = block[start : stop if stop > 0 else None]
+                [event] = _parse([line])
                 if type(event) is dict and event.get("kind") == kind:
                     kept[start] = line
                     break
@@ -124,14 +135,15 @@ def _skimmed(block: str) -> list[str]:
 
 
 def _parse(lines: list[str]) -> list[Any]:
-    """Each line's value, or None for one that is not JSON."""
+    """Returns each line's value, or None for a line that is not JSON."""
     return _parse_together(["null" if len(line) > DEEPEST and _is_too_deep(line) else line for line in lines])
 
 
 def _parse_together(lines: list[str]) -> list[Any]:
-    """One call for many lines is faster than a call each, and their keys share memory."""
+    """Parses many lines in one call, which is faster and lets their keys share memory. It bisects on an error."""
     with contextlib.suppress(ValueError, RecursionError):  # The open brackets of torn lines add up.
-        if len(parsed := json.loads(f"[{','.join(lines)}]")) == len(lines):
+        parsed = json.loads(f"[{','.join(lines)}]")
+        if len(parsed) == len(lines):
             return list(parsed)
     half = len(lines) // 2
     return _parse_together(lines[:half]) + _parse_together(lines[half:]) if half else [None]
@@ -156,7 +168,10 @@ def with_floats(value: Any) -> Any:
 
 
 def rewinds_to(event: Event) -> int | None:
-    """The step after which this event abandons everything logged before it, if it does."""
+    """Returns the step that a `start` or `rollback` event goes back to, or None for any other event.
+
+    Everything that was logged earlier for later steps is abandoned.
+    """
     kind = event["kind"]
     step = event["step"] if kind == "start" else event.get("to_step") if kind == "rollback" else None
     return step if type(step) is int else None

@@ -1,4 +1,4 @@
-"""The course that a run finally took, read from its event log."""
+"""Reads a run's metrics from its event log, without the steps that a rollback or a restart undid."""
 
 import bisect
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 
 def abandoned_by(events: Sequence[Event]) -> list[int | None]:
-    """For each event, the index of the rollback or start that abandoned it, or None if it stands.
+    """Returns, for each event, the index of the rollback or start that abandoned it, or None if none did.
 
     Events with the same index form one abandoned stretch.
     """
@@ -26,12 +26,13 @@ def abandoned_by(events: Sequence[Event]) -> list[int | None]:
             causes[index] = indices[below - 1]
         if (target := rewinds_to(event)) is not None:
             keep = bisect.bisect_left(targets, target)
-            targets[keep:], indices[keep:] = [target], [index]
+            targets[keep:] = [target]
+            indices[keep:] = [index]
     return causes
 
 
 def columns(event: Event) -> dict[str, Any]:
-    """The metrics of a train or eval event under their names in the history; none for other events."""
+    """Returns the metrics of a train or eval event under their names in the history, and {} for other events."""
     metrics = event.get("metrics")
     if event["kind"] not in ("train", "eval") or not isinstance(metrics, dict):
         return {}
@@ -45,7 +46,7 @@ def columns(event: Event) -> dict[str, Any]:
 
 
 def read_history(path: paths.PathLike, storage: Storage = DEFAULT_STORAGE) -> list[dict[str, Any]]:
-    """One row a step, in order and without abandoned stretches, ready for `pandas.DataFrame`."""
+    """Returns one row per step, in order and without abandoned stretches, ready for `pandas.DataFrame`."""
     try:
         events = list(read_events(path, storage))
     except FileNotFoundError:
@@ -54,7 +55,7 @@ def read_history(path: paths.PathLike, storage: Storage = DEFAULT_STORAGE) -> li
     rows: dict[int, dict[str, Any]] = {}
     events.reverse()
     for cause in causes:
-        event = events.pop()  # Freed as the rows grow: a log may hold millions.
+        event = events.pop()  # Events are freed as the rows grow, since a log may hold millions.
         if cause is None and event["kind"] in ("train", "eval"):
             rows.setdefault(event["step"], {"step": event["step"]}).update(columns(event))
     return [rows[step] for step in sorted(rows)]

@@ -1,13 +1,18 @@
-"""Single lines for people: one for each incident beside somebody else's progress bar, and one for a finished run."""
+"""Prints single lines: one for each incident beside another progress bar, and one for a run that has finished."""
 
 from collections.abc import Callable
 
 from stationkeep.reporting import values, wording
 from stationkeep.reporting.reporter import Event, Sink
 
+_PRINTED_KINDS = ("train", "changed", "set_aside", "skip", "diagnosis", "rollback", "left_out", "signal")
+
 
 class Notices(Sink):
-    """A resume is told with the first loop, since a finished run has a line of its own."""
+    """Prints a line for each incident.
+
+    The line for a resume waits for the first loop, since a finished run has a line of its own.
+    """
 
     def __init__(self) -> None:
         self._restore: Event | None = None
@@ -15,16 +20,7 @@ class Notices(Sink):
     def write(self, event: Event) -> None:
         if event["kind"] == "restore":
             self._restore = event
-        elif event.get("outcome") == "paused" or event["kind"] in (
-            "train",
-            "changed",
-            "set_aside",
-            "skip",
-            "diagnosis",
-            "rollback",
-            "left_out",
-            "signal",
-        ):
+        elif event.get("outcome") == "paused" or event["kind"] in _PRINTED_KINDS:
             for told in filter(None, (self._restore, event)):
                 if text := wording.describe(told):
                     print(f"\n{wording.line(told, text)}", flush=True)
@@ -32,14 +28,16 @@ class Notices(Sink):
 
 
 class AlreadyFinished(Sink):
-    """Says so, at any verbosity, when a call has found nothing left to do.
+    """Prints a line, at any verbosity, when a call finds that the run has already finished.
 
     Args:
-        ending: Tells where the run has ended, from its last step.
+        ending: Takes the run's last step, and returns a phrase for where the run ended, such as "at step 100".
     """
 
     def __init__(self, directory: str | None, ending: Callable[[int], str] = "at step {}".format) -> None:
-        self._directory, self._ending, self._has_worked = directory, ending, False
+        self._directory = directory
+        self._ending = ending
+        self._has_worked = False
 
     def write(self, event: Event) -> None:
         self._has_worked |= event["kind"] == "train"

@@ -1,4 +1,4 @@
-"""What a person sees during a run: a bar on a terminal or in a notebook, and plain lines in a log file."""
+"""Shows a run's progress: as a bar on a terminal or in a notebook, and as plain lines in a log file."""
 
 import collections
 import math
@@ -19,7 +19,7 @@ from stationkeep.reporting.reporter import Event, Sink
 
 _REDRAW_SECONDS = 0.5
 _LINE_SECONDS = 30.0
-# The kinds that can come at every step, and how many lines of each a log takes before it is rationed.
+# The kinds that can come at every step, and how many lines of each are printed before the rate is limited.
 _BURSTS = {"train": 1, "eval": 20, "skip": 10, "export": 10}
 _STYLES = {
     "damaged": "yellow",
@@ -35,7 +35,7 @@ class Progress(Sink):
     """Shows the step, the rate, the time left, the latest metrics and each incident on `file` (stdout).
 
     Args:
-        is_kept: The run has a `model_dir`, from which it can resume.
+        is_kept: Whether the run has a `model_dir`, from which it can resume.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class Progress(Sink):
 
 
 class _Status:
-    """Where the run is, and how fast it moves."""
+    """Tracks the run's step, its latest metrics and its speed."""
 
     def __init__(self, is_kept: bool) -> None:
         self._is_kept = is_kept
@@ -92,7 +92,8 @@ class _Status:
             if kind == "train" and (not self._marks or now - self._marks[-1][0] >= 1):
                 self._marks.append((now, self.step))
         elif kind == "end":
-            self.step, self.ended = event["step"], True
+            self.step = event["step"]
+            self.ended = True
         elif (step := rewinds_to(event)) is not None:
             self.step = step
             self.target = event.get("target", self.target)
@@ -100,7 +101,7 @@ class _Status:
             self._marks.clear()
 
     def describe(self, event: Event) -> str | None:
-        """An incident, and what to do next after an end that people may not expect."""
+        """Returns an incident in words, with what to do next after an unexpected end. Returns None otherwise."""
         text = wording.describe(event)
         match event["kind"] == "end" and event["outcome"]:
             case "data_exhausted":
@@ -114,7 +115,8 @@ class _Status:
 
     def pace(self) -> str:
         if len(self._marks) > 1:
-            (first_time, first_step), (last_time, last_step) = self._marks[0], self._marks[-1]
+            first_time, first_step = self._marks[0]
+            last_time, last_step = self._marks[-1]
             rate = (last_step - first_step) / (last_time - first_time)
         else:
             rate = self.latest.get("train", {}).get("steps_per_second") or 0
@@ -135,7 +137,7 @@ def _encodable(text: str, file: Any) -> str:
 
 
 class _Lines:
-    """Plain lines. Of a rationed kind the newest is held back, and comes out before the next incident."""
+    """Prints plain lines. The newest event of a rate-limited kind is held back until the next incident."""
 
     def __init__(self, status: _Status, file: TextIO) -> None:
         self._status = status

@@ -19,29 +19,29 @@ BUILT_IN_KINDS = frozenset(
 
 
 class Sink:
-    """Somewhere that events go. Calls never overlap, and go on after one has raised."""
+    """A destination for events. Its methods are never called concurrently, and are still called after an error."""
 
     # How long train events may wait for a flush. Any other event is flushed at once.
     flush_seconds = 0.0
 
     def write(self, event: Event) -> None:
-        """Takes an event, which holds only JSON's types and is shared with the other sinks."""
+        """Receives an event, which holds only JSON's types and is shared with the other sinks."""
         raise NotImplementedError
 
     def flush(self) -> None:
-        """Stores what was taken."""
+        """Stores the events received so far."""
 
     def close(self) -> None:
-        """Lets go of files. It follows a flush."""
+        """Releases the sink's files. It is called after a last flush."""
 
 
 def flush_seconds_for(path: str, *, local: float) -> float:
-    """An object store uploads a file at each flush, so it gets few of them."""
+    """Returns the seconds between flushes: `local`, or more for an object store, which uploads at each flush."""
     return local if paths.is_local(path) else 30.0
 
 
 class Reporter:
-    """Hands each event to every sink, from any thread. A sink that fails costs one warning, not the run."""
+    """Hands each event to every sink, from any thread. If a sink fails, it warns once and the run goes on."""
 
     def __init__(self, sinks: Iterable[Sink], *, clock: Callable[[], float] = time.monotonic) -> None:
         self._sinks = list(sinks)
@@ -49,7 +49,7 @@ class Reporter:
         self._flush_due = dict.fromkeys(self._sinks, -math.inf)
         self._failed: set[Sink] = set()
         self._closed = False
-        # Re-entrant, since a hook on warnings may emit when a sink fails.
+        # The lock is re-entrant, since a hook on warnings may emit an event when a sink fails.
         self._lock = threading.RLock()
 
     def emit(self, kind: str, step: int, /, **fields: Any) -> None:

@@ -1,4 +1,4 @@
-"""Where a run's events and warnings go, whether or not its log is open yet."""
+"""Collects a run's events and warnings, whether or not its log is open yet."""
 
 import contextlib
 import warnings
@@ -14,14 +14,15 @@ class RunLog:
         self.current_step: Callable[[], int] = lambda: 0
         self.seconds_spent: Callable[[], dict[str, float]] = dict
         self._reporter: Reporter | None = None
-        # What a restore found. It comes before the step that the log starts from is known.
+        # Events from before the log opens. A restore has to finish before the log's first step is known.
         self._early: list[tuple[str, dict[str, Any]]] = []
         self._warned: set[str] = set()
 
     @contextlib.contextmanager
     def opened(self, sinks: Iterable[Sink], **start: Any) -> Iterator[None]:
         self._reporter = reporter = Reporter(sinks)
-        early, self._early = self._early, []
+        early = self._early
+        self._early = []
         try:
             for kind, fields in [("start", start), *early]:
                 self.emit(kind, **fields)
@@ -39,7 +40,7 @@ class RunLog:
             self._reporter.emit(kind, self.current_step() if step is None else step, **fields)
 
     def discard_early_events(self) -> None:
-        """What a call that only evaluates has seen is no part of the run."""
+        """Drops the events held for the log, since those of a call that only evaluates are no part of the run."""
         self._early.clear()
 
     def flush(self) -> None:
@@ -47,12 +48,12 @@ class RunLog:
             self._reporter.flush()
 
     def warn(self, message: str) -> None:
-        """Gives each warning once."""
+        """Logs a warning and issues it as a Python warning, once per distinct message."""
         if message not in self._warned:
             self._warned.add(message)
             self.emit("warning", message=message)
             self.alert(message)
 
     def alert(self, message: str) -> None:
-        """Warns of an incident that has an event of its own."""
+        """Issues a Python warning without logging it, for an incident that has an event of its own."""
         warnings.warn(values.printable(message), stacklevel=2)

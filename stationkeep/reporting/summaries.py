@@ -1,4 +1,4 @@
-"""TensorBoard scalars, in curves that never double back.
+"""Writes TensorBoard scalars whose curves never double back after a rollback or a restart.
 
 The records are written directly: `tf.summary` runs an op for each number, cannot mark a restart, and names
 its files so that two made within a second may be read in the wrong order.
@@ -56,10 +56,11 @@ class Summaries(Sink):
 
 
 class _Folder:
-    """One of TensorBoard's runs. Events wait, since encoding many at once is cheaper than one a step."""
+    """The directory of one TensorBoard run. It buffers events, since encoding many at once is cheaper."""
 
     def __init__(self, directory: str, storage: Storage) -> None:
-        self.directory, self._storage = directory, storage
+        self.directory = directory
+        self._storage = storage
         self.waiting: list[Event] = []
         self._writer: Any = None
 
@@ -90,16 +91,17 @@ class _Folder:
         try:
             self._writer = tf.io.TFRecordWriter(path)
             version = event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")
-            # Twice, since one of TensorBoard's readers ignores the first restart that it sees in a folder.
+            # The restart is written twice, since one of TensorBoard's readers ignores the first in a folder.
             for record in (version, _restart(first_step), _restart(first_step)):
                 self._writer.write(record.SerializeToString())
             self._writer.flush()
         except tf.errors.OpError:
-            self._storage.remove(path)  # Or a full disk would collect an empty file at each attempt.
+            # Otherwise a full disk would collect an empty file at each attempt.
+            self._storage.remove(path)
             raise
 
     def _next_path(self) -> str:
-        """Readers go by name, so it sorts after every other, whatever the clock says."""
+        """Returns a new file's path that sorts last whatever the clock says, since readers order files by name."""
         taken = [
             int(match[1])
             for name in self._storage.names_in(self.directory)
@@ -110,7 +112,7 @@ class _Folder:
 
 
 def _restart(step: int) -> Any:
-    """The record that makes readers forget `step` and all after it."""
+    """Returns the record that makes readers forget `step` and all later steps."""
     start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
     return event_pb2.Event(wall_time=time.time(), step=step, session_log=start)
 
@@ -125,7 +127,7 @@ def _record(event: Event) -> Any:
     }
     add = record.summary.value.add
     for name, value in numbers.items():
-        # Not as a tensor: one of the readers forgets only simple values at a restart.
+        # These are simple values and not tensors, since one of the readers forgets only those at a restart.
         if value is not None:
             try:
                 add(tag=values.printable(name), simple_value=value)

@@ -1,4 +1,4 @@
-"""Users' values, made fit for a log, a chart or a terminal."""
+"""Converts users' values for a log, a chart or a terminal."""
 
 import numbers
 import os
@@ -11,7 +11,7 @@ _LARGEST_ARRAY = 10_000
 
 
 def plain(value: Any, _enclosing: tuple[int, ...] = ()) -> Any:
-    """A copy of any value in JSON's types, with its floats left as they are. It never raises."""
+    """Returns a copy of any value in JSON's types, with its floats left as they are. It never raises."""
     if type(value) in _ALREADY_PLAIN:
         return value
     if id(value) in _enclosing:
@@ -46,14 +46,14 @@ def _convert(value: Any, enclosing: tuple[int, ...]) -> Any:
 
 
 def free_name(name: str, *taken: Container[str]) -> str:
-    """`name`, with as many underscores after it as keep it out of `taken`."""
+    """Returns `name`, with underscores appended until it is in none of the `taken` containers."""
     while any(name in names for names in taken):
         name += "_"
     return name
 
 
 def scalars(metrics: Any, prefix: str = "") -> Iterator[tuple[str, float]]:
-    """The single numbers among plain metrics. Those of nested dicts are named `outer/inner`."""
+    """Yields the name and value of each scalar among plain metrics. Nested ones are named `outer/inner`."""
     if isinstance(metrics, dict):
         for name, value in metrics.items():
             if isinstance(value, float | int):
@@ -63,7 +63,7 @@ def scalars(metrics: Any, prefix: str = "") -> Iterator[tuple[str, float]]:
 
 
 def printable(text: str) -> str:
-    """Spells out line breaks, escape codes and every other character that would act instead of showing."""
+    """Returns `text` with line breaks, terminal codes and all other unprintable characters escaped."""
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -1,4 +1,4 @@
-"""Events in words: single lines of plain text, whatever users put in them."""
+"""Formats events as single lines of plain text, whatever users put in them."""
 
 import time
 from typing import Any
@@ -26,19 +26,19 @@ def counted(count: int, noun: str) -> str:
 
 
 def moment(seconds: float) -> str:
-    """A time since the epoch, in the reader's time zone."""
+    """Formats seconds since the epoch as a date and time in the local time zone."""
     return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds))
 
 
 def line(event: Event, text: str, target: int | None = None) -> str:
-    """With its step in front, unless it is a diagnosis, which names its own."""
+    """Returns `text` with the event's step in front, except for a diagnosis, whose text names its step."""
     if event["kind"] == "diagnosis":
         return text
     return f"step {event['step']}{'' if target is None else f'/{target}'}: {text}"
 
 
 def describe(event: Event) -> str | None:
-    """What happened, without the step. None for routine events, warnings and users' own events."""
+    """Returns what happened, without the step, or None for routine events, warnings and users' own events."""
     field = event.get
     match event["kind"]:
         case "restore":

@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. Users' text never reaches them: titles and legends are the page's."""
+"""Draws the report's charts as SVG. They hold no text from users, since the page has the titles and legends."""
 
 import dataclasses
 import io
@@ -15,9 +15,9 @@ from stationkeep.reporting.reading.curves import Course, Sweep
 from stationkeep.reporting.reading.overview import Overview
 
 ABANDONED, SHADE = "#98a1ad", "#eceef1"
-# What is set rather than measured. These charts come last, and their scales include zero.
+# These values are set rather than measured. Their charts come last, and their scales include zero.
 SCHEDULES = ("learning_rate", "sparsity")
-# More than a chart has pixels across.
+# A curve is thinned to this many columns, which is more than a chart has pixels across.
 _COLUMNS = 600
 # Matplotlib overflows near the limits of a float.
 _LARGEST = 1e100
@@ -42,7 +42,7 @@ _STYLE = {
 
 @dataclasses.dataclass(frozen=True)
 class Mark:
-    """How a kind of incident is drawn: `marker` in a chart, and `symbol` in the page."""
+    """The look of one kind of incident: `marker` in a chart, and `symbol` in the page."""
 
     label: str
     marker: str
@@ -53,7 +53,8 @@ class Mark:
 
 _ROLLBACK = Mark("rollback", "v", "▼", "#cf222e")
 _SKIP = Mark("skipped steps", "o", "●", "#bf8700")
-_RESUME = Mark("resume", ">", "▶\ufe0e", "#1a7f37", height=0.96)  # Below what ended the last `fit`.
+# It is drawn lower, so that it does not hide the mark of whatever ended the last `fit`.
+_RESUME = Mark("resume", ">", "▶\ufe0e", "#1a7f37", height=0.96)
 _OTHER = Mark("other incident", "D", "◆", "#8250df")
 MARKS = (_ROLLBACK, _SKIP, _RESUME, _OTHER)
 
@@ -64,18 +65,18 @@ def mark_of(kind: str) -> Mark:
 
 @dataclasses.dataclass
 class Layer:
-    """One run's part in the charts."""
+    """The data and colours of one run in the charts."""
 
     overview: Overview
     course: Course
     # By "train" and "eval".
     colors: dict[str, str]
-    # Among several runs, an incident's colour tells whose it is.
+    # When several runs are overlaid, an incident's colour tells which run it belongs to.
     mark_color: str | None
 
 
 def curve_chart(name: str, layers: Sequence[Layer]) -> tuple[str, bool]:
-    """The chart of one measure, and whether its scale is logarithmic."""
+    """Returns the SVG chart of one measure, and whether its scale is logarithmic."""
     last = max(1, *(_last_step(layer) for layer in layers))
     with matplotlib.style.context(["default", _STYLE]):
         axes = _axes()
@@ -96,7 +97,7 @@ def curve_chart(name: str, layers: Sequence[Layer]) -> tuple[str, bool]:
                 markevery=_dotted(values, every=phase == "eval" and len(values) <= 60),
                 gid=phase,
             )
-        # The scale fits what stands. A divergence runs off the chart instead of flattening the rest.
+        # The scale ignores abandoned stretches, so a divergence runs off the chart instead of flattening the rest.
         standing = np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines])
         standing = standing[np.isfinite(standing)]
         is_log = bool(len(standing)) and _fix_scale(axes, name, standing.min(), standing.max())
@@ -114,7 +115,7 @@ def curve_chart(name: str, layers: Sequence[Layer]) -> tuple[str, bool]:
 
 
 def sweep_chart(sweeps: Sequence[tuple[Sweep, str]]) -> str:
-    """Sweeps of one metric, each with its colour."""
+    """Returns the SVG chart of several sweeps of one metric, each given with its colour."""
     with matplotlib.style.context(["default", _STYLE]):
         axes = _axes()
         for sweep, color in sweeps:
@@ -126,21 +127,23 @@ def sweep_chart(sweeps: Sequence[tuple[Sweep, str]]) -> str:
 
 
 def thinned(steps: Any, values: Any, last: float) -> np.ndarray:
-    """Steps and values. Of the points in each column it keeps the lowest and the highest, so spikes stay."""
+    """Returns a row of steps and a row of values.
+
+    A long curve keeps only the lowest and the highest point in each column of the chart, so that spikes stay.
+    """
     points = np.array([steps, _drawable(values)])
     if points.shape[1] <= 2 * _COLUMNS:
         return points
     edges = np.flatnonzero(np.diff(points[0] * _COLUMNS // last)) + 1
     kept = {0, points.shape[1] - 1}
     for start, column in zip([0, *edges], np.split(points[1], edges), strict=True):
-        kept.update(
-            start + np.array([0] if np.isnan(column).all() else [np.nanargmin(column), np.nanargmax(column)])
-        )
+        extremes = [0] if np.isnan(column).all() else [np.nanargmin(column), np.nanargmax(column)]
+        kept.update(start + np.array(extremes))
     return points[:, sorted(kept)]
 
 
 def _fix_scale(axes: Axes, name: str, low: float, high: float) -> bool:
-    """Settles the vertical scale, and returns whether it is logarithmic."""
+    """Sets the vertical scale and its limits, and returns whether the scale is logarithmic."""
     is_log = name.endswith("loss") and 0 < 50 * low < high
     if is_log:
         axes.set_yscale("log")
@@ -158,7 +161,7 @@ def _drawable(values: Any) -> np.ndarray:
 
 
 def _dotted(values: np.ndarray, *, every: bool) -> list[int]:
-    """The points that get a dot. One without a neighbour would otherwise be invisible."""
+    """Returns the indices of the points that get a dot, without which an isolated point would be invisible."""
     gaps = np.r_[True, np.isnan(values), True]
     return np.flatnonzero(every | (gaps[:-2] & gaps[2:])).tolist()
 
@@ -178,7 +181,8 @@ def _mark_incidents(axes: Axes, layer: Layer, last: int) -> None:
     for mark, columns in found.items():
         if steps := list(columns.values()):
             style: dict[str, Any] = {"color": layer.mark_color or mark.color, "transform": across}
-            if is_sparse := len(steps) <= 20:
+            is_sparse = len(steps) <= 20
+            if is_sparse:
                 axes.vlines(steps, 0, 1, linewidth=0.7, linestyle=(0, (3, 3)), alpha=0.7, zorder=1, **style)
             tops = [mark.height] * len(steps)
             style |= {"gid": mark.label.replace(" ", "-"), "markersize": 5 if is_sparse else 2}

@@ -1,4 +1,4 @@
-"""Every number that a run logged, as curves: what stands, and what was abandoned."""
+"""Reads every number that a run logged into curves, with the abandoned stretches kept apart."""
 
 import array
 import bisect
@@ -16,8 +16,9 @@ from stationkeep.storage.storage import DEFAULT_STORAGE
 
 class Curve:
     def __init__(self) -> None:
-        # Arrays, since a log may hold millions of points.
-        self.steps, self.values = array.array("d"), array.array("d")
+        # These are arrays, since a log may hold millions of points.
+        self.steps = array.array("d")
+        self.values = array.array("d")
         # Each stretch begins at the point that it branched from.
         self.abandoned: list[tuple[array.array, array.array]] = []
 
@@ -39,13 +40,17 @@ class Course:
 
 def read_course(run: RunDirectory) -> Course:
     logged: dict[str, dict[str, Curve]] = {"train": {}, "eval": {}}
-    abandoned, reached = [], 0
+    abandoned = []
+    reached = 0
     for event in run.events():
-        step, curves, metrics = event["step"], logged.get(event["kind"]), event.get("metrics")
+        step = event["step"]
+        curves = logged.get(event["kind"])
+        metrics = event.get("metrics")
         if curves is not None and type(metrics) is dict:
             reached = step
             for name, value in metrics.items():
-                if type(value) is float and (curve := curves.get(name)):  # The usual case, kept short.
+                # This is the usual case, and a shortcut for speed.
+                if type(value) is float and (curve := curves.get(name)):
                     curve.steps.append(step)
                     curve.values.append(value)
                     continue
@@ -63,7 +68,7 @@ def read_course(run: RunDirectory) -> Course:
 
 
 def _paired(logged: dict[str, dict[str, Curve]]) -> dict[str, dict[str, Curve]]:
-    """Puts `training_loss` and `validation_loss` together as `loss`, and so on."""
+    """Groups the curves by measure, so that `training_loss` and `validation_loss` both come under `loss`."""
     paired: dict[str, dict[str, Curve]] = {}
     for phase, prefix in (("train", "training_"), ("eval", "validation_")):
         for name, curve in logged[phase].items():
@@ -71,13 +76,13 @@ def _paired(logged: dict[str, dict[str, Curve]]) -> dict[str, dict[str, Curve]]:
             paired.setdefault(name if short in logged[phase] else short, {})[phase] = curve
     paired.pop("skipped_steps", None)  # Skips are marked as incidents.
     if "train" in paired.get("sparsity", ()):
-        paired["sparsity"].pop("eval", None)  # The same masks, seen less often.
+        paired["sparsity"].pop("eval", None)  # Evaluations see the same masks, only less often.
     return paired
 
 
 @dataclasses.dataclass
 class Sweep:
-    """A metric against the width of the post-hoc average."""
+    """The scores of one metric at several widths of the post-hoc average."""
 
     step: int
     metric: str
@@ -92,7 +97,7 @@ class Sweep:
 
 
 def read_sweep(run: RunDirectory) -> Sweep | None:
-    """None if the run has none. Raises ValueError for one that cannot be read."""
+    """Returns the run's sweep, or None if it has none. Raises ValueError if the sweep cannot be read."""
     try:
         fields = json.loads(DEFAULT_STORAGE.read(os.path.join(run.path, paths.SWEEP_FILE)))
         if fields["format"] != paths.SWEEP_FORMAT:

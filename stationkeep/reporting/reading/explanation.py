@@ -1,4 +1,4 @@
-"""What `stationkeep explain` prints."""
+"""Builds the text that `stationkeep explain` prints."""
 
 from stationkeep.reporting import diagnoses, values, wording
 from stationkeep.reporting.reading.overview import Overview
@@ -14,7 +14,7 @@ def as_text(overview: Overview) -> str:
         lines.append(f"{diagnoses.sentence(event)}.")
         if batch := event.get("batch"):
             lines.append(values.printable(f"  Its batch: {overview.run.path}/{batch}"))
-    skipped = sum(count for event in incidents if type(count := event.get("count")) is int)
+    skipped = sum(event["count"] for event in incidents if type(event.get("count")) is int)
     skipped -= sum(event.get("after") == "skip" for event in found)
     rollbacks = [event for event in incidents if event["kind"] == "rollback" and not event.get("diagnoses")]
     lines += [f"Step {event['step']} {overview.describe(event)}. It has no diagnosis." for event in rollbacks]
@@ -30,5 +30,6 @@ def as_text(overview: Overview) -> str:
         "What to try": diagnoses.advice(found) or ["Add `actions.Diagnose()` to learn why."],
     }
     for title, items in sections.items():
-        lines += ["", f"{title}:", *(f"  {item}" for item in items)] if items else []
+        if items:
+            lines += ["", f"{title}:", *(f"  {item}" for item in items)]
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Layers against steps, as strips of colour. The layers' names stay text, in the page."""
+"""Draws each layer's statistics over the steps as a strip of colour. The layers' names stay text in the page."""
 
 import dataclasses
 import math
@@ -9,7 +9,9 @@ import numpy as np
 from stationkeep.reporting.diagnoses import layer_values
 from stationkeep.reporting.reporter import Event
 
-_COLUMNS, _NOT_FINITE, _MISSING = 120, "#cf222e", "#eceef1"
+_COLUMNS = 120
+_NOT_FINITE = "#cf222e"
+_MISSING = "#eceef1"
 _MEASURES = {
     "gradient_norm": "gradient norm",
     "update_ratio": "update-to-weight ratio",
@@ -20,7 +22,7 @@ _MEASURES = {
 @dataclasses.dataclass
 class HeatMap:
     title: str
-    # By layer, a CSS gradient.
+    # A CSS gradient for each layer.
     strips: dict[str, str]
     steps: tuple[int, int]
     low: float
@@ -38,7 +40,10 @@ def _strip(colors: list[str]) -> str:
 
 
 def heat_maps(events: list[Event]) -> list[HeatMap]:
-    """A column shows the highest of its steps, abandoned ones too, so that trouble stays in sight."""
+    """Returns a heat map for each measure in the `layer_stats` events.
+
+    A column shows the highest value among its steps, including abandoned ones, so that a spike stays visible.
+    """
     steps = sorted({event["step"] for event in events})
     columns = min(len(steps), _COLUMNS)
     column_of = {step: index * columns // len(steps) for index, step in enumerate(steps)}
@@ -47,9 +52,11 @@ def heat_maps(events: list[Event]) -> list[HeatMap]:
         rows: dict[str, np.ndarray] = {}
         for event in events:
             for layer, value in layer_values(event, measure).items():
-                row, column = rows.setdefault(layer, np.full(columns, -1.0)), column_of[event["step"]]
+                row = rows.setdefault(layer, np.full(columns, -1.0))
+                column = column_of[event["step"]]
                 row[column] = max(row[column], value if math.isfinite(value) else math.inf)
-        if not (known := [value for row in rows.values() for value in row if 0 < value < math.inf]):
+        known = [value for row in rows.values() for value in row if 0 < value < math.inf]
+        if not known:
             continue
         low, high = min(known), max(known)
         strips = {layer: _strip([_cell(value, low, high) for value in row]) for layer, row in rows.items()}

@@ -1,4 +1,4 @@
-"""What `stationkeep inspect` prints, for people and for scripts."""
+"""Builds what `stationkeep inspect` prints: text for people, or JSON for scripts."""
 
 import dataclasses
 import json
@@ -40,7 +40,7 @@ def as_json(overview: Overview, damage: dict[str, str]) -> str:
 
 
 def as_text(overview: Overview, damage: dict[str, str], intact: int | None) -> str:
-    """`intact` is how many checkpoints and exports verified; None if none were read."""
+    """Returns a run's overview as text. `intact` counts the verified checkpoints and exports, or is None."""
     reason = f": {overview.shortened(overview.reason)}" if overview.reason else ""
     target = "" if overview.target is None else f" of {overview.target}"
     rows = [
@@ -72,7 +72,8 @@ def comparison_as_text(runs: list[RunDirectory]) -> str:
     found, lacking = differing_settings(runs)
     lines = [f"settings     not recorded by {run.path}" for run in lacking]
     if len(lacking) < len(runs) - 1:
-        lines.append(f"settings     {len(found) or 'none'} differ{'s' * (len(found) == 1)}")
+        verb = "differs" if len(found) == 1 else "differ"
+        lines.append(f"settings     {len(found) or 'none'} {verb}")
     for name, each in found.items():
         lines += [f"  {name}", *(f"    {value}  in {path}" for path, value in each.items())]
     return "\n".join(map(values.printable, lines))

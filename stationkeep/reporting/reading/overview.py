@@ -1,4 +1,4 @@
-"""How a run stands and what happened to it, from its log, its ledgers and its lock."""
+"""Reads a run's state and incidents from its log, its ledgers and its lock."""
 
 import collections
 import dataclasses
@@ -16,7 +16,7 @@ from stationkeep.reporting.reading.time_spent import TimeSpent
 from stationkeep.reporting.reporter import BUILT_IN_KINDS, Event
 
 _INCIDENTS = frozenset({"restore", "damaged", "skip", "rollback", "save_failed", "signal", "warning"})
-# Users could log events of these kinds before they were ours.
+# Older logs may hold users' own events of these kinds.
 _NEWER_INCIDENTS = frozenset({"changed", "stalled", "fork", "set_aside", "left_out"})
 _STATES = {"died": "died without a word", "data_exhausted": "ran out of data"}
 
@@ -38,7 +38,7 @@ class Checkpoint:
 
 
 class Overview:
-    """One look at a run, which may be live."""
+    """The state, results and incidents of a run at one moment. The run may still be training."""
 
     def __init__(self, run: RunDirectory) -> None:
         self.run = run
@@ -52,7 +52,7 @@ class Overview:
         self.own_events: list[Event] = []
         self.diagnoses: list[Event] = []
         self.layer_stats: list[Event] = []
-        # Those whose skip or rollback has yet to be logged.
+        # The diagnoses whose skip or rollback has yet to be logged.
         self._unattached: list[Event] = []
         self.last_train: Event | None = None
         self._evaluations: list[Event] = []
@@ -60,7 +60,7 @@ class Overview:
         self._end: Event | None = None
         self._is_open = False
 
-        # A run may begin or end while its log is read, and neither is a death.
+        # The lock is checked before and after, so that a run that begins or ends meanwhile is not reported as dead.
         had_writer = run.has_writer()
         for event in run.events(skim=True):
             self._take(event)
@@ -87,7 +87,8 @@ class Overview:
         elif kind == "train":
             self.last_train = event
         elif is_diagnosis(event):
-            if sentence(event) not in map(sentence, self.diagnoses):  # A kill makes steps come round again.
+            # A killed run repeats steps, and so may log the same diagnosis again.
+            if sentence(event) not in map(sentence, self.diagnoses):
                 self.diagnoses.append(event)
             self._unattached.append(event)
             return
@@ -102,9 +103,11 @@ class Overview:
                 self.incidents.append({"time": self.updated, "step": self.step, "kind": "died"})
             target = event.get("target")
             self.target = target if type(target) is int else None
-            self._is_open, self._end = True, None
+            self._is_open = True
+            self._end = None
         elif kind == "end":
-            self._is_open, self._end = False, event
+            self._is_open = False
+            self._end = event
             if event.get("outcome") != "completed":
                 self.incidents.append(event)
         elif kind == "export":
@@ -136,7 +139,7 @@ class Overview:
         return "died" if self._is_open and has_writer is not None else "unknown"
 
     def _best_exports(self, ledger: Ledger) -> list[Best]:
-        """What each `ExportBest` kept, with the usual directory first."""
+        """Returns the export that each `ExportBest` kept, with the one in the default directory first."""
         found = []
         for directory in sorted(self.exports, key=lambda path: path != os.path.join(self.run.path, "best")):
             surviving = Lineage(ledger.rollbacks).surviving(self.exports[directory].entries)
@@ -149,13 +152,12 @@ class Overview:
 
     def _lowest_loss(self) -> list[Best]:
         for name in ("validation_loss", "loss"):
-            losses = [
-                (loss, event["step"])
-                for event in self._evaluations
-                if type(metrics := event.get("metrics")) is dict
-                and isinstance(loss := metrics.get(name), float | int)
-                and math.isfinite(loss)
-            ]
+            losses = []
+            for event in self._evaluations:
+                metrics = event.get("metrics")
+                loss = metrics.get(name) if type(metrics) is dict else None
+                if isinstance(loss, float | int) and math.isfinite(loss):
+                    losses.append((loss, event["step"]))
             if losses:
                 return [Best(name, "min", *min(losses), None)]
         return []
@@ -169,7 +171,7 @@ class Overview:
         return _STATES.get(self.state, values.printable(self.state))
 
     def tally(self) -> list[str]:
-        """The incidents in a few phrases, such as "2 rollbacks (400 steps undone)"."""
+        """Returns the counts of the incidents as phrases, such as "2 rollbacks (400 steps undone)"."""
         counts = collections.Counter(event["kind"] for event in self.incidents)
         skipped = undone = 0
         for event in self.incidents:
@@ -193,7 +195,7 @@ class Overview:
         return [wording.counted(count, noun) + rest for count, noun, rest in phrases if count]
 
     def notable(self, limit: int) -> list[Event]:
-        """The latest `limit` incidents, in order. Undiagnosed skips give way to all others, being many and mild."""
+        """Returns the latest `limit` incidents, in order. Undiagnosed skips, being many and mild, are dropped first."""
         ranked = sorted(
             enumerate(self.incidents),
             key=lambda item: item[1]["kind"] != "skip" or bool(item[1]["diagnoses"]),
@@ -201,7 +203,7 @@ class Overview:
         return [event for _, event in sorted(ranked[-limit:])]
 
     def describe(self, event: Event) -> str:
-        """An incident in one line, with its paths made short."""
+        """Returns an incident as one line of text, with its paths shortened."""
         kind = event["kind"]
         if kind in ("restore", "damaged"):
             event = {**event, "path": os.path.basename(str(event.get("path")))}
@@ -216,5 +218,5 @@ class Overview:
 
 
 def numbers_of(event: Event | None) -> dict[str, float]:
-    """The single numbers among an event's metrics."""
+    """Returns the scalars among an event's metrics, by name."""
     return dict(values.scalars(with_floats(event.get("metrics")))) if event else {}

@@ -1,4 +1,4 @@
-"""The HTML report: one file, with no scripts and nothing to fetch."""
+"""Renders the HTML report as one file, with no scripts and nothing to fetch."""
 
 import dataclasses
 import itertools
@@ -71,7 +71,8 @@ def render(directories: Sequence[RunDirectory]) -> str:
 
 
 def _read(directory: RunDirectory, name: str, color: str | None) -> _Run:
-    overview, course = Overview(directory), read_course(directory)
+    overview = Overview(directory)
+    course = read_course(directory)
     colors = {"train": color or _COLORS[0], "eval": color or _COLORS[1]}
     faults = [overview.shortened(f"{path}: {fault}") for path, fault in directory.faults.items()]
     sweep = None
@@ -83,7 +84,7 @@ def _read(directory: RunDirectory, name: str, color: str | None) -> _Run:
 
 
 def _names(paths: list[str]) -> list[str]:
-    """The shortest endings of the paths that tell them apart."""
+    """Returns the shortest endings of the paths that tell them apart."""
     for depth in itertools.count(1):
         names = [os.sep.join(path.split(os.sep)[-depth:]) for path in paths]
         if len(set(names)) == len(names):
@@ -101,7 +102,7 @@ def _sweep_charts(runs: list[_Run]) -> list[tuple[str, str, list[_Run]]]:
 
 
 def _as_text(value: Any) -> Any:
-    """Spells out control characters. Markup is of a subclass of `str`, and is left alone."""
+    """Escapes the control characters in a plain string. Markup, which is a subclass of `str`, is left alone."""
     return values.printable(value) if type(value) is str else value
 
 

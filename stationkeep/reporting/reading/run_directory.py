@@ -1,4 +1,4 @@
-"""A run's directory as an onlooker sees it. Nothing here writes, and a local run needs no TensorFlow."""
+"""Reads a run's directory from outside the run. Nothing here writes, and a local run needs no TensorFlow."""
 
 import functools
 import heapq
@@ -33,11 +33,10 @@ class RunDirectory:
             raise FileNotFoundError(f"{self.path} does not exist.")
         self.ledger(self.path)  # A newer format is refused before its log is misread.
         if not DEFAULT_STORAGE.exists(self._private) and next(self.events(), None) is None:
-            lack = (
-                "holds no events (lines of UTF-8 JSON with an integer `step` and a `kind`)"
-                if self._logs
-                else "is missing"
-            )
+            if self._logs:
+                lack = "holds no events (lines of UTF-8 JSON with an integer `step` and a `kind`)"
+            else:
+                lack = "is missing"
             raise ValueError(
                 f"{self.path} is not a run: its {events.FILE_NAME} {lack}. Give the `model_dir` of a Trainer, "
                 "or the checkpoint directory of a Controller."
@@ -48,33 +47,37 @@ class RunDirectory:
             events.read_events(log, skim=skim, on_garbled=functools.partial(self._note_garbled, log))
             for log in self._logs
         ]
-        return self._resolved(
-            logs[0] if len(logs) == 1 else heapq.merge(*logs, key=lambda e: time_of(e) or 0)
-        )
+        merged = logs[0] if len(logs) == 1 else heapq.merge(*logs, key=lambda event: time_of(event) or 0)
+        return self._resolved(merged)
 
     def _resolved(self, logged: Iterator[Event]) -> Iterator[Event]:
-        """With their paths as they are now, where the directory has been moved or copied since."""
+        """Yields the events with their paths brought up to date, in case the directory was moved or copied."""
         homes: set[str] = set()
         for event in logged:
-            if (kind := event["kind"]) == "train":
+            kind = event["kind"]
+            if kind == "train":
                 yield event
                 continue
-            # The first release logged no directory, but its checkpoints lie there.
             home = event.get("directory") if kind == "start" else None
-            home = os.path.dirname(str(event.get("path"))) if kind in ("save", "restore", "damaged") else home
-            if (
-                isinstance(home, str)
-                and home
-                and (home := home.removesuffix(f"/{paths.HIDDEN}")) != self.path
-            ):
-                homes.add(home)
+            # The first release logged no directory, but the paths of its checkpoints show it.
+            if kind in ("save", "restore", "damaged"):
+                home = os.path.dirname(str(event.get("path")))
+            if isinstance(home, str) and home:
+                home = home.removesuffix(f"/{paths.HIDDEN}")
+                if home != self.path:
+                    homes.add(home)
             if kind == "export" and not homes:
                 homes.update(self._old_home_of(str(event.get("path"))))
-            for field in ("path", "reason", "message") if homes and kind in BUILT_IN_KINDS else ():
-                if isinstance(text := event.get(field), str):
-                    old = "|".join(map(re.escape, sorted({*homes, self.path}, key=len, reverse=True)))
-                    event[field] = re.sub(f"(?<![\\w./])({old})(?=/)", lambda _: self.path, text)
+            if homes and kind in BUILT_IN_KINDS:
+                self._replace_homes(event, homes)
             yield event
+
+    def _replace_homes(self, event: Event, homes: set[str]) -> None:
+        """Replaces the run's former directories with its current one, in the fields that may hold a path."""
+        for field in ("path", "reason", "message"):
+            if isinstance(text := event.get(field), str):
+                old = "|".join(map(re.escape, sorted({*homes, self.path}, key=len, reverse=True)))
+                event[field] = re.sub(f"(?<![\\w./])({old})(?=/)", lambda _: self.path, text)
 
     def _old_home_of(self, export: str) -> list[str]:
         home, name = os.path.split(os.path.dirname(export))
@@ -110,13 +113,16 @@ class RunDirectory:
         return Ledger()
 
     def export_ledgers(self, logged: Iterable[str]) -> dict[str, Ledger]:
-        """This run's export directories. `logged` are those its log names, perhaps from before it was moved."""
+        """Returns the ledger of each of this run's export directories, by path.
+
+        `logged` holds the directories that the log names, which may be from before the run was moved.
+        """
         inside = {os.path.join(self.path, name) for name in DEFAULT_STORAGE.names_in(self.path)}
         outside = set()
         for directory in logged:
             parts = [part for part in directory.split("/") if part]
             inside.update(os.path.join(self.path, *parts[start:]) for start in range(len(parts)))
-            # A log must not send a look at a local run to a server.
+            # Reading a local run must not contact a server just because its log names one.
             if paths.is_local(directory) or not paths.is_local(self.path):
                 outside.add(directory)
         found = {}
@@ -140,7 +146,7 @@ class RunDirectory:
 
 
 def differing_settings(runs: list[RunDirectory]) -> tuple[dict[str, dict[str, str]], list[RunDirectory]]:
-    """By setting, its value in each run by that one's path; and the runs that have recorded none."""
+    """Returns the settings that differ, as `{setting: {run's path: value}}`, and the runs that recorded none."""
     read = {run.path: description.read(run.path, DEFAULT_STORAGE) for run in runs}
     known = {path: own for path, own in read.items() if own is not None}
     pairs = itertools.combinations(known.values(), 2)
@@ -149,16 +155,16 @@ def differing_settings(runs: list[RunDirectory]) -> tuple[dict[str, dict[str, st
         name: {path: str(own.settings.get(name, description.ABSENT)) for path, own in known.items()}
         for name in names
     }
-    for name in (
-        name for own in known.values() for name in own.environment if name.startswith(description.VERSIONS)
-    ):
-        versions = {path: own.environment.get(name, description.ABSENT) for path, own in known.items()}
-        found |= {name: versions} if len(set(versions.values()) - {description.ABSENT}) > 1 else {}
+    for name in (name for own in known.values() for name in own.environment):
+        if name.startswith(description.VERSIONS):
+            versions = {path: own.environment.get(name, description.ABSENT) for path, own in known.items()}
+            if len(set(versions.values()) - {description.ABSENT}) > 1:
+                found[name] = versions
     return found, [run for run in runs if run.path not in known]
 
 
 def prefix_of(directory: str, entry: Entry) -> str | None:
-    """Where a checkpoint's files are; None if they are gone, or not yet in place."""
+    """Returns the prefix of a checkpoint's files, or None if they are gone or not yet in place."""
     homes = (directory, os.path.join(directory, paths.HIDDEN))
     prefixes = (os.path.join(home, entry.name) for home in homes)
     return next((prefix for prefix in prefixes if DEFAULT_STORAGE.exists(f"{prefix}.index")), None)

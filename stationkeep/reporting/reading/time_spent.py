@@ -1,4 +1,4 @@
-"""Where a run's wall time went, over all its restarts."""
+"""Adds up where a run's wall time went, over all its restarts."""
 
 import collections
 import math
@@ -15,25 +15,31 @@ _HEADINGS = ("steps", "redone", "evaluation", "saves", "actions", "other")
 
 
 class TimeSpent:
-    """Saves and ends carry their call's totals. What a killed call did after its last save counts as steps."""
+    """Adds up the seconds that a run spent on each activity, from its events.
+
+    Each `save` and `end` event holds the totals of its call. The time after a killed call's last save counts as steps.
+    """
 
     def __init__(self) -> None:
-        self._earlier, self._call = collections.Counter[str](), collections.Counter[str]()
+        self._earlier = collections.Counter[str]()
+        self._call = collections.Counter[str]()
         self._rates: list[float] = []
         self._step = self._undone = 0
         self._counted_at = self._seen_at = 0.0
 
     def take(self, event: Event) -> None:
-        kind, now = event["kind"], time_of(event) or self._seen_at
-        if kind == "start":
-            self._earlier, self._call, self._counted_at = self._totals(), collections.Counter(), now
+        kind = event["kind"]
+        now = time_of(event) or self._seen_at
+        # A fork begins a new count too, so that the time since its parent's last event is left out.
+        if kind in ("start", "fork"):
+            self._earlier = self._totals()
+            self._call = collections.Counter()
+            self._counted_at = now
         elif kind in ("save", "end") and type(seconds := event.get("seconds")) is dict:
             self._call = collections.Counter(
                 {k: v for k, v in seconds.items() if _is_amount(v) and k in _HEADINGS}
             )
             self._counted_at = now
-        elif kind == "fork":  # The parent's clock has run on since.
-            self._earlier, self._call, self._counted_at = self._totals(), collections.Counter(), now
         elif kind == "train" and _is_amount(rate := event.get("steps_per_second")) and rate:
             self._rates.append(rate)
         if (target := rewinds_to(event)) is not None:
@@ -48,7 +54,10 @@ class TimeSpent:
         return self._earlier + self._call + collections.Counter({"steps": tail})
 
     def seconds(self) -> dict[str, float]:
-        """`redone` is an estimate, from the steps that were undone and the usual rate. It is not among `steps`."""
+        """Returns the seconds spent on each activity.
+
+        `redone` is estimated from the steps that were undone and the median rate, and is not included in `steps`.
+        """
         totals = {name: float(self._totals()[name]) for name in _HEADINGS}
         redone = min(totals["steps"], self._undone / statistics.median(self._rates)) if self._rates else 0.0
         return totals | {"steps": totals["steps"] - redone, "redone": redone}
@@ -64,10 +73,16 @@ def _is_amount(value: object) -> bool:
 
 
 class TimeReport(Sink):
-    """Says it at the end of a call that has trained. It has to follow the sink of the log, which it reads."""
+    """Reports where the time went, at the end of a call that has trained.
+
+    It reads the event log, so it has to come after the sink that writes that log.
+    """
 
     def __init__(self, log: str, storage: Storage, say: Callable[[str], None]) -> None:
-        self._log, self._storage, self._say, self._has_trained = log, storage, say, False
+        self._log = log
+        self._storage = storage
+        self._say = say
+        self._has_trained = False
 
     def write(self, event: Event) -> None:
         self._has_trained |= event["kind"] == "train"

@@ -19,7 +19,8 @@ class Verification:
 def verify(paths: list[str]) -> Verification:
     found = Verification()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*Going by the checkpoint files alone")  # The caller reports it.
+        # The caller reports an unreadable ledger itself.
+        warnings.filterwarnings("ignore", ".*Going by the checkpoint files alone")
         for directory in map(CheckpointDirectory, paths):
             for name in [entry.name for entry in directory.entries]:
                 _verify_one(directory, name, found)
