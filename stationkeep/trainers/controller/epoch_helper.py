@@ -1,4 +1,4 @@
-"""Epochs, for a runner whose loops count only steps."""
+"""Tracks epochs for a runner whose loops count only steps."""
 
 import tensorflow as tf
 
@@ -29,7 +29,8 @@ class EpochHelper:
         """Opens the epoch that the global step is in, unless one is open. Returns whether it did."""
         opens = not self._is_open
         if opens:
-            self._began_at, self._is_open = self._step(), True
+            self._began_at = self._step()
+            self._is_open = True
         return opens
 
     def epoch_end(self) -> bool:
@@ -41,12 +42,12 @@ class EpochHelper:
 
     @property
     def current_epoch(self) -> int | None:
-        """The number of the epoch opened last, from 0. None before the first."""
+        """Returns the number of the epoch opened last, counted from 0, or None before the first epoch."""
         return None if self._began_at is None else self._began_at // self._length
 
     @property
     def batch_index(self) -> int:
-        """The steps taken since the last epoch was opened."""
+        """Returns the number of steps taken since the last epoch was opened."""
         if self._began_at is None:
             raise ValueError("No epoch has begun: call `epoch_begin` before reading `batch_index`.")
         return self._step() - self._began_at

@@ -11,10 +11,11 @@ from stationkeep.checkpoints.store import CheckpointStore
 
 
 class LateVariables:
-    """TensorFlow restores a variable as it is created, and Keras 3 loses it then without a word.
+    """Restores the variables that Keras 3 creates after the checkpoint was read.
 
-    A layer builds twice, and a mirrored slot starts from zero. So one step is taken to build them, and
-    undone, and the checkpoint is then read again.
+    TensorFlow restores a variable as it is created, but Keras 3 silently loses that value: a layer builds twice,
+    and a mirrored slot starts from zero. So this takes one step to build the variables, undoes the step, and reads
+    the checkpoint again.
     """
 
     def __init__(
@@ -24,13 +25,17 @@ class LateVariables:
         global_step: tf.Variable,
         warn: Callable[[str], None],
     ) -> None:
-        self.store, self._strategy, self._global_step, self._warn = store, strategy, global_step, warn
+        self.store = store
+        self._strategy = strategy
+        self._global_step = global_step
+        self._warn = warn
         self._prefix = ""
         self._untried: set[str] = set()
         self._restored: list[tf.Variable] = []
 
     def note_restore(self, prefix: str, graph: LiveGraph) -> None:
-        self._prefix, self._untried = prefix, set()
+        self._prefix = prefix
+        self._untried = set()
         self._restored = [value.variable for value in graph.values.values() if value.variable is not None]
         for base, phases in (("Layer", {"train", "eval"}), ("BaseOptimizer", {"train"})):
             for item in graph.objects:
@@ -38,15 +43,14 @@ class LateVariables:
                     self._untried |= phases
 
     def load(self, phase: str, loop: Callable[[int], object]) -> None:
-        """Builds and restores whatever `loop` needs. What the first restore reached keeps its present value."""
+        """Builds and restores the variables that `loop` needs. Variables restored earlier keep their current values."""
         if phase not in self._untried:
             return
         before = [(variable, read(variable)) for variable in (*self._restored, self._global_step)]
         loop(1)
         with self._strategy.scope():
-            self.store.restore(
-                self.store.verify(Bundle(self._prefix, self.store.directory.storage)), self._warn
-            )
+            verified = self.store.verify(Bundle(self._prefix, self.store.directory.storage))
+            self.store.restore(verified, self._warn)
             for variable, value in before:
                 variable.assign(value)
         self.note_restore(self._prefix, self.store.graph())

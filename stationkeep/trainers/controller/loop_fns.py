@@ -32,7 +32,8 @@ def create_loop_fn(step_fn: StepFn) -> Callable[..., Any]:
             with tf.experimental.async_scope():
                 for _ in itertools.count() if limit == -1 else range(limit):
                     result = step_fn(iterator)
-                    state = state if reduce_fn is None else reduce_fn(state, result)
+                    if reduce_fn is not None:
+                        state = reduce_fn(state, result)
         except (tf.errors.OutOfRangeError, StopIteration):
             tf.experimental.async_clear_error()
         return state
@@ -60,9 +61,10 @@ def create_tf_while_loop_fn(step_fn: StepFn) -> Callable[..., None]:
 
 
 def create_tf_while_loop_fn_with_state(step_fn: StepFn) -> Callable[..., Any]:
-    """As `create_tf_while_loop_fn`, but returns `loop(iterator, num_steps, state, reduce_fn)`.
+    """Returns `loop(iterator, num_steps, state, reduce_fn)`, which compiles into a single `tf.while_loop`.
 
-    The state is a nest of tensors. Each keeps its dtype and rank, and may grow along any axis.
+    It works like the loop of `create_tf_while_loop_fn`, and also folds each step's result into the state, which is
+    a nest of tensors. Each tensor keeps its dtype and rank, and may grow along any axis.
     """
 
     def loop(iterator: Any, num_steps: tf.Tensor, state: Any, reduce_fn: ReduceFn) -> Any:
@@ -89,7 +91,7 @@ def _as_loop_value(value: Any) -> Any:
 
 
 def _any_size(value: Any) -> tf.TensorShape | None:
-    """The shape invariant that fixes a tensor's rank alone. None leaves other values as they are."""
+    """Returns a shape invariant that fixes only a tensor's rank, or None (the default) for any other value."""
     if not isinstance(value, tf.Tensor) or value.shape.rank is None:
         return None
     return tf.TensorShape([None] * value.shape.rank)

@@ -1,4 +1,4 @@
-"""One function compiled twice, so that steps which record no summaries do not pay for them."""
+"""Compiles one function twice, so that steps which record no summaries do not pay for them."""
 
 import copy
 import functools

@@ -14,7 +14,7 @@ from stationkeep.trainers.runner import AbstractEvaluator, AbstractTrainer, Outp
 
 @dataclasses.dataclass(frozen=True)
 class StandardTrainerOptions:
-    """How a `StandardTrainer` runs its loop. Each option needs the one before it.
+    """Options for how a `StandardTrainer` runs its loop. Each option needs the one before it.
 
     Attributes:
         use_tf_function: Compile `train_step`. Turn this and the next off to debug eagerly.
@@ -30,7 +30,7 @@ class StandardTrainerOptions:
 
 @dataclasses.dataclass(frozen=True)
 class StandardEvaluatorOptions:
-    """How a `StandardEvaluator` runs its loop.
+    """Options for how a `StandardEvaluator` runs its loop.
 
     Attributes:
         use_tf_function: Compile `eval_step`.
@@ -72,12 +72,13 @@ class StandardTrainer(AbstractTrainer):
 
     @property
     def train_dataset(self) -> Any:
-        """The training input. Assign another, and the next loop starts at its first batch."""
+        """Returns the training input. After another is assigned, the next loop starts at its first batch."""
         return self._train_dataset
 
     @train_dataset.setter
     def train_dataset(self, train_dataset: Any) -> None:
-        self._train_dataset, self._train_iter = train_dataset, None
+        self._train_dataset = train_dataset
+        self._train_iter = None
 
     def create_train_loop_fn(self) -> Callable[..., Any]:
         """Builds `loop(iterator, num_steps)`, once. Override it to change how steps are dispatched."""
@@ -88,7 +89,7 @@ class StandardTrainer(AbstractTrainer):
         return compiler(loop_fns.create_tf_while_loop_fn(self.train_step))
 
     def train(self, num_steps: tf.Tensor) -> Output | None:
-        """Runs one inner loop, and returns what `train_loop_end` does."""
+        """Runs one inner loop, and returns the result of `train_loop_end`."""
         num_steps = _step_count(num_steps, self._train_options.use_tf_while_loop)
         self.train_loop_begin()
         self._train_loop_fn = self._train_loop_fn or self.create_train_loop_fn()
@@ -98,7 +99,7 @@ class StandardTrainer(AbstractTrainer):
         return self.train_loop_end()
 
     def train_loop_begin(self) -> None:
-        """Runs eagerly before each loop: the place to reset metrics."""
+        """Runs eagerly before each loop. Override it to reset metrics."""
 
     @abc.abstractmethod
     def train_step(self, iterator: Any) -> Any:
@@ -136,12 +137,13 @@ class StandardEvaluator(AbstractEvaluator):
 
     @property
     def eval_dataset(self) -> Any:
-        """The evaluation input. Assign another, and the next evaluation starts at its first batch."""
+        """Returns the evaluation input. After another is assigned, the next evaluation starts at its first batch."""
         return self._eval_dataset
 
     @eval_dataset.setter
     def eval_dataset(self, eval_dataset: Any) -> None:
-        self._eval_dataset, self._eval_iter = eval_dataset, None
+        self._eval_dataset = eval_dataset
+        self._eval_iter = None
 
     def create_eval_loop_fn(self, has_state: bool) -> Callable[..., Any]:
         """Builds the loop, once. `has_state` says whether `eval_begin` returned something.
@@ -155,7 +157,7 @@ class StandardEvaluator(AbstractEvaluator):
         return tf.function(build(self.eval_step))
 
     def evaluate(self, num_steps: tf.Tensor) -> Output | None:
-        """Runs `num_steps` steps, or through all the data if it is -1, and returns what `eval_end` does."""
+        """Runs `num_steps` steps, or through all the data for -1, and returns the result of `eval_end`."""
         compiled = self._eval_options.use_tf_while_loop
         num_steps = _step_count(num_steps, compiled)
         state = self.eval_begin()

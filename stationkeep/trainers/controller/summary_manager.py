@@ -11,7 +11,7 @@ from stationkeep.storage import paths
 
 
 class SummaryManagerInterface(abc.ABC):
-    """What a `Controller` needs from its `summary_manager`. Implement it to send output elsewhere."""
+    """The interface of a `Controller`'s `summary_manager`. Implement it to send output elsewhere."""
 
     @abc.abstractmethod
     def summary_writer(self, relative_path: str = "") -> Any:
@@ -23,7 +23,7 @@ class SummaryManagerInterface(abc.ABC):
 
     @abc.abstractmethod
     def flush(self) -> None:
-        """Pushes out whatever is still buffered."""
+        """Writes the summaries that are still buffered."""
 
 
 class SummaryManager(SummaryManagerInterface):
@@ -50,7 +50,7 @@ class SummaryManager(SummaryManagerInterface):
         self._writers: dict[str, tf.summary.SummaryWriter] = {}
 
     def summary_writer(self, relative_path: str = "") -> tf.summary.SummaryWriter:
-        """Returns the one writer of a subdirectory, which discards everything if writing is off."""
+        """Returns the cached writer of a subdirectory, or a writer that discards everything if writing is off."""
         if self._summary_dir is None:
             return tf.summary.create_noop_writer()
         # A key such as "/test" names a subdirectory too, not the root of the disk.

@@ -1,4 +1,4 @@
-"""An evaluator that swaps the averages in and out by itself."""
+"""Supports an evaluator that swaps the averages in and out of the model by itself."""
 
 import contextlib
 import functools
@@ -14,9 +14,9 @@ from stationkeep.optimization.variables import Undo
 
 @contextlib.contextmanager
 def following_swaps(optimizers: Any) -> Iterator[list[str]]:
-    """Frames an evaluation, and yields the names of the averages that it puts into the model.
+    """Wraps an evaluation, and yields a list that collects the names of the averages that it swaps in.
 
-    After an error the live weights are back. Where the caller has chosen the weights, a swap does nothing.
+    After an error it restores the live weights. If the caller has already chosen the weights, a swap does nothing.
     """
     names: list[str] = []
     with contextlib.ExitStack() as stack:
@@ -31,12 +31,14 @@ def following_swaps(optimizers: Any) -> Iterator[list[str]]:
 @contextlib.contextmanager
 def _following_ours(ema: Any, names: list[str]) -> Iterator[None]:
     if shown_average(ema):
-        with replaced(ema, **({"swap_weights": _nothing} if ema._showing else {})):
+        muted = {"swap_weights": _nothing} if ema._showing else {}
+        with replaced(ema, **muted):
             yield
         return
 
     def noting(method: Any, name: str | None = None) -> Any:
-        names.extend([] if name == LIVE else [name or ema.average_names[0]])
+        if name != LIVE:
+            names.append(name or ema.average_names[0])
         return method(name)
 
     methods = {
@@ -53,16 +55,21 @@ def _following_ours(ema: Any, names: list[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _following_model_gardens(adapter: Adapter, names: list[str]) -> Iterator[None]:
-    """Its swap adds and subtracts, so another one would not give back the same bits."""
-    average, own = adapter.garden_average, adapter.garden.swap_weights
+    """Notes the swaps of Model Garden's optimizer, and restores a copy of the weights after an error.
+
+    Its swap adds and subtracts, so swapping again would not give back the same bits.
+    """
+    average = adapter.garden_average
+    original_swap = adapter.garden.swap_weights
     before: list[Any] = []
     assert average is not None
     undo: Undo = average.both
 
     def swap() -> None:
         names.append(UNNAMED)
-        before[:] = before or undo.read()
-        own()
+        if not before:
+            before.extend(undo.read())
+        original_swap()
 
     try:
         with replaced(adapter.garden, swap_weights=_nothing if shown_average(average) else swap):

@@ -17,10 +17,12 @@ def new_checkpoints(
     timeout: float | None,
     timeout_fn: Callable[[], bool] | None,
 ) -> Iterator[None]:
-    """Yields whenever the newest checkpoint that `restores` is one that has not been yielded yet.
+    """Restores each new checkpoint that appears in `directory`, and yields after each.
 
-    `tf.train.checkpoints_iterator` goes by the name in the state file. So it is blind without that file, offers
-    nothing in place of a damaged checkpoint, and misses one that is written again after a rollback.
+    It takes the newest checkpoint for which `restores(prefix)` returns True, unless that one was yielded before.
+
+    `tf.train.checkpoints_iterator` goes by the name in the state file. So it finds nothing without that file, offers
+    nothing in place of a damaged checkpoint, and misses a checkpoint that is written again after a rollback.
     """
     verdicts: dict[tuple[str, str], bool] = {}
     waiting_since = time.monotonic()
