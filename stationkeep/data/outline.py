@@ -1,4 +1,4 @@
-"""What a saved position needs of an input pipeline: the same stages, and the files that it names."""
+"""Checks that a saved position fits an input pipeline, by the pipeline's stages and the files that it names."""
 
 import os
 import re
@@ -12,14 +12,14 @@ from stationkeep.storage import paths
 
 # Beyond this many, only the start that the paths share is recorded.
 _PATHS_RECORDED = 1000
-# The settings of a dataset that say which rows it has, as against what it does with them.
+# The settings of a dataset that decide which rows it has, and not how it transforms them.
 _OF_THE_ROWS = re.compile(r"/(stages|split|data|path \d|python \d|range)")
 _ONLY_FOR_SPEED = ("Prefetch", "Options")
 Outline = dict[str, Any]
 
 
 def outline(dataset: tf.data.Dataset) -> Outline:
-    """Returns what TensorFlow needs to be the same, or it misreads a position."""
+    """Returns the stages and element specs, which must not change or TensorFlow misreads a saved position."""
     return {
         "stages": [[compat.stage_name(stage), compat.stage_size(stage)] for stage in compat.stages(dataset)],
         "elements": [
@@ -61,19 +61,19 @@ def paths_saved_in(about: dict[str, Any]) -> list[str]:
 
 
 def moves(before: list[str], present: list[str]) -> dict[str, str]:
-    """Returns the new start of each path that has moved, by the old."""
+    """Returns a mapping from the old to the new path, or path prefix, for each one that has moved."""
     pairs = zip(before, present, strict=True) if len(before) == len(present) else ()
     return {old: new for old, new in pairs if old != new}
 
 
 def edits_of(name: str, changed: Collection[str]) -> list[str]:
-    """Returns which of the settings that have `changed` are those of the data called `name`."""
+    """Returns the `changed` settings that belong to the data called `name`, without that prefix."""
     matches = (re.fullmatch(rf"(worker \d+/)?{re.escape(name)}(/.*)?", each) for each in changed)
     return [match[2] or "" for match in matches if match]
 
 
 def has_other_rows(edits: list[str]) -> bool:
-    """Returns whether they leave a position no meaning."""
+    """Returns whether the edits change which rows the data has, so that a saved position is meaningless."""
     return any(not setting or _OF_THE_ROWS.search(setting) for setting in edits)
 
 

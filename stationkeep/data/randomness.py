@@ -1,4 +1,4 @@
-"""The states of NumPy's and Python's random generators, as JSON."""
+"""Saves and restores the states of NumPy's and Python's random generators, as JSON."""
 
 import contextlib
 import json
@@ -46,7 +46,7 @@ def seed_globals(seed: list[int]) -> None:
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """Puts the global generators back afterwards."""
+    """Restores the states of NumPy's and Python's global generators when the block ends."""
     before = random.getstate(), np.random.get_state(legacy=False)
     try:
         yield
@@ -56,20 +56,21 @@ def undisturbed() -> Iterator[None]:
 
 
 class GlobalState:
-    """The global generators as a part of the run of `model`.
+    """Saves and restores the global generators with the run of `model`.
 
-    A call that goes on from where the same model has stopped leaves them alone. Or a script that trains in stages
-    would draw the same numbers between every two.
+    A call that continues from where the same model stopped leaves the generators alone. Otherwise a script that
+    trains in stages would draw the same numbers after every stage.
     """
 
-    # The model that has last saved or restored them and has not trained since, and their states then.
+    # The model that last saved or restored the generators and has not trained since, and their states then.
     _at_rest: ClassVar[tuple[Any, States] | None] = None
 
     def __init__(self, model: Any) -> None:
         self._model = model
 
     def save(self) -> States:
-        GlobalState._at_rest = weakref.ref(self._model), (states := read(GLOBALS))
+        states = read(GLOBALS)
+        GlobalState._at_rest = weakref.ref(self._model), states
         return states
 
     def restore(self, states: States) -> None:

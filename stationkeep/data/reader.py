@@ -1,4 +1,4 @@
-"""One source's iterator, which can be taken to any element of the present pass."""
+"""The iterator over one source, which can be moved to any element of the current pass."""
 
 import contextlib
 import functools
@@ -20,13 +20,13 @@ from stationkeep.data.sources.source import Origin, Source
 
 
 class Reader:
-    """It moves the iterator in place, so that a graph which has captured it needs no new trace.
+    """Moves an iterator in place, so that a graph that has captured the iterator needs no new trace.
 
-    Methods are told the `batches` that training has taken from the pass.
+    The `batches` argument of a method is the number of batches that training has taken from the pass.
 
     Args:
-        per_batch: Tells how many elements make one of those.
-        replicas: Their numbers, where each has batches of its own.
+        per_batch: Returns how many of the iterator's elements make one training batch.
+        replicas: The number of workers and the number of replicas, if each replica has batches of its own.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Reader:
 
     @functools.cached_property
     def iterator(self) -> tf.data.Iterator:
-        """It is at an end unless the reader is open."""
+        """Returns the iterator, which is exhausted unless the reader is open."""
         with tf.init_scope():
             return iter(nothing_like(self.source.dataset))
 
@@ -71,7 +71,9 @@ class Reader:
 
     def begin_pass(self, number: int) -> None:
         self.close()
-        self.number, self._known_origin, self._buffers = number, self.source.origin(number), None
+        self._known_origin = self.source.origin(number)
+        self.number = number
+        self._buffers = None
         self.set_elements(0, 0)
 
     @property
@@ -81,44 +83,41 @@ class Reader:
         return self._known_origin
 
     def open(self, batches: int, replay: Replay) -> None:
-        """Goes to the place after `batches`, unless a signal comes."""
+        """Moves the iterator to the position after `batches`. The reader stays closed if a signal interrupts this."""
         self.close()
-        source, start, origin, generators = (
-            self.source,
-            self.elements(batches),
-            self._origin,
-            self.source.generators,
-        )
-        origin.setdefault("random", present := randomness.read(generators))
+        source = self.source
+        start = self.elements(batches)
+        origin = self._origin
+        generators = source.generators
+        present = randomness.read(generators)
+        origin.setdefault("random", present)
         has_buffers = self.keeps_buffers or self._buffers is not None
         with replay.shown(self.name) if start else contextlib.nullcontext():
             first = self._load_buffers(replay) if has_buffers else None
-            if replays := first is None:
-                # Buffers fit only the pipeline as the user built it, without a skip in it.
-                first = (
-                    0
-                    if self.keeps_buffers
-                    else source.nearest(origin, start, has_drawn=present != origin["random"])
-                )
+            replays = first is None
+            if first is None:
+                if self.keeps_buffers:  # Buffers fit only the pipeline as the user built it, without a skip.
+                    first = 0
+                else:
+                    first = source.nearest(origin, start, has_drawn=present != origin["random"])
                 if first < start or not start:
                     randomness.write(generators, origin["random"])
                 compat.restart(self.iterator, source.open(self.number, first, origin, replay))
-            assert first is not None
             if first < start:
                 self._drop = self._drop or replay.dropping(self._drop_one, is_watched=True)
                 self._drop(start - first)
-                if (
-                    replays and randomness.read(generators) == origin["random"]
-                ):  # It was other code that drew.
+                # If the replay drew no random numbers, other code did, and that code gets its state back.
+                if replays and randomness.read(generators) == origin["random"]:
                     randomness.write(generators, present)
         self.is_open = not (start and replay.is_interrupted)
-        self._buffers = self._buffers if self.keeps_buffers or not self.is_open else None
+        if self.is_open and not self.keeps_buffers:
+            self._buffers = None
 
     def _drop_one(self) -> tf.Tensor:
         return self.iterator.get_next_as_optional().has_value()
 
     def _load_buffers(self, replay: Replay) -> int | None:
-        """Returns the elements that they have taken it past, or None if there are none that fit."""
+        """Loads the saved buffers and returns their position in elements, or None if there are none that fit."""
         source = self.source
         assert isinstance(source, DatasetSource)
         self._probes = [stages.probe(stage) for stage in source.random_stages()]
@@ -136,11 +135,12 @@ class Reader:
         extras.positions[f"{prefix}/place"] = tf.constant(json.dumps(self._place(batches)))
         if self.keeps_buffers and self.is_open:
             self._buffers = Buffers.read(self.iterator, self._probes, self.elements(batches), self._paths)
-        if self.keeps_buffers and self._buffers:  # After an error in a draw, the last that could be read.
+        # After an error in reading a batch, these are the last buffers that could be read.
+        if self.keeps_buffers and self._buffers:
             self._buffers.save_to(extras, prefix)
 
     def saved_place(self, extras: Extras, prefix: str, batches: int) -> dict[str, Any]:
-        """A checkpoint with no place of its own has the one that its counts give."""
+        """Returns the position that a checkpoint holds, or else the position that its count of batches implies."""
         if (saved := extras.positions.get(f"{prefix}/place")) is not None:
             return json.loads(saved.numpy())
         seed = extras.values.get("passes", {}).get("seed", self.source.seed)
@@ -152,7 +152,7 @@ class Reader:
         )
 
     def go_to(self, place: dict[str, Any], number: int, batches: int, buffers: Buffers | None) -> None:
-        """The reader has to be closed. It gets there when it is opened."""
+        """Sets the position that the next `open` moves to. The reader has to be closed."""
         self.number, self._known_origin, self._buffers = number, place["origin"], buffers
         if not (isinstance(self.source, DatasetSource) and self.source.can_save_buffers):
             self._buffers = None

@@ -1,4 +1,4 @@
-"""Ends what an iterator is reading, without waiting for its tuning thread."""
+"""Frees an iterator's pipeline without waiting for the pipeline's autotuning thread."""
 
 import threading
 
@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from stationkeep._compat import data as compat
 
-# The pipeline's own threads are told to stop first, and have as long as this to do so.
+# The pipeline's own threads are told to stop first, and get this long to do so.
 _PATIENCE_SECONDS = 0.5
 
 
@@ -15,7 +15,7 @@ def nothing_like(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def release(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
-    """Frees the pipeline of an iterator over `dataset`, and leaves the iterator at an end.
+    """Frees the pipeline of an iterator over `dataset`, and leaves the iterator exhausted.
 
     TensorFlow can miss the wake-up of the tuning thread, and then waits for up to a minute to join it.
     """
@@ -30,7 +30,7 @@ def release(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
 
 
 def _reads(iterator: tf.data.Iterator, nothing: tf.data.Dataset) -> bool:
-    """TensorFlow puts the new pipeline in place before it frees the old one."""
+    """Returns whether `iterator` already reads `nothing`, as it does before TensorFlow frees its old pipeline."""
     try:
         state = compat.read_state(iterator)
     except tf.errors.OpError:

@@ -1,4 +1,4 @@
-"""Arrays in memory, in batches of rows."""
+"""The source that reads arrays in batches of rows."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,10 @@ _BYTES_PER_READ = 2 << 20
 
 @dataclasses.dataclass
 class InPlace:
-    """An array that is too large to copy into a tensor, or is on a disk. Each batch becomes `dtype` as it is read."""
+    """An array that is read where it is, because it is on disk or too large to copy into a tensor.
+
+    Each batch is converted to `dtype` as it is read.
+    """
 
     array: Any
     dtype: tf.DType
@@ -26,17 +29,17 @@ class InPlace:
     def __getitem__(self, rows: Any) -> np.ndarray:
         if isinstance(self.array, np.ndarray) or isinstance(rows, slice):
             return np.asarray(self.array[rows], self.dtype.as_numpy_dtype)
-        # A library such as h5py takes rows only in their order, and is quickest with a slice.
+        # A library such as h5py accepts only ascending row indices, and is quickest with a slice.
         ordered, places = np.unique(rows, return_inverse=True)
-        is_stretch = ordered[-1] - ordered[0] == len(ordered) - 1
-        read = (
-            self.array[int(ordered[0]) : int(ordered[-1]) + 1] if is_stretch else self.array[ordered.tolist()]
-        )
+        if ordered[-1] - ordered[0] == len(ordered) - 1:
+            read = self.array[int(ordered[0]) : int(ordered[-1]) + 1]
+        else:
+            read = self.array[ordered.tolist()]
         return np.asarray(read, self.dtype.as_numpy_dtype)[places]
 
 
 class ArraySource(Source):
-    """`arrays` is a nest of tensors and `InPlace` arrays with the same number of `rows`."""
+    """Reads batches from `arrays`, a nest of tensors and `InPlace` arrays that all have `rows` rows."""
 
     def __init__(self, arrays: Any, rows: int, batch_size: int) -> None:
         self.arrays, self.rows, self.batch_size = arrays, rows, batch_size
@@ -44,9 +47,8 @@ class ArraySource(Source):
 
         def batches(order: tf.Tensor) -> tf.data.Dataset:
             is_even = rows % batch_size == 0  # A stateful RNN needs to know the size of its batches.
-            indices = tf.data.Dataset.from_tensor_slices(order).batch(
-                batch_size * at_once, is_even and at_once == 1
-            )
+            drop_remainder = is_even and at_once == 1
+            indices = tf.data.Dataset.from_tensor_slices(order).batch(batch_size * at_once, drop_remainder)
             read = indices.map(lambda i: tf.nest.map_structure(lambda a: _gather(a, i), arrays))
             return prefetched(read if at_once == 1 else read.rebatch(batch_size, is_even))
 
@@ -72,7 +74,10 @@ class ArraySource(Source):
 
 
 def _batches_per_read(parts: list[Any], batch_size: int) -> int:
-    """A call into Python costs as much as a small step, so it reads several batches from arrays in memory."""
+    """Returns how many batches to read at once from arrays in memory.
+
+    A call into Python costs as much as a small step, so one call reads several batches.
+    """
     in_place = [part for part in parts if isinstance(part, InPlace)]
     if not all(isinstance(part, InPlace | tf.Tensor) for part in parts) or not in_place:
         return 1

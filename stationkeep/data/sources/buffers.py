@@ -1,4 +1,7 @@
-"""A `tf.data` iterator's own state, with the rows in its buffers. It spares a replay, and is saved only on request."""
+"""Saves and loads a `tf.data` iterator's own state, including the rows in its buffers.
+
+Loading this state avoids a replay. It is saved only on request.
+"""
 
 import dataclasses
 import functools
@@ -17,12 +20,12 @@ from stationkeep.data.sources.dataset_source import DatasetSource
 
 @dataclasses.dataclass
 class Buffers:
-    """The state after `elements` of a pass.
+    """The state of an iterator after it has read `elements` elements of a pass.
 
     Attributes:
-        encode: Gives it as a string, in any thread. That takes longer than reading it, and need not hold training up.
-        counts: The passes of each random stage. The state lacks that of a shuffle which is between two.
-        paths: The files that it may name.
+        encode: Returns the state as a string. Encoding is slower than reading, so it may run in another thread.
+        counts: The passes that each random stage has made. The state lacks this for a shuffle between two passes.
+        paths: The file paths that the state may contain.
     """
 
     elements: int
@@ -34,7 +37,7 @@ class Buffers:
     def read(
         cls, iterator: tf.data.Iterator, probes: list[tf.data.Iterator], elements: int, paths: list[str]
     ) -> "Buffers | None":
-        """Returns None if TensorFlow cannot save the state, as that of a generator."""
+        """Reads the iterator's state, or returns None if TensorFlow cannot save it, as with a generator."""
         counts = [stages.passes_seen_by(probe) for probe in probes]
         before = None
         while before != counts:  # Prefetching may begin a pass in between.
@@ -43,7 +46,7 @@ class Buffers:
             except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError):
                 return None
             before, counts = counts, [stages.passes_seen_by(probe) for probe in probes]
-        # Once the state is encoded, its first copy is let go.
+        # `pop` frees the unencoded copy of the state once it has been encoded.
         return cls(elements, functools.cache(lambda: tf.io.serialize_tensor(pending.pop())), counts, paths)
 
     def save_to(self, extras: Extras, prefix: str) -> None:
@@ -55,7 +58,11 @@ class Buffers:
     def saved_in(
         cls, extras: Extras, prefix: str, elements_at: Callable[[int], int], behind: int
     ) -> "Buffers | None":
-        """`elements_at` gives the elements up to so many batches before the checkpoint, which `behind` may count."""
+        """Returns the state that a checkpoint holds under `prefix`, or None if it holds none.
+
+        If the checkpoint does not record the number of elements, that is `elements_at(n)`: the elements read up to
+        `n` batches before the checkpoint. `n` is the saved count, or else `behind`.
+        """
         if (state := extras.positions.get(f"{prefix}/{ROWS}")) is None:
             return None
         about = json.loads(extras.positions.get(f"{prefix}/pipeline", tf.constant("{}")).numpy())
@@ -71,8 +78,9 @@ class Buffers:
         )
 
     def load(self, iterator: tf.data.Iterator, source: DatasetSource, probes: list[tf.data.Iterator]) -> bool:
-        """Returns False if the pipeline does not take it, which leaves the iterator at an end."""
-        state, moves = self.encode(), outline.moves(self.paths, outline.paths_read(source.pipeline))
+        """Loads the state into `iterator`, and returns whether it fitted. If not, the iterator is exhausted."""
+        state = self.encode()
+        moves = outline.moves(self.paths, outline.paths_read(source.pipeline))
         try:
             compat.load_position(iterator, with_moved_paths(state, moves) if moves else state)
         except tf.errors.OpError:

@@ -1,4 +1,7 @@
-"""A `tf.data.Dataset`. A pass follows from the counts of its shuffles and the seeds that its maps start with."""
+"""The source that reads a `tf.data.Dataset`.
+
+The pass counts of the dataset's shuffles and the seeds that its maps start with determine the batches of a pass.
+"""
 
 import functools
 from typing import Any
@@ -17,10 +20,10 @@ from stationkeep.data.sources.stage_state import StageState
 
 
 class DatasetSource(Source):
-    """The constructor takes a dataset, or a function of an `InputContext`, which its stream then calls.
+    """Reads a dataset, or a function of an `InputContext`, which the stream calls to get the dataset.
 
     Attributes:
-        pipeline: As the user built it, where `dataset` is TensorFlow's copy for one worker.
+        pipeline: The dataset as the user built it. `dataset` may be TensorFlow's copy for one worker.
     """
 
     can_seek = False
@@ -28,7 +31,7 @@ class DatasetSource(Source):
     def __init__(self, dataset: Any, pipeline: Any = None) -> None:
         super().__init__(dataset)
         self.pipeline = dataset if pipeline is None else pipeline
-        # The worker's index, where each reads data of its own, and so needs its own order.
+        # The worker's index, if each worker reads its own data and so needs its own order.
         self.worker = 0
         self._seeded: tuple[int, Any, Shuffles] | None = None
         # The number of the last pass that was opened, and the counts of its shuffles.
@@ -38,28 +41,27 @@ class DatasetSource(Source):
 
     @functools.cached_property
     def _states(self) -> dict[int, StageState]:
-        """By the id of each stage's function, which a copy of the stage shares."""
+        """Returns the state of each stage, by the id of its function, which copies of the stage share."""
         with_functions = (stage for stage in stages.below(self.pipeline) if compat.functions_of(stage))
         return {id(compat.functions_of(stage)[0]): StageState.of(stage) for stage in with_functions}
 
     @property
     def generators(self) -> list[Any]:
-        return list(randomness.GLOBALS) * any(state.runs_python for state in self._states.values())
+        runs_python = any(state.runs_python for state in self._states.values())
+        return list(randomness.GLOBALS) if runs_python else []
 
     @property
     def can_save_buffers(self) -> bool:
-        """TensorFlow would start a generator again behind them."""
+        """Returns False if a stage reads a generator, which TensorFlow would restart after the buffered rows."""
         return not any(state.has_generator for state in self._states.values())
 
     def _current(self) -> tuple[Any, Shuffles]:
-        """Returns the dataset with `seed` in the shuffles that have none, and its shuffles."""
+        """Returns the dataset, with `self.seed` in its unseeded shuffles, and its `Shuffles`."""
         if self._seeded is None or self._seeded[0] != self.seed:
             own = seeded(self.dataset, [self.seed, self.worker]) if self.dataset is self.pipeline else None
             dataset = self.dataset if own is None else own
-            self._seeded, self._lengths = (
-                (self.seed, dataset, Shuffles(self.pipeline if own is None else own)),
-                {},
-            )
+            self._seeded = (self.seed, dataset, Shuffles(self.pipeline if own is None else own))
+            self._lengths = {}
         return self._seeded[1:]
 
     def random_stages(self) -> list[Any]:
@@ -67,7 +69,10 @@ class DatasetSource(Source):
         return [stage for stage in stages.below(dataset) if stages.is_random(stage)]
 
     def obstacle(self, *, replays: bool = True) -> str | None:
-        """Returns why the same batches cannot come again, and the cure. Only one that `replays` repeats a random op."""
+        """Returns why a resume cannot repeat the same batches and how to fix that, or None if it can.
+
+        Stateful random ops repeat their numbers only in a resume that `replays` the pass.
+        """
         if any(map(compat.is_unseeded, self.random_stages())):
             return "has an unseeded shuffle. Pass `seed=` to it, or call `tf.random.set_seed` first."
         if (
@@ -83,16 +88,19 @@ class DatasetSource(Source):
         return [seed for state in self._states.values() for seed in state.seeds]
 
     def first_batch(self) -> Any:
-        dataset, origin = self._current()[0], self.origin(self._last[0] if self._last else 0)
+        dataset = self._current()[0]
+        origin = self.origin(self._last[0] if self._last else 0)
         with randomness.undisturbed():
-            batch = next(iterator := iter(dataset), None)
+            iterator = iter(dataset)
+            batch = next(iterator, None)
             release(iterator, dataset)
         self._return_to(origin, origin["counts"])
         return batch
 
     def origin(self, number: int) -> Origin:
         shuffles = self._current()[1]
-        self._last = last, counts = self._last or (0, shuffles.counts())
+        self._last = self._last or (0, shuffles.counts())
+        last, counts = self._last
         counts = shuffles.after(counts, number - last, has_read=number == last + 1)
         return {"counts": counts, "seeds": [seed.numpy().tolist() for seed in self._seeds]}
 
@@ -102,22 +110,22 @@ class DatasetSource(Source):
             seed.assign(tf.constant(value, seed.dtype))
 
     def nearest(self, origin: Origin, start: int, *, has_drawn: bool) -> int:
-        return max(0, start - 1)  # Drawing one carries out the skip.
+        return max(0, start - 1)  # A skip is lazy, and reading the last skipped batch makes it run.
 
     def open(self, number: int, start: int, origin: Origin, replay: Replay | None) -> tf.data.Dataset:
         dataset, shuffles = self._current()
         if len(origin["counts"]) != len(shuffles.stages):  # The script has been edited.
             origin |= self.origin(number)
         if replay and any(state.holds_datasets for state in self._states.values()):
-            for _ in range(number - self._opened):  # Only reading moves their shuffles on.
+            for _ in range(number - self._opened):  # Shuffles in nested datasets advance only when read.
                 replay.count(dataset, 2**62)
-        self._last, self._opened = (number, origin["counts"]), max(self._opened, number + 1)
+        self._last = (number, origin["counts"])
+        self._opened = max(self._opened, number + 1)
         counts = dict(zip(map(id, shuffles.stages), origin["counts"], strict=True))
         if start and not (compat.is_endless(dataset) and any(map(compat.is_unseeded, self.random_stages()))):
             assert replay is not None
-            skipping = Skipping(
-                counts, functools.partial(self._is_pure, bool(self.obstacle())), self._lengths, replay
-            )
+            is_pure = functools.partial(self._is_pure, bool(self.obstacle()))
+            skipping = Skipping(counts, is_pure, self._lengths, replay)
             dataset = skipping.ahead(stages.unwrapped(dataset), start).with_options(dataset.options())
         self._return_to(origin, list(counts.values()))
         return dataset

@@ -1,4 +1,4 @@
-"""Batches that Python code makes: a generator, a `PyDataset` or a `Sequence`."""
+"""The sources whose batches come from Python code: a generator, a `PyDataset` or a `Sequence`."""
 
 import collections
 import contextlib
@@ -19,17 +19,17 @@ from stationkeep.data.sources.source import Origin, Source, default_seed, prefet
 from stationkeep.data.sources.workers import Workers
 
 _HOOKS_CALLED = "_stationkeep_hooks_called"
-# As many as can have been read ahead of the step.
+# This is the most batches that can have been read ahead of the step.
 _BATCHES_REMEMBERED = 4
 
 
 class PythonSource(Source):
-    """The part that both kinds share.
+    """The base class of `GeneratorSource` and `IndexedSource`.
 
     Args:
-        first: One or two batches, which tell the shapes. Sizes that they share are taken to be fixed.
-        any_shape: No size is taken to be fixed.
-        prepare: Makes tensors of each batch.
+        first: One or two batches, which give the shapes. Sizes that they share are taken to be fixed.
+        any_shape: Whether to treat every size as variable.
+        prepare: Converts a batch to tensors.
     """
 
     def __init__(self, first: list[Any], prepare: Callable[[Any], Any], *, any_shape: bool) -> None:
@@ -37,7 +37,10 @@ class PythonSource(Source):
             raise ValueError("The data is empty: it gave no batch.")
         self._first = list(map(prepare, first))
         self._opened: Iterable[Any] = ()
-        batches = lambda: map(prepare, self._opened)  # noqa: E731
+
+        def batches() -> Iterator[Any]:
+            return map(prepare, self._opened)
+
         spec = compat.batch_spec(self._first, any_shape=any_shape)
         super().__init__(prefetched(tf.data.Dataset.from_generator(batches, output_signature=spec)))
 
@@ -61,20 +64,21 @@ class _Progress:
         return self.read - len(self.recent)
 
 
-# It belongs to the generator and not to a run, since a second call may be given the same one.
+# Progress is kept for each generator and not for each run, since a second call may be given the same generator.
 _PROGRESS: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
 
 
 class GeneratorSource(PythonSource):
-    """A resume reads a new one up to where the old one was. Within a process, it cannot go back."""
+    """Reads a generator, which cannot be rewound. A resume reads a new generator up to the saved position."""
 
     can_seek = can_rewind = False
 
     def __init__(self, generator: Iterator[Any], prepare: Callable[[Any], Any], *, any_shape: bool) -> None:
         self._generator, self._progress = generator, _Progress()
-        with contextlib.suppress(TypeError):  # An iterator that is built in has no weak reference.
+        with contextlib.suppress(TypeError):  # Built-in iterators do not support weak references.
             self._progress = _PROGRESS.setdefault(generator, self._progress)
-        first = list(itertools.islice(self._batches(given := self._progress.given), 2))
+        given = self._progress.given
+        first = list(itertools.islice(self._batches(given), 2))
         self._progress.given = given
         super().__init__(first, prepare, any_shape=any_shape)
 
@@ -104,10 +108,15 @@ class GeneratorSource(PythonSource):
 
 
 class IndexedSource(PythonSource):
-    """A `PyDataset` or a `Sequence`. `options` are those of tf_keras's `fit`, where it has none of its own."""
+    """Reads a `PyDataset` or a `Sequence` by index.
+
+    `options` are the worker arguments of tf_keras's `fit`. Attributes of the data with the same names take
+    precedence.
+    """
 
     def __init__(self, data: Any, prepare: Callable[[Any], Any], *, any_shape: bool, **options: Any) -> None:
-        self._data, self._calls = data, -1 if keras_of(data, "PyDataset") else 0
+        self._data = data
+        self._calls = -1 if keras_of(data, "PyDataset") else 0
         defaults: dict[str, Any] = {
             "workers": 1,
             "use_multiprocessing": False,
@@ -117,9 +126,10 @@ class IndexedSource(PythonSource):
         self._workers = Workers(
             data, **{name: getattr(data, name, value) for name, value in defaults.items()}
         )
-        peeked = range(min(2, 2 if (length := self.length()) is None else length))
+        length = self.length()
+        peeked = range(2 if length is None else min(2, length))
         super().__init__([data[index] for index in peeked], prepare, any_shape=any_shape)
-        # Its hooks run with NumPy's generator seeded from this, and a script that seeds only that must stay repeatable.
+        # The hooks seed NumPy from this. It is not random, so that a script that seeds only NumPy stays repeatable.
         self.seed = default_seed(otherwise=0)
 
     @property
@@ -136,13 +146,17 @@ class IndexedSource(PythonSource):
         return self.dataset
 
     def call_hooks(self, count: int, *, is_restore: bool = False) -> None:
-        """A resumed run repeats the earlier calls. Keras 3 makes one call of `on_epoch_end` before all others."""
-        if is_restore:  # This process may have made them already.
+        """Calls `on_epoch_begin` and `on_epoch_end` in turn, until there have been `count` calls.
+
+        A resumed run repeats the earlier calls. Keras 3 makes one extra call of `on_epoch_end` before all others.
+        """
+        if is_restore:  # This process may have made the calls already.
             self._calls = max(self._calls, vars(self._data).get(_HOOKS_CALLED, self._calls))
         while self._calls < count:
             with randomness.undisturbed():  # A hook that shuffles then does the same in every process.
                 randomness.seed_globals([self.seed, self._calls + 1])
-                getattr(self._data, ("on_epoch_begin", "on_epoch_end")[self._calls % 2], lambda: None)()
+                hook = "on_epoch_end" if self._calls % 2 else "on_epoch_begin"
+                getattr(self._data, hook, lambda: None)()
             self._calls = vars(self._data)[_HOOKS_CALLED] = self._calls + 1
 
     def close(self) -> None:
@@ -152,7 +166,7 @@ class IndexedSource(PythonSource):
 def python_source(
     data: Any, prepare: Callable[[Any], Any] | None = None, *, any_shape: bool = False, **options: Any
 ) -> Source | None:
-    """None unless `data` is a `PyDataset`, a `Sequence` or a generator."""
+    """Returns the source for a `PyDataset`, a `Sequence` or a generator, and None for any other data."""
     prepare = prepare or as_tensors
     if keras_of(data, "PyDataset") or keras_of(data, "Sequence"):
         return IndexedSource(data, prepare, any_shape=any_shape, **options)

@@ -1,4 +1,4 @@
-"""Builds a pipeline that leaves out its first batches as cheaply as it can, and gives the same ones after those."""
+"""Rewrites a pipeline to skip its first batches as cheaply as possible, without changing the later batches."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,19 +13,19 @@ from stationkeep.data.sources.shuffles import uses_per_pass
 _ROWS_PER_CHUNK = 64
 _ONE_FOR_ONE = ("Map", "Prefetch", "Options")
 _BATCHING = ("Batch", "PaddedBatch")
-# Whatever order their input has, the first give the same rows, and the second as many elements.
+# For any order of their input, `_KEEPS_ROWS` stages give the same rows, and `_KEEPS_LENGTH` stages as many elements.
 _KEEPS_ROWS = (*_ONE_FOR_ONE, "Shuffle", "Cache", "Filter", "FlatMap", "Interleave", "Concatenate", "Unbatch")
 _KEEPS_LENGTH = (*_ONE_FOR_ONE, *_BATCHING, "Shuffle", "Cache", "Take", "Skip")
 
 
 class Skipping:
-    """It moves the skip ahead of maps and batches, and jumps over the whole passes of a `repeat`.
+    """Moves a skip ahead of maps and batches, and jumps over the whole passes of a `repeat`.
 
     Args:
-        counts: By the id of each shuffle, the passes that it has made at the start. It changes them to what they
-            have to be for the new pipeline.
-        is_pure: Tells whether a stage may be passed over.
-        lengths: By the id of a stage, its length where that had to be counted. It adds to them.
+        counts: The passes that each shuffle has made at the start, by its id. They are updated in place to what the
+            new pipeline needs.
+        is_pure: Returns whether a skipped element may bypass a stage.
+        lengths: A cache of the lengths that had to be counted, by the id of the stage.
     """
 
     def __init__(
@@ -34,12 +34,10 @@ class Skipping:
         self._counts, self._is_pure, self._lengths, self._replay = counts, is_pure, lengths, replay
 
     def ahead(self, stage: Any, count: int, chunk: int = 1) -> tf.data.Dataset:
-        """Returns `stage.skip(count)`."""
-        kind, inputs, arguments = (
-            compat.stage_kind(stage),
-            stages.inputs_of(stage),
-            compat.stage_arguments(stage),
-        )
+        """Returns a dataset with the same elements as `stage.skip(count)`."""
+        kind = compat.stage_kind(stage)
+        inputs = stages.inputs_of(stage)
+        arguments = compat.stage_arguments(stage)
         if not count:
             return stage
         if kind == "Range":
@@ -50,13 +48,14 @@ class Skipping:
         if self._passes_on(stage) or kind == "Zip":
             return stages.copied(stage, [self.ahead(each, count, chunk) for each in inputs])
         if kind in _BATCHING and stages.can_copy(stage):
-            return stages.copied(
-                stage, [self.ahead(inputs[0], count * int(arguments["batch_size"]), _ROWS_PER_CHUNK)]
-            )
+            rows = count * int(arguments["batch_size"])
+            return stages.copied(stage, [self.ahead(inputs[0], rows, _ROWS_PER_CHUNK)])
         if kind == "Repeat" and (length := self._pass_length(inputs[0], count, chunk)):
             return self._in_a_later_pass(inputs[0], *divmod(count, length), int(arguments["count"]), chunk)
-        if kind == "Shuffle" and (lifted := self._without_maps(inputs[0]))[1]:
-            return self._shuffled_first(stage, *lifted, count, chunk)
+        if kind == "Shuffle":
+            source, maps = self._without_maps(inputs[0])
+            if maps:
+                return self._shuffled_first(stage, source, maps, count, chunk)
         return self._replay.skip(stage, count, chunk)
 
     def _passes_on(self, stage: Any) -> bool:
@@ -72,7 +71,7 @@ class Skipping:
         return self.ahead(stage, count, chunk).concatenate(stage.repeat(max(-1, repeats - passes - 1)))
 
     def _without_maps(self, stage: Any) -> tuple[Any, list[Any]]:
-        """Returns it without the maps at its end, and those in their order."""
+        """Returns the pipeline without its final maps, and those maps in their order."""
         if not (self._passes_on(stage) or compat.stage_kind(stage) == "Repeat"):
             return stage, []
         source, maps = self._without_maps(stages.inputs_of(stage)[0])
@@ -83,7 +82,7 @@ class Skipping:
     def _shuffled_first(
         self, stage: Any, source: Any, maps: list[Any], count: int, chunk: int
     ) -> tf.data.Dataset:
-        """A shuffle's order does not depend on what it holds, so the maps before it can come after the skip."""
+        """Shuffles `source`, skips, and only then applies `maps`. A shuffle's order does not depend on the values."""
         dataset = stages.copied(stage, [source])
         if id(stage) in self._counts:
             stages.set_passes(dataset, self._counts[id(stage)])
@@ -94,21 +93,21 @@ class Skipping:
         return dataset
 
     def _pass_length(self, stage: Any, limit: int, chunk: int) -> int | None:
-        """Returns the length of each pass over it, if a replay can begin at any one. It counts only up to `limit`."""
-        is_regular = all(map(self._is_pure, stages.below(stage))) and set(uses_per_pass(stage).values()) <= {
-            0,
-            1,
-        }
+        """Returns the length of every pass over `stage`, or None unless a replay can begin at any pass.
+
+        Where the elements have to be counted, it counts only up to `limit`.
+        """
+        if not all(map(self._is_pure, stages.below(stage))):
+            return None
+        is_regular = set(uses_per_pass(stage).values()) <= {0, 1}
         if is_regular and (compat.length(stage) is not None or _has_one_length(stage)):
             return self._length(stage, limit, chunk)
         return None
 
     def _length(self, stage: Any, limit: int, chunk: int) -> int | None:
-        kind, inputs, arguments = (
-            compat.stage_kind(stage),
-            stages.inputs_of(stage),
-            compat.stage_arguments(stage),
-        )
+        kind = compat.stage_kind(stage)
+        inputs = stages.inputs_of(stage)
+        arguments = compat.stage_arguments(stage)
         if (known := self._lengths.get(id(stage), compat.length(stage))) is not None:
             return known
         if kind in (*_ONE_FOR_ONE, "Shuffle"):

@@ -1,4 +1,4 @@
-"""What a stream reads: any kind of data, as passes that can be opened again."""
+"""The interface through which a stream reads any kind of data, in passes that can be opened again."""
 
 import secrets
 from typing import Any
@@ -10,7 +10,7 @@ from stationkeep._compat import data as compat
 from stationkeep._compat.keras_fit import global_seed
 from stationkeep.data.replay import Replay
 
-# Besides its number, all that decides the batches of a pass. It is JSON, and holds no row.
+# Everything besides its number that decides the batches of a pass. It is JSON, and holds no rows of the data.
 Origin = dict[str, Any]
 
 
@@ -19,15 +19,15 @@ def default_seed(*, otherwise: int) -> int:
 
 
 class Source:
-    """The defaults are those of data that can begin at any batch.
+    """The base class of sources. Its defaults suit data that can be opened at any batch.
 
     Attributes:
-        dataset: It tells the types and shapes of the batches.
-        shuffle: As in `model.fit`.
-        seed: With the number of a pass, it decides the order.
+        dataset: A dataset with the types and shapes of the batches.
+        shuffle: The `shuffle` argument of `model.fit`.
+        seed: The seed that, with the number of a pass, decides the order of that pass.
     """
 
-    # Whether it is read by index, so that it can be read again and again.
+    # Whether the data is read by index, so that any batch can be read again.
     can_seek = True
     can_rewind = True
     shuffle: bool | str = False
@@ -38,19 +38,19 @@ class Source:
 
     @property
     def generators(self) -> list[Any]:
-        """The random generators that its Python code may draw from."""
+        """Returns the random generators that the data's Python code may draw from."""
         return []
 
     def first_batch(self) -> Any:
-        """Returns it, or None if there is none, and leaves the order of the passes as it is."""
+        """Returns the first batch, or None if there is none, without changing the order of any pass."""
         return next(iter(self.open(0, 0, {}, None)), None)
 
     def length(self) -> int | None:
-        """Returns the batches in the present pass, if that is known."""
+        """Returns the number of batches in the current pass, or None if that is unknown."""
         return compat.length(self.dataset)
 
     def origin(self, number: int) -> Origin:
-        """Returns that of a pass that begins now."""
+        """Returns the origin of the pass `number`, which begins now."""
         return {}
 
     def can_reach(self, origin: Origin, start: int) -> bool:
@@ -60,28 +60,28 @@ class Source:
         """Returns the batch to open a pass at, from which reading on leads to `start` exactly.
 
         Args:
-            has_drawn: One of `generators` has been used since the pass began.
+            has_drawn: Whether one of `generators` has been used since the pass began.
         """
         return 0 if has_drawn else start
 
     def open(self, number: int, start: int, origin: Origin, replay: Replay | None) -> tf.data.Dataset:
-        """Returns the pass of that number, from the batch `start` on. `replay` is needed unless that is 0."""
+        """Returns the pass `number`, from the batch `start` on. `replay` is required unless `start` is 0."""
         raise NotImplementedError
 
     def call_hooks(self, count: int, *, is_restore: bool = False) -> None:
         """Calls `on_epoch_begin` and `on_epoch_end` in turn, until there have been `count` calls."""
 
     def close(self) -> None:
-        """Ends the workers of the present pass."""
+        """Stops the threads or processes that read the current pass."""
 
     def rows_of(self, number: int, batch: int) -> np.ndarray | None:
-        """Returns which rows of the user's arrays are in a batch. None for other data."""
+        """Returns the indices of the rows in a batch, or None unless the data consists of arrays."""
         return None
 
     def _order(self, number: int, size: int) -> np.ndarray:
-        return (
-            np.random.default_rng([self.seed, number]).permutation(size) if self.shuffle else np.arange(size)
-        )
+        if not self.shuffle:
+            return np.arange(size)
+        return np.random.default_rng([self.seed, number]).permutation(size)
 
 
 def prefetched(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -1,4 +1,4 @@
-"""The state that the functions of a pipeline's stages keep or change, which decides how a replay can be exact."""
+"""Finds the state that a pipeline's functions keep or change, which decides how a replay can be exact."""
 
 import dataclasses
 from typing import Any
@@ -21,18 +21,18 @@ _STATELESS_TWINS = {
     "RandomShuffle": "tf.random.experimental.stateless_shuffle",
     "SampleDistortedBoundingBoxV2": "tf.image.stateless_sample_distorted_bounding_box",
 }
-# A variable of more integers than this is no seed or counter, and might hold rows.
+# A variable of more integers than this is not a seed or a counter, and might hold rows of the data.
 _LARGEST_SEED = 8
 
 
 @dataclasses.dataclass
 class StageState:
-    """Of one stage.
+    """The state that the functions of one stage use.
 
     Attributes:
-        random_ops: Its stateful ones. With a seed, they begin again with each iterator.
-        seeds: The seeds and counters that it changes.
-        repeats: Whether a replay through it draws the same numbers.
+        random_ops: The types of its stateful random ops. Seeded ones start over with each iterator.
+        seeds: The seed and counter variables that the stage changes.
+        repeats: Whether a replay through the stage draws the same numbers.
     """
 
     runs_python: bool
@@ -55,21 +55,21 @@ class StageState:
         is_racing = compat.stage_name(stage).startswith("Parallel") and not compat.is_op_determinism_enabled()
         is_seeded = all(node.attr["seed"].i or node.attr["seed2"].i for node in random)
         return cls(
-            any(node.op in _PYTHON_OPS for node in nodes),
-            any(node.op == "GeneratorDataset" for node in nodes),
-            sorted({node.op for node in random}),
-            seeds,
-            stages.holds_datasets(stage),
-            is_seeded and not (is_racing and bool(random or seeds)),
+            runs_python=any(node.op in _PYTHON_OPS for node in nodes),
+            has_generator=any(node.op == "GeneratorDataset" for node in nodes),
+            random_ops=sorted({node.op for node in random}),
+            seeds=seeds,
+            holds_datasets=stages.holds_datasets(stage),
+            repeats=is_seeded and not (is_racing and bool(random or seeds)),
         )
 
     @property
     def is_pure(self) -> bool:
-        """Whether leaving an element out of it changes no other."""
+        """Returns whether an element can bypass the stage without changing the stage's other outputs."""
         return not (self.runs_python or self.random_ops or self.seeds or self.holds_datasets)
 
     def randomness(self) -> str:
-        """Returns what it draws from, and the cure, for a warning."""
+        """Returns the part of a warning that names the stage's source of randomness and what to use instead."""
         twins = ", ".join(sorted({f"`{_STATELESS_TWINS[op]}`" for op in self.random_ops}))
         what = (
             f"the stateful op {', '.join(self.random_ops)}"

@@ -18,16 +18,14 @@ _in_worker: Any = None
 
 class Workers:
     def __init__(self, data: Any, workers: int, use_multiprocessing: bool, max_queue_size: int) -> None:
-        self._data, self._count, self._in_processes, self._ahead = (
-            data,
-            workers,
-            use_multiprocessing,
-            max_queue_size,
-        )
+        self._data = data
+        self._count = workers
+        self._in_processes = use_multiprocessing
+        self._ahead = max_queue_size
         self._pool: concurrent.futures.Executor | None = None
 
     def batches(self, indices: Iterable[int], seed: list[int]) -> Iterator[Any]:
-        """Processes are started anew, so that they see what `on_epoch_end` has changed."""
+        """Returns the batches at `indices`. Each call starts new workers, which see what `on_epoch_end` changed."""
         self.close()
         if self._in_processes and self._count > 0:
             handled = {each for each in signal.valid_signals() if callable(signal.getsignal(each))}
@@ -36,7 +34,8 @@ class Workers:
             self._pool = concurrent.futures.ProcessPoolExecutor(
                 self._count, None, _start_worker, (self._data, ignored)
             )
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ignored)  # Until a new process ignores them.
+            # The signals stay blocked until a new process has set itself to ignore them.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ignored)
             try:
                 return self._read_ahead(self._pool, functools.partial(_read_in_worker, seed), iter(indices))
             finally:
@@ -49,7 +48,7 @@ class Workers:
     def _read_ahead(
         self, pool: concurrent.futures.Executor, read: Any, indices: Iterator[int]
     ) -> Iterator[Any]:
-        # Here and not in the generator, so that processes are forked from the caller's thread.
+        # The first reads are submitted outside the generator, so that processes are forked from the caller's thread.
         waiting = collections.deque(
             pool.submit(read, i) for i in itertools.islice(indices, max(1, self._ahead))
         )
@@ -68,14 +67,23 @@ class Workers:
 
 
 def _start_worker(data: Any, ignored: set[int]) -> None:
-    """It outlasts a signal to the whole job, so that the run can end its step and save. It ends with its parent."""
+    """Sets up a worker process, which exits when its parent does.
+
+    The worker ignores signals sent to the whole job, so that the run can finish its step and save.
+    """
     global _in_worker
-    _in_worker, parent = data, multiprocessing.parent_process()
+    _in_worker = data
+    parent = multiprocessing.parent_process()
     for number in ignored:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, ignored)
     assert parent is not None
-    threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()  # type: ignore[func-returns-value]
+
+    def exit_with_parent() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 def _read_in_worker(seed: list[int], index: int) -> Any:
