@@ -21,13 +21,13 @@ _LABEL_KEY = re.compile("label|target")
 class Part:
     # "input" or "label".
     kind: str
-    # Its key or position.
+    # The part's key or index in the batch.
     where: str
     positions: np.ndarray
 
 
 def values_in(tensor: Any) -> Any:
-    """The numbers of a dense, ragged or sparse tensor. None unless they are floating-point ones."""
+    """Returns the values of a dense, ragged or sparse tensor as an array, or None unless they are floats."""
     if not (tf.is_tensor(tensor) and getattr(tensor, "dtype", tf.int32).is_floating):
         return None
     values = getattr(tensor, "flat_values", tensor.values if isinstance(tensor, tf.SparseTensor) else tensor)
@@ -35,7 +35,7 @@ def values_in(tensor: Any) -> Any:
 
 
 def non_finite_rows(tensor: Any) -> np.ndarray:
-    """A flag for each row; one for a scalar."""
+    """Returns whether each row has a non-finite value. A scalar counts as one row."""
     if isinstance(tensor, tf.SparseTensor):
         bad = tensor.indices.numpy()[~np.isfinite(values_in(tensor)), 0]
         return np.isin(np.arange(int(tensor.dense_shape[0])), bad)
@@ -44,10 +44,10 @@ def non_finite_rows(tensor: Any) -> np.ndarray:
 
 
 class Batch:
-    """This worker's share of it. Every worker has to make the same calls.
+    """This worker's share of one step's data. Every worker has to call the same methods in the same order.
 
     Attributes:
-        positions: For each of `shards`, and in it for each replica by its id, those of its rows.
+        positions: For each of `shards`, the positions of each replica's rows in the whole batch, by replica id.
     """
 
     def __init__(self, shards: list[Shards], stream: Stream, team: Team) -> None:
@@ -59,30 +59,29 @@ class Batch:
         starts: dict[Any, int] = {}
         sizes: collections.Counter[str] = collections.Counter()
         for source, *place, rows in sorted(piece for listed in team.share(own) for piece in listed):
-            starts[source, *place], sizes[source] = sizes[source], sizes[source] + rows
+            starts[source, *place] = sizes[source]
+            sizes[source] += rows
         self.positions: list[dict[int, np.ndarray]] = [{} for _ in shards]
-        self.size, self._parts = sizes[pieces[0][1]], []
+        first_source = pieces[0][1]
+        self.size = sizes[first_source]
+        self._parts: list[Part] = []
         for index, source, draw, replica, rows, batch in pieces:
             positions = starts[source, index, draw, replica] + np.arange(rows)
             self._parts += [Part(kind, f"{source}{where}", positions) for kind, where in _names(batch)]
-            if source == pieces[0][1]:
-                self.positions[index][replica] = np.r_[
-                    self.positions[index].get(replica, positions[:0]), positions
-                ]
+            if source == first_source:
+                earlier = self.positions[index].get(replica, positions[:0])
+                self.positions[index][replica] = np.r_[earlier, positions]
 
     def _leaves(self) -> Iterator[tuple[Part, Any]]:
         leaves = tf.nest.flatten([each.batches for each in self.shards])
         return zip(self._parts, leaves, strict=True)
 
     def non_finite(self) -> dict[tuple[str, str], tuple[list[int], bool]]:
-        """By the kind and name of each part that has such values: their rows, and whether one is NaN."""
+        """Returns the rows with non-finite values and whether any is NaN, by the kind and name of their part."""
         own: list[Any] = []
         for part, leaf in self._leaves():
-            if (
-                len(part.positions)
-                and (values := values_in(leaf)) is not None
-                and not np.isfinite(values).all()
-            ):
+            values = values_in(leaf) if len(part.positions) else None
+            if values is not None and not np.isfinite(values).all():
                 flags = non_finite_rows(leaf)
                 rows = part.positions[flags].tolist() if len(flags) == len(part.positions) else []
                 own.append([part.kind, part.where, rows, bool(np.isnan(values).any())])
@@ -93,10 +92,11 @@ class Batch:
         return dict(sorted(found.items()))
 
     def cleaned(self, keeping: tuple[str, str] | None = None, row: int | None = None) -> "Batch":
-        """With ordinary numbers for the non-finite ones, except in one part, or in one row of it."""
+        """Returns a copy with non-finite values replaced, except in the part `keeping`, or in its one `row`."""
 
         def clean(part: Part, leaf: Any) -> Any:
-            values, is_kept = values_in(leaf), (part.kind, part.where) == keeping
+            values = values_in(leaf)
+            is_kept = (part.kind, part.where) == keeping
             if values is None or (finite := np.isfinite(values)).all():
                 return leaf
             if is_kept and (
@@ -107,12 +107,15 @@ class Batch:
             if is_kept:
                 ordinary[part.positions == row] = values[part.positions == row]
             new = tf.cast(ordinary, leaf.dtype)
-            return getattr(leaf, "with_flat_values", getattr(leaf, "with_values", lambda same: same))(new)
+            if hasattr(leaf, "with_flat_values"):
+                return leaf.with_flat_values(new)
+            return leaf.with_values(new) if hasattr(leaf, "with_values") else new
 
         return self._mapped(clean)
 
     def _mapped(self, function: Callable[[Part, Any], Any]) -> "Batch":
-        outline, other = [each.batches for each in self.shards], copy.copy(self)
+        outline = [each.batches for each in self.shards]
+        other = copy.copy(self)
         batches = tf.nest.pack_sequence_as(outline, [function(part, leaf) for part, leaf in self._leaves()])
         other.shards = [
             dataclasses.replace(each, batches=own) for each, own in zip(self.shards, batches, strict=True)
@@ -120,7 +123,7 @@ class Batch:
         return other
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """On the chief, every worker's rows in order. Strings become bytes, so that no pickle is needed."""
+        """Returns, on the chief, every worker's rows in order. Strings become bytes, which need no pickle."""
         own = {
             f"{part.kind}_{part.where}\0{part.positions[0]:012d}": _dense(leaf)
             for part, leaf in self._leaves()
@@ -134,15 +137,14 @@ class Batch:
 
 
 def _dense(leaf: Any) -> tf.Tensor:
-    if isinstance(
-        leaf, tf.SparseTensor
-    ):  # It may be far too wide to fill in: a row holds an index and its value.
+    if isinstance(leaf, tf.SparseTensor):
+        # A dense copy may be far too large, so each row of the result holds an index and its value.
         return tf.concat([tf.cast(part, tf.float64) for part in (leaf.indices, leaf.values[:, None])], 1)
     return leaf.to_tensor() if isinstance(leaf, tf.RaggedTensor) else leaf
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:
-    """Batches may be padded to different lengths."""
+    """Concatenates arrays, padding them with zeros since batches may have different lengths."""
     arrays = [np.atleast_1d(array) for array in arrays]
     shape = np.max([array.shape for array in arrays], axis=0)
     padded = [np.zeros((len(array), *shape[1:]), array.dtype) for array in arrays]

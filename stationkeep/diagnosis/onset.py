@@ -5,7 +5,7 @@ import math
 import statistics
 
 _REMEMBERED = 32
-# Out of line is a gradient norm this many times the usual one, or a loss that many deviations above the usual.
+# A step is abnormal if its gradient norm is this many times the usual, or its loss that many deviations above it.
 _NORM_FACTOR, _DEVIATIONS = 10.0, 10.0
 
 
@@ -21,7 +21,7 @@ class Measured:
 
 
 def _excess(measured: Measured, usual: list[Measured]) -> float:
-    """Over 1 is out of line."""
+    """Returns how far a step's loss or gradient norm exceeds the usual ones. A result above 1 is abnormal."""
     losses = [each.loss for each in usual]
     middle = statistics.median(losses)
     spread = max(statistics.pstdev(losses), abs(middle) / 5) or 1.0
@@ -30,11 +30,13 @@ def _excess(measured: Measured, usual: list[Measured]) -> float:
 
 
 def onset(steps: list[Measured], before: Measured | None) -> tuple[Measured, list[Measured], bool]:
-    """The first of the steps that lead without a break to the worst one; the usual ones; and if it is out of line.
+    """Returns the step where a divergence began, the usual steps before it, and whether that step is abnormal.
 
-    An earlier leap that the run recovered from is not the cause.
+    The step is the first of the unbroken series of abnormal steps that leads to the worst one. An earlier spike that
+    the run recovered from is not the cause.
     """
-    usual, judged = [before or steps[0]], []
+    usual = [before or steps[0]]
+    judged = []
     for measured in steps:
         judged.append((_excess(measured, usual), usual))
         if judged[-1][0] <= 1:
@@ -47,7 +49,8 @@ def onset(steps: list[Measured], before: Measured | None) -> tuple[Measured, lis
 
 def outliers(steps: dict[int, Measured]) -> list[int]:
     """Returns the keys of the steps whose gradient is far larger than most, for the same weights."""
-    if not (norms := sorted(each.norm for each in steps.values())):
+    norms = sorted(each.norm for each in steps.values())
+    if not norms:
         return []
     limit = max(_NORM_FACTOR * norms[len(norms) // 4], norms[-1] / _NORM_FACTOR**3)
     return [key for key, each in steps.items() if each.norm > limit]

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from stationkeep._compat import watching
 from stationkeep._compat.layers import keras_of, learned_weights
-from stationkeep._compat.patches import wrapped_for_all
+from stationkeep._compat.patches import on_this_thread, wrapped_for_all
 from stationkeep._compat.variables import plain
 from stationkeep.checkpoints.objects.graph import short_name
 from stationkeep.diagnosis.batch import non_finite_rows, values_in
@@ -29,7 +29,7 @@ class Finding:
     where: str | None
     rows: list[int]
     is_nan: bool
-    # Of two replicas' findings, the lower came first.
+    # A sort key: among the findings of several replicas, the lowest happened first.
     order: list[int]
 
 
@@ -52,7 +52,7 @@ class _LayerCall:
 class _Replica(threading.local):
     def __init__(self) -> None:
         self.open: _LayerCall | None = None
-        # Since the last update, in the order in which they ended.
+        # The layer calls since the last update, in the order in which they ended.
         self.calls: list[_LayerCall] = []
         self.sums: list[tf.Tensor] = []
         self.gradients: dict[int, Any] = {}
@@ -63,14 +63,14 @@ def name_of(variable: Any) -> str:
 
 
 class Probe:
-    """It stands in for the guard, and makes no update.
+    """Takes the place of the guard in a step, and records what the step computes without updating any weights.
 
     Attributes:
-        positions: For each replica by its id, those of the rows that it is about to get.
-        findings: The first non-finite thing on each replica.
+        positions: The positions of the rows that each replica is about to get, by replica id.
+        findings: The first non-finite activation, loss or gradient on each replica.
         losses: Each row's share of the loss, by its position.
-        loss: This worker's share of it.
-        norms: Of each variable's gradient. Its replicas' are added up.
+        loss: This worker's share of the loss.
+        norms: The norm of each variable's gradient, added up over the replicas.
     """
 
     def __init__(self) -> None:
@@ -79,24 +79,20 @@ class Probe:
         self.losses: dict[int, float] = {}
         self.norms: dict[str, float] = {}
         self.loss = 0.0
-        self._replica, self._thread = _Replica(), threading.current_thread()
+        self._replica = _Replica()
 
     @contextlib.contextmanager
     def attached(self, layers: list[Any]) -> Iterator[None]:
+        # The input pipeline's threads may call layers meanwhile, and those calls are not part of the step.
         with (
-            watching.layer_calls_wrapped(layers, self._call),
-            wrapped_for_all(tf.GradientTape, "gradient", self._gradient),
+            watching.layer_calls_wrapped(layers, on_this_thread(self._call)),
+            wrapped_for_all(tf.GradientTape, "gradient", on_this_thread(self._gradient)),
             watching.noting_sums(lambda tensor: self._replica.sums.append(tensor)),
         ):
             yield
 
-    def _is_in_step(self) -> bool:
-        """The input pipeline's threads may call layers meanwhile."""
-        is_ours = threading.current_thread() is self._thread or tf.distribute.has_strategy()
-        return is_ours and tf.executing_eagerly()
-
     def _call(self, original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_in_step() or keras_of(layer, "Metric"):
+        if not tf.executing_eagerly() or keras_of(layer, "Metric"):
             return original(layer, *args, **kwargs)
         # Otherwise a layer would be blamed for the gradient that another, with the same input, sends back.
         args = tf.nest.map_structure(lambda x: watching.own_copy(x) if _floats(x) else x, args)
@@ -114,7 +110,7 @@ class Probe:
     def _gradient(
         self, original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self._is_in_step():
+        if not tf.executing_eagerly():
             return original(tape, target, sources, *args, **kwargs)
         replica = self._replica
         inner = [
@@ -126,10 +122,10 @@ class Probe:
         return asked
 
     def receive(self, share: float, call: Call, gradients: list[Gradient], loss: tf.Tensor) -> None:
-        """Takes the place of the update."""
+        """Records one replica's loss and gradients, in place of the optimizer's update."""
         replica = self._replica
         positions = self.positions.get(_replica_id())
-        if positions is None or len(positions):  # An idle replica works on a stand-in.
+        if positions is None or len(positions):  # A replica with no rows works on a placeholder batch.
             self._judge(share, call, gradients, float(loss), np.arange(0) if positions is None else positions)
         replica.calls, replica.sums, replica.gradients = [], [], {}
 
@@ -141,9 +137,8 @@ class Probe:
             for v, g in zip(call.variables, gradients, strict=True)
         }
         for variable in call.variables:
-            self.norms[name_of(variable)] = (
-                self.norms.get(name_of(variable), 0.0) + share * norms[id(plain(variable))]
-            )
+            name = name_of(variable)
+            self.norms[name] = self.norms.get(name, 0.0) + share * norms[id(plain(variable))]
         self.loss += share * loss
         losses = self._row_losses(len(positions))
         for position, own in zip(positions.tolist(), losses.tolist(), strict=True):
@@ -152,9 +147,9 @@ class Probe:
             return
         found = self._forward(positions)
         if found is None and not np.isfinite(loss):
-            found = Finding(
-                "loss", self._output_at_fault(), positions[~np.isfinite(losses)].tolist(), loss != loss, [0]
-            )
+            output = self._output_at_fault()
+            rows = positions[~np.isfinite(losses)].tolist()
+            found = Finding("loss", output, rows, bool(np.isnan(loss)), [0])
         if found is None:
             # The sum of finite gradients can overflow, too.
             worst = max(
@@ -165,7 +160,7 @@ class Probe:
         self.findings.append(found)
 
     def _row_losses(self, rows: int) -> np.ndarray:
-        """Of the tensors that were summed to a scalar, those that the loss depends on hold its terms."""
+        """Returns each row's share of the loss, from the tensors that were summed to a scalar on the way to it."""
         total = np.zeros(rows)
         for tensor in _floats(self._replica.sums):
             weight = self._replica.gradients.get(id(tensor))
@@ -193,7 +188,7 @@ class Probe:
 
     def _backward(self, positions: np.ndarray, norms: dict[int, float]) -> Finding | None:
         for index, call in enumerate(c for c in reversed(self._replica.calls) if not c.has_children):
-            if bad := _bad(self._gradients_of(call.outputs)):  # It arose in no layer of its own.
+            if bad := _bad(self._gradients_of(call.outputs)):  # The gradient went bad between two layers.
                 outer = call.parent
                 is_outers = outer and outer.parent and not _bad(self._gradients_of(outer.outputs))
                 return _finding("gradient", outer if outer and is_outers else call, bad, positions, index)
@@ -240,7 +235,10 @@ def _finding(cause: str, call: _LayerCall, bad: list[Any], positions: np.ndarray
 
 
 def _outliers(inputs: list[tf.Tensor], rows: int) -> np.ndarray:
-    """BatchNorm, for one, spreads what is wrong with a row over all of them."""
+    """Returns whether each row of the inputs is far larger than a typical row.
+
+    This finds the row to blame when a layer such as batch normalization spreads its fault over all rows.
+    """
     flags = np.zeros(rows, bool)
     for tensor in inputs:
         if tensor.shape.rank and tensor.shape[0] == rows and tensor.shape.num_elements():

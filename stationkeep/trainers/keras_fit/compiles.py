@@ -1,4 +1,4 @@
-"""Callbacks that compile the model again. Each such call begins a phase, which has an engine of its own."""
+"""Supports callbacks that compile the model again. Each such compile begins a phase with its own engine."""
 
 import contextlib
 import copy
@@ -16,20 +16,23 @@ from stationkeep.reporting.events import with_floats
 
 _HOOKS = (
     "on_train_begin",
-    *(
-        f"on_{what}_{edge}"
-        for what in ("epoch", "test", "train_batch", "test_batch")
-        for edge in ("begin", "end")
-    ),
+    "on_epoch_begin",
+    "on_epoch_end",
+    "on_test_begin",
+    "on_test_end",
+    "on_train_batch_begin",
+    "on_train_batch_end",
+    "on_test_batch_begin",
+    "on_test_batch_end",
 )
 
 
 class Compiles:
-    """Notes the calls of hooks that have compiled. A resume makes them again, to get the same optimizer and loss.
+    """Records the hook calls that compiled the model. A resume repeats them to get the same optimizer and loss.
 
     Attributes:
-        made: Those calls, as JSON.
-        are_pending: Whether there has been one since the engine was made.
+        made: The recorded calls, as JSON.
+        are_pending: Whether a hook has compiled the model since the engine was made.
     """
 
     def __init__(self, model: Any, callbacks: dict[str, Any], memories: dict[str, CallbackMemory]) -> None:
@@ -64,8 +67,9 @@ class Compiles:
             yield
 
     def _call(self, name: str, hook: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        before, self._has_compiled = dict(vars(self._callbacks[name])), False
-        if "batch" not in hook:  # A list that grows with each batch would make that slower and slower.
+        before = dict(vars(self._callbacks[name]))
+        self._has_compiled = False
+        if "batch" not in hook:  # Copying a growing list at every batch would get slower and slower.
             before |= {
                 key: copy.copy(each) for key, each in before.items() if type(each) in (list, dict, set)
             }
@@ -81,7 +85,10 @@ class Compiles:
 
     @contextlib.contextmanager
     def ignored(self) -> Iterator[None]:
-        """Frames a hook that is called a second time. It cannot compile, or bring back an earlier phase's layers."""
+        """Keeps a hook that is called a second time from compiling, or from changing which layers train.
+
+        The `trainable` flags are restored only if an earlier compile has been recorded.
+        """
         flags = [(layer, layer.trainable) for layer in layers_in([self._model])] if self.made else []
         keep = {
             "compile": lambda *_, **__: None,
@@ -89,12 +96,12 @@ class Compiles:
         }
         with replaced(self._model, **keep):
             yield
-        for layer, was_trainable in flags:  # Outer layers come first, and pass theirs on.
+        for layer, was_trainable in flags:  # Outer layers come first, since their flag propagates inward.
             if layer.trainable != was_trainable:
                 layer.trainable = was_trainable
 
     def repeat(self, calls: list[dict[str, Any]]) -> None:
-        """Makes a checkpoint's calls again, each with the callback's attributes as they were."""
+        """Repeats the hook calls that a checkpoint recorded, each with the callback's attributes as they were."""
         with randomness.undisturbed():
             for name in dict.fromkeys(call["callback"] for call in calls):
                 if name in self._callbacks:

@@ -1,4 +1,4 @@
-"""The data arguments of `model.fit`, as a source."""
+"""Turns the data arguments of `model.fit` into a source."""
 
 import functools
 from typing import Any
@@ -28,7 +28,7 @@ def source_of(
     class_weight: Any,
     **workers: Any,
 ) -> Source:
-    """`arrays` is `x`, `y` and the sample weights."""
+    """Returns the source for the data arguments of `fit`. `arrays` holds `x`, `y` and the sample weights."""
     x, y, weights = arrays
     if batch_size is not None:
         _checks.integer("batch_size", batch_size, minimum=1)
@@ -62,12 +62,15 @@ def source_of(
 
 
 def _converted(keras: Any, arrays: tuple[Any, Any, Any], class_weight: Any, rows: int) -> Any:
-    """Returns what Keras makes of the arrays. For a large one it gets an empty stand-in, whose shape is its number."""
+    """Returns the arrays as Keras converts them, with large ones wrapped in `InPlace`.
+
+    Keras gets an empty stand-in for each large array. The stand-in's shape encodes which array it replaces.
+    """
     large: list[Any] = []
 
     def stand_in(array: Any) -> Any:
         if (dtype := _dtype_if_read_in_place(array)) is None:
-            return np.asarray(array[:]) if _is_lazy(array) else array
+            return _in_memory(array)
         large.append(array)
         return np.empty([len(array), 0, len(large), 0], dtype)
 
@@ -77,16 +80,19 @@ def _converted(keras: Any, arrays: tuple[Any, Any, Any], class_weight: Any, rows
 
     x, y, weights = arrays
     x = tf.nest.map_structure(stand_in, x)
-    y = y if class_weight or weights is not None else tf.nest.map_structure(stand_in, y)
-    y, weights = tf.nest.map_structure(
-        lambda each: np.asarray(each[:]) if _is_lazy(each) else each, (y, weights)
-    )
+    if not class_weight and weights is None:
+        y = tf.nest.map_structure(stand_in, y)
+    y, weights = tf.nest.map_structure(_in_memory, (y, weights))
     whole = next(iter(data_compat.untuned(compat.dataset_of(keras, x, y, weights, class_weight, rows))))
     return tf.nest.map_structure(put_back, whole)
 
 
+def _in_memory(array: Any) -> Any:
+    return np.asarray(array[:]) if _is_lazy(array) else array
+
+
 def _is_lazy(array: Any) -> bool:
-    """Returns whether it is an array of a library such as h5py or Zarr, which reads the rows that it is asked for."""
+    """Returns whether `array` belongs to a library such as h5py or Zarr, which reads rows only on request."""
     is_known = isinstance(array, np.ndarray) or tf.is_tensor(array)
     is_known |= type(array).__module__.partition(".")[0] in ("pandas", "scipy", "jax", "jaxlib", "torch")
     return not is_known and all(hasattr(array, name) for name in ("shape", "__getitem__", "__len__"))

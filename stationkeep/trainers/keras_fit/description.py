@@ -16,12 +16,17 @@ _HELD_OUT = "validation_data"
 
 
 class FitArguments:
-    """Construct it before the first batch is read. A run that is not kept is not described."""
+    """Describes the arguments of one call of `fit`. Construct it before the first batch is read.
+
+    Python data is inspected only if `is_kept`, since a run that is not stored needs no description.
+    """
 
     def __init__(self, given: dict[str, Any], seed: int | None, *, is_kept: bool) -> None:
-        self._given, self._seed, self._python_data = given, seed, Part()
-        for name in ("x", _HELD_OUT) if is_kept else ():
-            self._python_data |= data.of_python_data(name, given[name])
+        self._given, self._seed = given, seed
+        self._python_data = Part()
+        if is_kept:
+            for name in ("x", _HELD_OUT):
+                self._python_data |= data.of_python_data(name, given[name])
 
     def part(self, setup: Setup) -> Part:
         given = self._given
@@ -33,13 +38,13 @@ class FitArguments:
         values = {
             **counts,
             "class_weight": given["class_weight"] and _with_integer_keys(given["class_weight"]),
+            "validation_split": given["validation_split"] if is_split else 0.0,
         }
-        values |= {"validation_split": given["validation_split"] if is_split else 0.0}
-        # A list of epochs grows with their number.
-        values |= (
-            {"validation_freq": given["validation_freq"]} if isinstance(given["validation_freq"], int) else {}
-        )
-        values |= {} if self._seed is None else {"seed": self._seed}
+        # A list of epochs is left out, because it grows with the number of epochs.
+        if isinstance(given["validation_freq"], int):
+            values["validation_freq"] = given["validation_freq"]
+        if self._seed is not None:
+            values["seed"] = self._seed
         part = Part({_HELD_OUT: Setting("None")} if setup.eval_stream is None else {})
         part |= data.of_streams([setup.train_stream], is_cut_by_steps=counts["steps_per_epoch"] is not None)
         part |= data.of_streams([setup.eval_stream], is_cut_by_steps=counts["validation_steps"] is not None)
@@ -51,7 +56,8 @@ class FitArguments:
             has_own_weights = given["sample_weight"] is not None
             names = ["x", "y", "sample_weight" if has_own_weights else None]
             part |= data.of_arrays(names, source, any_order=given["shuffle"] is True)
-            part.settings |= {} if has_own_weights else {"sample_weight": Setting("None")}
+            if not has_own_weights:
+                part.settings["sample_weight"] = Setting("None")
             part.on_request[ARRAYS] = lambda: data.all_arrays_as_one(source)
         if setup.eval_stream and isinstance(held_out := setup.eval_stream.source, ArraySource):
             whole = "the rows of validation_split" if is_split else _HELD_OUT

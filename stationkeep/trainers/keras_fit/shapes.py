@@ -1,7 +1,7 @@
-"""The shapes that a step needs to know, where the data does not declare them.
+"""Chooses the shapes that a step is traced for, where the data does not declare them.
 
-Keras 3 traces its step for the batch at hand. A compiled loop has one trace for all, so that is made for the loosest
-shapes that the step accepts.
+Keras 3 traces its step for the batch at hand. A compiled loop has one trace for all batches, so it is traced for the
+loosest shapes that the step accepts.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from stationkeep.data.stream import Stream
 
-# One for each dense part of a batch, and None for the others.
+# A shape for each dense part of a batch, and None for each other part.
 Shapes = list[tf.TensorShape | None]
-# From an axis, its size in the first batch and the rank, to whether that size is taken to be fixed.
+# Takes an axis, its size in the first batch and the rank, and returns whether to treat that size as fixed.
 _Rule = Callable[[int, int, int], bool]
 _RULES: list[_Rule] = [
     lambda axis, size, rank: axis > 0 and size == 1,  # A loss lines up its labels by such an axis.
@@ -38,15 +38,16 @@ def _by_rule(stream: Stream, batch: Any, rule: _Rule) -> Shapes:
 
 
 def to_build_on(stream: Stream) -> Shapes:
-    """Returns the first batch's shapes, if the declared ones leave the number of features open. Else none."""
+    """Returns the first batch's shapes if the declared ones leave the number of features open, or else `[]`."""
     specs = (each for each in tf.nest.flatten(stream.element_spec) if isinstance(each, tf.TensorSpec))
     is_open = any(s.shape.rank is None or (s.dtype.is_floating and None in s.shape[1:][-1:]) for s in specs)
     return _by_rule(stream, stream.first_batch(), _RULES[2]) if is_open else []
 
 
 def candidates(stream: Stream) -> Iterator[Shapes]:
-    """Yields ever stricter shapes. It reads a batch only if the declared ones will not do."""
-    tried = [repr(declared := _declared(stream))]
+    """Yields ever stricter shapes to trace for. It reads a batch only if the declared shapes are not enough."""
+    declared = _declared(stream)
+    tried = [repr(declared)]
     if all(shape is None or shape.rank is not None for shape in declared):
         yield []
     batch = stream.first_batch()
@@ -61,7 +62,7 @@ def _fixed(shape: tf.TensorShape, rule: _Rule) -> list[int | None]:
 
 
 def with_shapes(batch: Any, shapes: Shapes) -> Any:
-    """A batch that does not fit them raises when the step runs."""
+    """Returns the batch with `shapes` set on its parts. A batch that does not fit raises when the step runs."""
     if not shapes:
         return batch
     parts = zip(tf.nest.flatten(batch), shapes, strict=True)
