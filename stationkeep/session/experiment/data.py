@@ -18,9 +18,12 @@ from stationkeep.session.experiment.part import Part
 
 
 def of_python_data(name: str, data: Any) -> Part:
-    """Describes a `Sequence`, a generator or the like, and nothing else. Call it before the first batch is read."""
-    is_stream = isinstance(data, Iterable) and not (
-        hasattr(data, "__getitem__") or hasattr(data, "element_spec")
+    """Describes a `Sequence`, a generator or the like, and returns an empty part for other data.
+
+    Call it before the first batch is read.
+    """
+    is_stream = (
+        isinstance(data, Iterable) and not hasattr(data, "__getitem__") and not hasattr(data, "element_spec")
     )
     if not (is_stream or keras_of(data, "Sequence") or keras_of(data, "PyDataset")):
         return Part()
@@ -29,7 +32,7 @@ def of_python_data(name: str, data: Any) -> Part:
 
 
 def of_streams(streams: Iterable[Any], *, is_cut_by_steps: bool) -> Part:
-    """Describes the datasets that streams read, but for those that Python code or arrays fill."""
+    """Describes the datasets that the streams read, and skips streams of Python data or of arrays."""
     part = Part()
     for stream in filter(None, streams):
         if isinstance(stream.source, DatasetSource):
@@ -40,16 +43,15 @@ def of_streams(streams: Iterable[Any], *, is_cut_by_steps: bool) -> Part:
 
 
 def of_dataset(name: str, dataset: tf.data.Dataset, is_cut_by_steps: bool, *, is_per_replica: bool) -> Part:
-    """Describes a dataset. One that `is_per_replica` was sized and sharded for these replicas by a function."""
+    """Describes a dataset. `is_per_replica` says that a function sized and sharded it for the current replicas."""
     pipeline = datasets.Pipeline(name, dataset, is_cut_by_steps=is_cut_by_steps)
-    settings = {
-        key: each.depending_on(*["replicas"] * is_per_replica) for key, each in pipeline.settings.items()
-    }
+    conditions = ["replicas"] if is_per_replica else []
+    settings = {key: each.depending_on(*conditions) for key, each in pipeline.settings.items()}
     return Part(settings, pipeline.environment, pipeline.values, pipeline.variables)
 
 
 def of_arrays(names: list[str | None], source: ArraySource, *, any_order: bool) -> Part:
-    """Describes the inputs, targets and weights of `fit`, each under its name, unless that is None."""
+    """Describes the inputs, targets and weights of `fit` under `names`, and skips those whose name is None."""
     parts = source.arrays if isinstance(source.arrays, tuple) else (source.arrays,)
     columns = {
         name + "".join(f"[{key!r}]" for key in path): leaf
@@ -66,7 +68,7 @@ def of_arrays(names: list[str | None], source: ArraySource, *, any_order: bool) 
 
 
 def all_arrays_as_one(source: ArraySource) -> Setting:
-    """Returns the digest that a run with no description has stored of its arrays."""
+    """Returns one digest of all the arrays, in the form that runs without a description have stored."""
     parts = (part for part in tf.nest.flatten(source.arrays, expand_composites=True) if part is not None)
     parts = (tf.constant(part[:]) if isinstance(part, InPlace) else part for part in parts)
     digests = [

@@ -24,7 +24,7 @@ class Pipeline:
     """Gathers the settings of one dataset.
 
     Args:
-        is_cut_by_steps: The call says how many batches it takes, so it does not matter how many more there are.
+        is_cut_by_steps: Whether the call takes a set number of batches, so that the dataset's length does not count.
     """
 
     def __init__(self, name: str, dataset: tf.data.Dataset, *, is_cut_by_steps: bool) -> None:
@@ -47,8 +47,9 @@ class Pipeline:
         is_shuffled = "Shuffle" in kinds or self._reads_files
         self._any_order = is_shuffled and not any(kind in _SELECTING for kind in kinds)
         methods = [_METHODS.get(kind) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind).lower() for kind in kinds]
-        # A library's reader or loader is made of other stages in another version of it.
-        self.environment[stages_key := f"stages/{name}"] = ", ".join(methods)
+        stages_key = f"stages/{name}"
+        self.environment[stages_key] = ", ".join(methods)
+        # A library's reader or loader may consist of other stages in another version of that library.
         self.settings = {
             name: Setting("a dataset"),
             f"{name}/stages": Setting(", ".join(methods), depends_on=("versions/",)),
@@ -56,21 +57,24 @@ class Pipeline:
         counts: collections.Counter[str] = collections.Counter()
         for stage, method in zip(stages, methods, strict=True):
             counts[method] += 1
-            own = self._of_stage(f"{name}/{method}{f' {counts[method]}' * (counts[method] > 1)}", stage)
-            self.settings |= updated(own, depends_on=(stages_key,) * (methods.count(method) > 1))
+            label = f"{method} {counts[method]}" if counts[method] > 1 else method
+            own = self._of_stage(f"{name}/{label}", stage)
+            self.settings |= updated(own, depends_on=(stages_key,) if methods.count(method) > 1 else ())
 
     def _of_stage(self, name: str, stage: Any) -> Settings:
         found = Values(name, compat.stage_arguments(stage)).settings
         tensors = compat.source_values(stage)
-        columns = {f"{name}/data{f'[{i}]' * (len(tensors) > 1)}": each for i, each in enumerate(tensors)}
+        columns = {
+            f"{name}/data[{index}]" if len(tensors) > 1 else f"{name}/data": tensor
+            for index, tensor in enumerate(tensors)
+        }
         found |= self._of_source(columns, is_sliced=compat.stage_kind(stage) != "Tensor")
         if (seed := compat.stage_seed(stage)) is not None and noise.is_typed_seed(seed):
             found[f"{name}/seed"] = Setting(str(seed))
         if split := _split_by(stage):
             found[f"{name}/split"] = split
-        for function, source in zip(
-            compat.functions_of(stage), compat.python_functions_of(stage), strict=True
-        ):
+        functions = zip(compat.functions_of(stage), compat.python_functions_of(stage), strict=True)
+        for function, source in functions:
             found |= self._of_function(name, function, source)
         return found
 
@@ -93,20 +97,21 @@ class Pipeline:
         graph = Graph(function, reads_files=self._reads_files)
         self.environment |= graph.versions()
         found = graph.settings(f"{name}/function", depends_on=())
-        floats = (
-            each for each in variable_use.variables_of(function) if each.dtype.is_floating
-        )  # Seeds are integers.
+        # Integer variables are left out, because they are seeds.
+        floats = (each for each in variable_use.variables_of(function) if each.dtype.is_floating)
         self.variables |= {f"{name}/variable {index}": each for index, each in enumerate(floats, 1)}
         # The graph shows nothing of the Python code that it calls.
         callbacks = users_functions_in(graph.python_callbacks())
         for index, each in enumerate(callbacks, 1):
             found |= self._of_python(f"{name}/python {index}", each)
-        for each in users_functions_in([source]) if not callbacks else ():
-            found |= updated(self._of_python(f"{name}/function/code", each), within=f"{name}/function")
+        if not callbacks:
+            for each in users_functions_in([source]):
+                found |= updated(self._of_python(f"{name}/function/code", each), within=f"{name}/function")
         return found
 
     def _of_python(self, name: str, function: Any) -> Settings:
-        self.values.append(values := Values(name, function, in_data=True, of_dataset=settings_of))
+        values = Values(name, function, in_data=True, of_dataset=settings_of)
+        self.values.append(values)
         return values.settings
 
 

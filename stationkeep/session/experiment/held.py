@@ -1,4 +1,4 @@
-"""What a restore overwrites: learning rates and frozen weights, which the code decides, and the weights that train."""
+"""Tracks the variables that a restore overwrites: learning rates, frozen weights and trainable weights."""
 
 import functools
 from collections.abc import Collection, Hashable, Iterable
@@ -19,15 +19,16 @@ SEED = "the seed of the weights that do not train"
 
 
 class SavedValues:
-    """Tells whether a checkpoint holds a value. It reads a tensor only when asked for one of that shape."""
+    """Tells whether a checkpoint holds a value. It reads only the tensors with that value's shape and dtype."""
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
         self._digest_of = functools.cache(lambda key: digest(bundle.read([key])[0]))
 
     def include(self, value: tf.Tensor, word: str = "") -> bool:
-        """Returns whether it is that of a tensor whose key has `word` in it."""
-        shapes, dtypes, own = self._bundle.shapes, self._bundle.dtypes, digest(value)
+        """Returns whether `value` equals a saved tensor whose key contains `word`."""
+        shapes, dtypes = self._bundle.shapes, self._bundle.dtypes
+        own = digest(value)
         keys = (
             key for key in shapes if word in key and (shapes[key], dtypes[key]) == (value.shape, value.dtype)
         )
@@ -35,38 +36,41 @@ class SavedValues:
 
 
 class HeldVariables:
-    """A value that a run has left in one of them is not a new wish of the code's."""
+    """The variables whose values the code sets, such as learning rates and frozen weights.
+
+    A value that an earlier run has left in such a variable does not count as a change of the code.
+    """
 
     def __init__(self, variables: dict[str, tf.Variable], models: Any, directory: str) -> None:
-        self.variables, self._weights, self._directory = variables, Weights(models), directory
+        self.variables = variables
+        self._weights = Weights(models)
+        self._directory = directory
         self.settings: Settings = {}
-        # What the code asks for, kept until it is known which of these a checkpoint disagrees with.
+        # The values that the code asks for, kept until it is known which of them a checkpoint disagrees with.
         self.asked: dict[str, tf.Tensor] = {}
-        # Those that are as an earlier call has left them.
+        # The names of the variables that still hold what an earlier call left in them.
         self.remembered: set[str] = set()
 
     def look(self, trained: Collection[Hashable]) -> None:
-        """Reads what the code asks for now. `trained` has the digests of the weights that train."""
+        """Reads the values that the code asks for now. `trained` holds the digests of the trainable weights."""
         self.asked, self.settings, self.remembered = {}, {}, set()
         for name, variable in self.variables.items():
-            value, left = provenance.value_of(variable), provenance.records_of(variable).get(self._directory)
+            value = provenance.value_of(variable)
+            left = provenance.records_of(variable).get(self._directory)
             if left and left.setting and left.digest == digest(value):
-                self.settings[name], self.asked[name] = (
-                    left.setting,
-                    value if left.asked is None else left.asked,
-                )
+                self.settings[name] = left.setting
+                self.asked[name] = value if left.asked is None else left.asked
                 self.remembered.add(name)
             else:
-                is_copy = bool(value.shape.rank) and digest(value) in trained  # As a target network starts.
-                self.settings[name], self.asked[name] = (
-                    self._weights.setting_of(variable, value, is_copy),
-                    value,
-                )
+                # A target network, for example, starts as a copy of trainable weights.
+                is_copy = bool(value.shape.rank) and digest(value) in trained
+                self.settings[name] = self._weights.setting_of(variable, value, is_copy)
+                self.asked[name] = value
         if any(RANDOM_DRAW in each.digests for each in self.settings.values()) and (seed := seed_of_draws()):
             self.settings[SEED] = seed
 
     def keep_only(self, names: Iterable[str]) -> None:
-        """Lets go of the other weights, since a value that is still held costs a copy at its next change."""
+        """Drops the values of the weights not in `names`, since a kept value costs a copy when its variable changes."""
         wanted = set(names)
         self.asked = {
             name: value
@@ -79,7 +83,7 @@ class HeldVariables:
             copy.assign(self.asked[name])
 
     def overridden_among(self, names: set[str]) -> list[str]:
-        """Returns those that no longer hold what the code asks for."""
+        """Returns the variables among `names` that no longer hold the value that the code asks for."""
         return [
             name
             for name in self.asked
@@ -88,9 +92,9 @@ class HeldVariables:
         ]
 
     def has_asked_value(self, name: str) -> bool:
-        return name in self.asked and digest(provenance.value_of(self.variables[name])) == digest(
-            self.asked[name]
-        )
+        if name not in self.asked:
+            return False
+        return digest(provenance.value_of(self.variables[name])) == digest(self.asked[name])
 
     def note_left(self) -> None:
         for name, variable in self.variables.items():
@@ -104,10 +108,10 @@ class HeldVariables:
 
 
 class TrainedVariables:
-    """Tells where the weights that train have come from.
+    """Tells where the values of the trainable weights came from.
 
     Args:
-        adapters: Their optimizers, whose averages may have been swapped into them.
+        adapters: The optimizers, whose moving averages may have been swapped into the weights.
     """
 
     def __init__(self, variables: list[tf.Variable], adapters: list[Adapter], directory: str) -> None:
@@ -118,13 +122,15 @@ class TrainedVariables:
         self.at_start = [digest(provenance.value_of(variable)) for variable in self._variables]
 
     def _latest(self) -> list[tuple[str, provenance.Left]]:
-        """Returns the latest record of each variable that has one, or none unless all are as those say."""
+        """Returns each variable's latest record, if it has one, or an empty list if any has changed since."""
         latest = [
             (*record, now)
             for variable, now in zip(self._variables, self.at_start, strict=True)
             for record in list(provenance.records_of(variable).items())[-1:]
         ]
-        return [(path, left) for path, left, _ in latest] * all(left.digest == now for _, left, now in latest)
+        if not all(left.digest == now for _, left, now in latest):
+            return []
+        return [(path, left) for path, left, _ in latest]
 
     def are_saved_somewhere(self) -> bool:
         return bool(self._latest())

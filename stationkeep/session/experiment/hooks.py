@@ -36,20 +36,21 @@ class Hooks:
     """Describes each callback or action once, since it may change its own attributes as it runs.
 
     Args:
-        kind: "callbacks" or "actions".
+        kind: Either "callbacks" or "actions".
         is_used: Tells whether the run computes with a variable.
 
     Attributes:
-        are_required: Whether a run that lacks those which are added from now on is another experiment.
+        are_required: Whether a run counts as another experiment if it lacks the hooks that are added from now on.
     """
 
     def __init__(self, kind: str, model: Any, is_used: Callable[[Any], bool]) -> None:
-        self._kind, self._model, self._is_used, self.are_required = kind, model, is_used, True
+        self._kind, self._model, self._is_used = kind, model, is_used
+        self.are_required = True
         self._known: dict[int, Any] = {}
         self._counts = collections.Counter[str]()
 
     def add(self, hooks: Iterable[tuple[Any, Any]]) -> Part:
-        """Describes those that are new to it. Each comes with its trigger, or None."""
+        """Describes the hooks that were not added before. Each item is a hook and its trigger, which may be None."""
         part = Part()
         for hook, when in hooks:
             if id(hook) not in self._known and changes_training(hook, self._model, self._is_used):
@@ -60,9 +61,10 @@ class Hooks:
     def _of_hook(self, hook: Any, when: Any) -> Part:
         label = getattr(hook, "__name__", type(hook).__name__)
         self._counts[label] += 1
-        name = f"{self._kind}/{label}{f'_{self._counts[label]}' * (self._counts[label] > 1)}"
+        suffix = f"_{self._counts[label]}" if self._counts[label] > 1 else ""
+        name = f"{self._kind}/{label}{suffix}"
         part = Part.of(name, _functions_of(hook) or hook) | Part.of(f"{name}/when", when)
-        for key, each in part.settings.items():  # A token may be among the strings in a list or a dict.
+        for key, each in part.settings.items():  # A secret may be among the strings in a list or a dict.
             if key.count("/") > 2 or each.text.startswith(("[", "{")):
                 part.settings[key] = dataclasses.replace(each, text=_QUOTED.sub(_hidden, each.text))
         whole = part.settings.get(name, Setting(type(hook).__name__))
@@ -83,7 +85,7 @@ def _functions_of(hook: Any) -> dict[str, Any]:
 
 
 def changes_training(hook: Any, model: Any, is_used: Callable[[Any], bool]) -> bool:
-    """Returns its `changes_training`, or else whether its code assigns to the run or stops it."""
+    """Returns the hook's `changes_training` attribute, or else whether its code changes or stops the run."""
     if (stated := getattr(hook, "changes_training", None)) is not None:
         return bool(stated)
     if any(keras_of(hook, name) for name in _STEERING_CALLBACKS):
@@ -95,7 +97,7 @@ def changes_training(hook: Any, model: Any, is_used: Callable[[Any], bool]) -> b
 
 
 def _calls_in(root: Any, model: Any) -> Iterator[Call]:
-    """Yields the functions that a callable can reach, but for Keras's, TensorFlow's and ours."""
+    """Yields the functions that a callable can reach, except those of Keras, TensorFlow and stationkeep."""
     waiting = [root]
     seen: dict[Any, Any] = {}
     while waiting and len(seen) < _MOST_FUNCTIONS:
@@ -111,10 +113,9 @@ def _calls_in(root: Any, model: Any) -> Iterator[Call]:
         for call in _own_calls(item, is_root=item is root):
             yield call
             for chain in read_code(call.code).reads:
-                is_models = len(chain) > 2 and chain[-2] == "model"
-                value = (
-                    getattr(model, chain[-1], None) if is_models and _is_method(model, chain[-1]) else None
-                )
+                value = None
+                if len(chain) > 2 and chain[-2] == "model" and _is_method(model, chain[-1]):
+                    value = getattr(model, chain[-1], None)
                 value = value or call.resolve(chain)[1]
                 if callable(value) or isinstance(value, list | tuple | dict):
                     waiting.append(value)
@@ -130,9 +131,12 @@ def _own_calls(item: Any, *, is_root: bool) -> list[Call]:
         return [Call.of(function, owner)]
     if inspect.isroutine(function) or inspect.isclass(item) or keras_of(item, "Layer"):
         return []
-    # Another library's callback is read too, but not what that calls in turn.
-    allowed = lambda each: is_users(each) or (is_root and not _is_known(each))  # noqa: E731
-    return [Call.of(each, item) for _, each in entry_points(item) if allowed(each)]
+    # Another library's callback is read too, but not the library code that it calls in turn.
+    return [
+        Call.of(each, item)
+        for _, each in entry_points(item)
+        if is_users(each) or (is_root and not _is_known(each))
+    ]
 
 
 def _is_known(function: Any) -> bool:
@@ -155,9 +159,8 @@ def _steers(call: Call, is_used: Callable[[Any], bool]) -> bool:
         is_part_of_run = any(keras_of(owner, base) for base in ("Layer", "Sequence", "PyDataset"))
         return is_part_of_run or chain[-1] in _STEERING_ATTRIBUTES or bool(_STEERED & {*chain[:-1]})
 
-    is_data = any(
-        keras_of(call.local_values.get(str(call.self_name)), base) for base in ("Sequence", "PyDataset")
-    )
+    instance = call.local_values.get(str(call.self_name))
+    is_data = any(keras_of(instance, base) for base in ("Sequence", "PyDataset"))
     changes_data = is_data and any(chain[0] == call.self_name for chain in code.stores)
     is_setter = changes_data and not call.code.co_name.startswith("__")
     return is_setter or any(map(is_steering_call, code.reads)) or any(map(is_steering_store, code.stores))

@@ -1,4 +1,4 @@
-"""What a call says when its experiment is not the one in its directory."""
+"""The messages for a call whose experiment differs from the one stored in its directory."""
 
 from collections.abc import Sequence
 
@@ -31,23 +31,29 @@ _WAYS_ON = """There are three ways on:
 
 
 def lines_of(found: Sequence[Difference]) -> list[str]:
-    """Returns a line for each difference, but only a few of many that say the same of other layers or weights."""
+    """Returns a line for each difference. Of many similar differences, as between layers, it shows only a few."""
     groups: dict[tuple[str, str], list[Difference]] = {}
     names = {name for each in found for name in (each.name, (each.now or each.before or Setting("")).within)}
     for each in found:
-        if each.name.startswith(VALIDATION_STEP) and STEP in names:  # It mostly runs the same code.
+        # Validation mostly runs the same code as training, so it would repeat the step's difference.
+        if each.name.startswith(VALIDATION_STEP) and STEP in names:
             continue
         part, _, rest = each.name.partition("/")
-        kind = rest.partition("/")[2] if part == "model" else "" if part.startswith("weights") else rest
+        if part == "model":
+            kind = rest.partition("/")[2]
+        elif part.startswith("weights"):
+            kind = ""
+        else:
+            kind = rest
         groups.setdefault((part, kind), []).append(each)
     lines = []
     for group in groups.values():
         lines += [printable(str(each)) for each in group[:_MOST_ALIKE]]
         if len(group) > _MOST_ALIKE:
             lines[-1] += f"; and {len(group) - _MOST_ALIKE} more like these"
-    return (
-        lines if len(lines) <= _MOST_LINES else [*lines[:_MOST_LINES], f"and {len(lines) - _MOST_LINES} more"]
-    )
+    if len(lines) <= _MOST_LINES:
+        return lines
+    return [*lines[:_MOST_LINES], f"and {len(lines) - _MOST_LINES} more"]
 
 
 def refusal(directory: str, causes: Sequence[str], *, has_phases: bool, notes: Sequence[str]) -> str:

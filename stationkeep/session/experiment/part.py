@@ -11,12 +11,12 @@ from stationkeep.session.experiment.digests.values import Values
 
 @dataclasses.dataclass
 class Part:
-    """Parts are joined with `|`.
+    """The settings of one part of a run, and the objects behind them. Parts are joined with `|`.
 
     Attributes:
-        environment: As in `Description`.
+        environment: The part's entries for `Description.environment`.
         values: The objects behind its settings, which a run may change.
-        variables: By name, those whose value is a setting. They are read again at each call.
+        variables: The variables whose values are settings, by name. They are read again at each call.
         on_request: Settings that are worked out only to compare with a run that was stored with them.
     """
 
@@ -28,7 +28,7 @@ class Part:
 
     @classmethod
     def of(cls, name: str, value: object, *, within: str | None = None) -> "Part":
-        """Describes a Python value. One `within` the step has been run by its trace."""
+        """Describes a Python value. A value `within` the step counts as having run, since the step was traced."""
         values = Values(name, value, has_run=within is not None)
         return cls(updated(values.settings, within=within), values=[values])
 

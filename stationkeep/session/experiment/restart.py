@@ -24,17 +24,19 @@ def export_directories(directory: CheckpointDirectory) -> list[str]:
 
 
 def set_aside(directory: CheckpointDirectory, outputs: Iterable[str]) -> str:
-    """Moves the run into a folder of its directory, and returns that folder. It takes the lock to be held.
+    """Moves the run into a folder of its directory, and returns that folder. The caller must hold the lock.
 
     Args:
         outputs: The files that callbacks write, which the next run would overwrite. `{...}` stands for a number.
     """
-    storage, home, files = directory.storage, os.path.join(directory.path, ""), []
+    storage = directory.storage
+    home = os.path.join(directory.path, "")
+    files = []
     for path in export_directories(directory):
         exports = CheckpointDirectory(path, storage=storage)
         if path.startswith(home):
             files += [os.path.join(path.removeprefix(home), name) for name in set_aside_files.of(exports)]
-        else:  # Its best score would hold off the next run's.
+        else:  # The old run's best score would keep the next run from exporting.
             with exports.lock():
                 set_aside_files.move(exports, [])
     patterns = list(_BY_FOLDER.items())

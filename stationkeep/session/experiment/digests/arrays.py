@@ -1,4 +1,4 @@
-"""Describes arrays by digests of their rows. No row can be read back from those."""
+"""Describes arrays by digests of their rows, from which no row can be recovered."""
 
 import hashlib
 import math
@@ -18,14 +18,14 @@ from stationkeep.session.experiment.digests.code import digest
 # A piece of this size stays in the cache, and its memory is used again.
 _BYTES_PER_READ = 1 << 20
 _HASHES_PER_READ = _BYTES_PER_READ // 8
-# Of an array on the disk that is larger than this, as many bytes are read, in evenly spread rows.
+# Only this many bytes of a larger array on disk are read, in evenly spread rows.
 _BYTES_FROM_DISK = 256 << 20
 _ELEMENTS_SUMMARIZED, _LAST_BITS = 1 << 14, 8
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def is_array(value: Any) -> bool:
-    """Returns whether it is a tensor with a value, or an array of NumPy's or of a library like it, such as h5py."""
+    """Returns whether `value` is a tensor with a value, or an array of NumPy or a similar library, such as h5py."""
     if tf.is_tensor(value):
         parts = tf.nest.flatten(value, expand_composites=True)
         return all(hasattr(part, "numpy") and part.dtype not in (tf.variant, tf.resource) for part in parts)
@@ -44,8 +44,8 @@ def of_columns(columns: Mapping[str, Any], *, any_order: bool, reads_files: bool
     """Describes arrays whose rows belong together.
 
     Args:
-        any_order: The same rows in another order are the same data.
-        reads_files: Strings may be paths, unless this is None. If it is true, they may be URLs too.
+        any_order: Whether the same rows in another order count as the same data.
+        reads_files: None if strings are never paths, False if they may be local paths, True if also URLs.
     """
     described = {name: _of_column(column, reads_files) for name, column in columns.items()}
     hashes = [rows for _, rows in described.values()]
@@ -63,7 +63,7 @@ def of_columns(columns: Mapping[str, Any], *, any_order: bool, reads_files: bool
 
 
 def _sum_of(hashes: list[np.ndarray]) -> int:
-    """Joins the hashes of each row's parts, and adds up the rows."""
+    """Combines the column hashes of each row, and returns their sum over the rows."""
     together = np.zeros_like(hashes[0])
     for rows in hashes:
         together ^= rows
@@ -73,7 +73,7 @@ def _sum_of(hashes: list[np.ndarray]) -> int:
 
 
 def _of_column(column: Any, reads_files: bool | None) -> tuple[Setting, Any]:
-    """Returns its setting, and a hash of each row if its rows can be told apart."""
+    """Returns the column's setting and a hash of each row, or None for the hashes if it has no separate rows."""
     if hasattr(column, "tocoo"):  # A SciPy sparse matrix.
         entries = column.tocoo()
         parts = map(digest_of, (entries.row, entries.col, entries.data))
@@ -85,7 +85,8 @@ def _of_column(column: Any, reads_files: bool | None) -> tuple[Setting, Any]:
     if not (len(column.shape) and math.prod(column.shape)):
         return Setting(text, (digest_of(column),)), None
     salt = ""
-    if column.dtype == tf.string if isinstance(column.dtype, tf.DType) else column.dtype.kind in "OSU":
+    is_text = column.dtype == tf.string if isinstance(column.dtype, tf.DType) else column.dtype.kind in "OSU"
+    if is_text:
         text, column, salt = _as_strings(column, reads_files)
     rows = _row_hashes(column)
     if salt:
@@ -95,7 +96,7 @@ def _of_column(column: Any, reads_files: bool | None) -> tuple[Setting, Any]:
 
 
 def _as_strings(column: Any, reads_files: bool | None) -> tuple[str, tf.Tensor, str]:
-    """Returns its text, its strings, and a digest of the files that they name, if they do."""
+    """Returns the text to show for a column, its strings, and a digest of the files that they name, if any."""
     shape = tuple(column.shape)
     if not tf.is_tensor(column):
         column = tf.reshape([_as_bytes(item) for item in np.ravel(column)], shape)
@@ -104,7 +105,8 @@ def _as_strings(column: Any, reads_files: bool | None) -> tuple[str, tf.Tensor, 
         return f"strings {shape}", column, ""
     names = [os.fsdecode(name) for name in flat.numpy()]
     relative = tf.reshape(list(map(os.fsencode, files.relative(names))), shape)
-    return f"{len(names)} file{'s' * (len(names) > 1)}", relative, files.content_of(names)
+    noun = "files" if len(names) > 1 else "file"
+    return f"{len(names)} {noun}", relative, files.content_of(names)
 
 
 def _as_bytes(item: Any) -> bytes:
@@ -121,7 +123,8 @@ def _as_bytes(item: Any) -> bytes:
 
 
 def _row_hashes(column: Any) -> np.ndarray:
-    count, item_bytes = column.shape[0], getattr(column.dtype, "itemsize", 8)
+    count = column.shape[0]
+    item_bytes = getattr(column.dtype, "itemsize", 8)
     row_bytes = max(1, math.prod(column.shape[1:]) * item_bytes)
     held = column.array if isinstance(column, InPlace) else column
     is_on_disk = isinstance(held, np.memmap) or not isinstance(held, np.ndarray | tf.Tensor)

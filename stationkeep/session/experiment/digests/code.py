@@ -1,4 +1,4 @@
-"""What a Python function computes, reads and changes, from its bytecode. Its source may be gone, or edited since."""
+"""Finds what a Python function computes, reads and changes. It uses bytecode, as the source may be gone or edited."""
 
 import contextlib
 import dataclasses
@@ -19,11 +19,11 @@ from typing import Any
 Chain = tuple[Any, ...]
 UNKNOWN = object()
 
-# These may be on the path without being installed.
+# These packages may be on the path without being installed.
 _FRAMEWORKS = ("stationkeep", "tensorflow", "keras", "tf_keras", "orbit", "official")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\](?P<name>\w+)")
 _WRAPPERS = 8
-# These come and go with the layout of the source.
+# These instructions depend only on the layout of the source.
 _LAYOUT = ("NOP", "RESUME", "EXTENDED_ARG", "CACHE")
 _PRINTS = re.compile(r"print|_*(log|logger|logging|warnings)", re.IGNORECASE)
 _MUTATORS = {"append", "appendleft", "extend", "add", "update", "insert", "setdefault"}
@@ -63,14 +63,14 @@ def looks_like_a_path(text: str) -> bool:
 
 @dataclasses.dataclass
 class Code:
-    """What the bytecode of a function shows, with that of the functions and comprehensions inside it.
+    """What the bytecode of a function shows, including the functions and comprehensions inside it.
 
     Attributes:
         steps: Its instructions, without comments, local names, paths, or statements that print.
         numbers, strings: Its literals.
         reads, stores: The chains that it loads, and those that it assigns or changes in place.
         overwrites: The attributes that it assigns without having read them, so that their first value is not used.
-        global_names: Which of their first names are global.
+        global_names: The variable names that are global, among those that start a chain.
     """
 
     steps: list[Any] = dataclasses.field(default_factory=list)
@@ -113,7 +113,8 @@ def _take_in(code: types.CodeType, found: Code) -> None:
 def _without_printing(code: types.CodeType) -> Iterator[dis.Instruction]:
     is_printing, previous = False, ""
     for each in dis.get_instructions(code):
-        starts_a_statement, previous = not previous.startswith(("LOAD", "BINARY", "CALL")), each.opname
+        starts_a_statement = not previous.startswith(("LOAD", "BINARY", "CALL"))
+        previous = each.opname
         is_printing |= starts_a_statement and each.opname == "LOAD_GLOBAL" and _starts_printing(code, each)
         if not is_printing and each.opname not in _LAYOUT:
             yield each
@@ -121,7 +122,10 @@ def _without_printing(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 def _starts_printing(code: types.CodeType, load: dis.Instruction) -> bool:
-    """A name such as `log` prints only if the statement drops the result: it may be the logarithm."""
+    """Returns whether `load` begins a statement that prints or logs.
+
+    The statement has to drop its result, since a name such as `log` may also be the logarithm.
+    """
     if not _PRINTS.fullmatch(load.argval):
         return False
     later = (each.opname for each in dis.get_instructions(code) if each.offset > load.offset)
@@ -130,9 +134,8 @@ def _starts_printing(code: types.CodeType, load: dis.Instruction) -> bool:
 
 def _literal(value: Any, found: Code) -> Any:
     if isinstance(value, tuple | frozenset):
-        return [
-            _literal(item, found) for item in (value if isinstance(value, tuple) else sorted(value, key=repr))
-        ]
+        items = value if isinstance(value, tuple) else sorted(value, key=repr)
+        return [_literal(item, found) for item in items]
     if isinstance(value, str):
         found.strings.append(value)
         return "a path" if looks_like_a_path(value) else value
@@ -151,19 +154,20 @@ def _note_use(instructions: list[dis.Instruction], index: int, found: Code) -> N
         owner = _chain_at(instructions, _start_of_target(instructions, index))
         if each.opname == "STORE_ATTR":  # An augmented assignment loads the attribute too.
             is_augmented = _is_augmented(instructions, index) and owner[-1:] == (each.argval,)
-            found.stores.append(target := owner if is_augmented else (*(owner or [None]), each.argval))
+            target = owner if is_augmented else (*(owner or [None]), each.argval)
+            found.stores.append(target)
             if not any(chain[: len(target)] == target for chain in found.reads):
                 found.overwrites.append(target)
         elif owner:
             found.stores.append(owner)
     elif chain := _chain_at(instructions, index):
-        is_mutation = len(chain) > 1 and chain[-1] in _MUTATORS
         found.reads.append(chain)
-        found.stores += [chain[:-1]] * is_mutation
-        if isinstance(each.argval, tuple) and each.opname.startswith("LOAD"):  # One instruction loads two.
+        if len(chain) > 1 and chain[-1] in _MUTATORS:
+            found.stores.append(chain[:-1])
+        if isinstance(each.argval, tuple) and each.opname.startswith("LOAD"):  # It loads two variables.
             found.reads.append(each.argval[:1])
     elif each.opname in ("LOAD_ATTR", "LOAD_METHOD") and not any(each.argval in c for c in found.reads[-1:]):
-        found.reads.append((None, each.argval))  # Of an object that no chain leads to.
+        found.reads.append((None, each.argval))  # No chain leads to the attribute's owner.
 
 
 def _is_augmented(instructions: list[dis.Instruction], store: int) -> bool:
@@ -171,17 +175,18 @@ def _is_augmented(instructions: list[dis.Instruction], store: int) -> bool:
 
 
 def _start_of_target(instructions: list[dis.Instruction], store: int) -> int:
-    """Returns where the expression for the object begins that an attribute or item is stored in."""
+    """Returns the index of the instruction that starts loading the object which a store assigns into."""
     depth = 1 + (instructions[store].opname == "STORE_SUBSCR") + _is_augmented(instructions, store)
     for index in reversed(range(store)):
         each = instructions[index]
-        if (depth := depth - dis.stack_effect(each.opcode, each.arg, jump=False)) <= 0:
+        depth -= dis.stack_effect(each.opcode, each.arg, jump=False)
+        if depth <= 0:
             return index
     return store
 
 
 def _chain_at(instructions: list[dis.Instruction], index: int) -> Chain:
-    """Returns the chain that starts there, which is empty unless a variable is loaded."""
+    """Returns the chain that starts at `index`, which is empty unless that instruction loads a variable."""
     first = instructions[index]
     if not re.search(r"LOAD_(GLOBAL|DEREF|FAST)", first.opname):
         return ()
@@ -216,14 +221,19 @@ class Call:
         values = dict(zip(arguments[::-1], (function.__defaults__ or ())[::-1], strict=False))
         values |= function.__kwdefaults__ or {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It has no value yet.
+            with contextlib.suppress(ValueError):  # The cell has no value yet.
                 values[name] = cell.cell_contents
         self_name = arguments[0] if owner is not None and arguments else None
-        return cls(code, function.__globals__, values | ({self_name: owner} if self_name else {}), self_name)
+        if self_name:
+            values[self_name] = owner
+        return cls(code, function.__globals__, values, self_name)
 
     @classmethod
     def of_generator(cls, generator: Any) -> "Call":
-        """Of one that has started, only the arguments and the closure count. Its other locals are its position."""
+        """Returns the call behind a generator.
+
+        Once the generator has started, only its arguments and its closure count. Its other locals are its position.
+        """
         code, frame = generator.gi_code, generator.gi_frame
         given = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars}
         is_new = inspect.getgeneratorstate(generator) == inspect.GEN_CREATED
@@ -231,7 +241,7 @@ class Call:
         return cls(code, frame.f_globals, values, "self" if "self" in values else None)
 
     def resolve(self, chain: Chain) -> tuple[Chain, Any]:
-        """Returns the part of a chain that leads through plain holders of settings, and the value at its end."""
+        """Follows a chain as far as it leads through plain containers, and returns that part and its value."""
         is_global = chain[0] in read_code(self.code).global_names
         value = (self.global_values if is_global else self.local_values).get(chain[0], UNKNOWN)
         for length, step in enumerate(chain[1:], 1):
@@ -245,7 +255,7 @@ _WHOLE = object()
 
 
 def _member(holder: Any, name: str) -> Any:
-    """Returns an attribute or item without running a property. It is `_WHOLE` where `holder` itself is the value."""
+    """Returns an attribute or item without running a property, or `_WHOLE` if `holder` counts as one value."""
     if isinstance(holder, dict) and not hasattr(dict, name):
         return holder.get(name, UNKNOWN)
     if inspect.ismodule(holder):
@@ -276,7 +286,7 @@ def unwrapped(function: Any) -> Any:
 
 
 def entry_points(item: Any) -> Iterator[tuple[str, Any]]:
-    """Yields the name and function of each method that a run calls, overridden ones too."""
+    """Yields the name and function of each method that a run calls, including overridden methods."""
     for cls in type(item).__mro__:
         for name, member in vars(cls).items():
             if _ENTRY_POINTS.fullmatch(name):

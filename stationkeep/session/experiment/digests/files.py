@@ -1,4 +1,4 @@
-"""Describes data files by what they hold and not by where they are, so that a data folder can be moved."""
+"""Describes data files by their content and not by their location, so that a data folder can be moved."""
 
 import collections
 import hashlib
@@ -39,17 +39,19 @@ def relative(names: list[str]) -> list[str]:
 
 
 def content_of(names: list[str]) -> str:
-    """Returns a digest of what the files hold. Of many or large files it reads an evenly spread sample."""
-    names, is_local = sorted(set(names)), paths.is_local(names[0])
+    """Returns a digest of the files' content, from an evenly spread sample if they are many or large."""
+    is_local = paths.is_local(names[0])
+    names = sorted(set(names))
     sample = names[:: -(-len(names) // (_LOCAL_FILES if is_local else _REMOTE_FILES))]
     return digest([_file_digest(name, len(sample)) for name in sample])
 
 
 def _file_digest(path: str, among: int) -> str | None:
-    """Returns None for a file that cannot be read."""
+    """Returns a digest of one file in a sample of `among` files, or None if the file cannot be read."""
     is_local = paths.is_local(path)
     try:
-        size, allowed = DEFAULT_STORAGE.size(path), _BYTES_OF_A_LIST // among if is_local else 2 * _BLOCK
+        size = DEFAULT_STORAGE.size(path)
+        allowed = _BYTES_OF_A_LIST // among if is_local else 2 * _BLOCK
         count = 1 if size <= allowed else 16 if is_local else 2
         length = min(size, allowed // count)
         starts = np.linspace(0, size - length, count, dtype=np.int64).tolist()
@@ -63,7 +65,7 @@ def _file_digest(path: str, among: int) -> str | None:
 
 
 def _records_in(content: bytes, size: int) -> Iterator[bytes]:
-    """Yields the sorted bytes of each record of a TFRecord file: each process writes features in another order."""
+    """Yields each record of a TFRecord file with its bytes sorted, since the order of features varies by process."""
     start = 0
     while start + 12 <= len(content):
         end = start + 12 + int.from_bytes(content[start : start + 8], "little")
@@ -75,7 +77,7 @@ def _records_in(content: bytes, size: int) -> Iterator[bytes]:
 
 
 def of_path(name: str, path: str, *, reads_urls: bool) -> Settings | None:
-    """Describes a file, a folder, or a pattern or prefix in a folder. Returns None if `path` is no path."""
+    """Describes a file, a folder, or a pattern or prefix in a folder. Returns None if `path` is not a path."""
     if not re.search(r"\w", path) or "\0" in path:
         return None
     if os.path.isfile(path) and not re.search(r"\.(py|ipynb)$", path):
@@ -91,7 +93,7 @@ def of_path(name: str, path: str, *, reads_urls: bool) -> Settings | None:
     }
     if not contents:
         return {} if looks_like_a_path(path) else None
-    # Where it stays, a folder may gain or lose other files. Elsewhere it has to hold the same.
+    # A folder at the same path may gain or lose files. A folder that has moved must hold the same files.
     digests = digest(contents, os.path.relpath(path, folder)), digest(path)
     each = {f"{name}/{file}": Setting("a file", (str(content),)) for file, content in contents.items()}
     return {name: Setting(f"the folder {path}", digests), **each}

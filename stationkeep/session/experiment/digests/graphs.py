@@ -20,7 +20,7 @@ from stationkeep.session.experiment.digests import arrays, files
 from stationkeep.session.experiment.digests.code import digest, library_of, looks_like_a_path
 from stationkeep.session.experiment.digests.values import number_text
 
-# Sums and products are taken of the hashes themselves, so the order of terms, which a `set` decides, is lost.
+# Hashes are themselves added and multiplied, so that the order of terms, which a `set` may decide, does not count.
 _PRIME = 2**127 - 1
 _SUMS, _PRODUCTS = {"Add", "AddV2", "AddN"}, {"Mul"}
 _ALGEBRA = _SUMS | _PRODUCTS
@@ -32,7 +32,7 @@ _PASS_ON = {
     "PrefetchDataset",
     "OptionsDataset",
 }
-# In a backward pass these only undo broadcasting, and follow the order of the terms.
+# In a backward pass these ops only undo broadcasting, and depend on the order of the terms.
 _PASS_ON_BACKWARD = {"Sum", "Reshape"}
 _WRITES = re.compile(r"Assign\w*VariableOp|Resource(Scatter|Apply|SparseApply|StridedSliceAssign)\w*")
 # Inputs that differ from one process to the next, by the operations that have them.
@@ -57,9 +57,9 @@ class Graph:
     Args:
         function: A concrete function.
         results: The tensors that count. By default the function's outputs.
-        variable_names: By the id of their handle, names that tell variables of one shape apart.
-        restored_scopes: The names of the layers whose constants a checkpoint brings back.
-        reads_files: Strings may be paths, unless this is None. If it is true, they may be URLs too.
+        variable_names: Names that tell variables of the same shape apart, by the id of the variable's handle.
+        restored_scopes: The names of the layers whose constants a checkpoint restores.
+        reads_files: None if strings are never paths, False if they may be local paths, True if also URLs.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class Graph:
         self._paths: list[str] = []
         self._tokens: list[str] = []
         self._counts = 0
-        # By the user's function that they are written in.
+        # The constants as text, by the name of the user's function that they are written in.
         self._constants: dict[str, list[str]] = {}
         self._libraries: set[str] = set()
         # The operation of the outermost graph that is being hashed.
@@ -97,7 +97,7 @@ class Graph:
         self._digest = digest(outputs if results is None else sorted(outputs), writes)
 
     def settings(self, name: str, depends_on: tuple[str, ...]) -> Settings:
-        """Returns a setting for the whole, and for its details the constants of each of the user's functions."""
+        """Returns a setting for the whole graph, and a detail with the constants of each of the user's functions."""
         conditions = (VERSIONS, *depends_on)
         whole = Setting(
             f"{self._counts}{OPERATIONS}", (self._digest,), tuple(self._numbers), 5e-7, depends_on=conditions
@@ -111,7 +111,7 @@ class Graph:
         return found
 
     def python_callbacks(self) -> list[Any]:
-        """Returns what its `py_function`s and generators call. The graph shows nothing of that code."""
+        """Returns the Python callables behind `py_function`s and generators, whose code the graph does not show."""
         return [each for token in self._tokens if (each := compat.python_callback(token)) is not None]
 
     def versions(self) -> dict[str, str]:
@@ -123,7 +123,8 @@ class Graph:
         self, nodes: Iterable[Any], given: dict[str, int], outputs: list[str], *, is_outermost: bool = False
     ) -> tuple[list[int], list[int]]:
         """Returns the hashes of the `outputs` of a graph or function, and those of its writes."""
-        by_name, known = {node.name: node for node in nodes}, dict(given)
+        by_name = {node.name: node for node in nodes}
+        known = dict(given)
         writers = [name for name, node in by_name.items() if self._writes(node)]
 
         def value_of(tensor: str) -> int:
@@ -132,15 +133,17 @@ class Graph:
             return known[node] if is_first else _hashed(known[node], port)
 
         waiting = [name.partition(":")[0] for name in reversed([*outputs, *writers])]
-        while waiting:  # Not by recursion: a backward pass is thousands of operations deep.
+        while waiting:  # A backward pass is thousands of operations deep, which is too deep for recursion.
             if (name := waiting[-1]) in known:
                 waiting.pop()
                 continue
             inputs = _inputs_of(by_name[name])
-            if missing := [node for each in inputs if (node := each.partition(":")[0]) not in known]:
+            producers = (each.partition(":")[0] for each in inputs)
+            if missing := [node for node in producers if node not in known]:
                 waiting += reversed(missing)
                 continue
-            self._place = name if is_outermost else self._place
+            if is_outermost:
+                self._place = name
             known[name] = self._hash(by_name[name], list(map(value_of, inputs)), is_outermost)
         return list(map(value_of, outputs)), sorted(known[name] for name in writers)
 
@@ -181,7 +184,11 @@ class Graph:
         return _hashed(node.op, attributes, inputs)
 
     def _called(self, function: Any, inputs: list[int]) -> tuple[list[int], list[int]]:
-        """A condition comes ahead of a branch's arguments, and a dataset's element ahead of what it captures."""
+        """Returns the hashes of the outputs and the writes of a function that an operation calls.
+
+        Inputs are matched to arguments from the end: a condition comes before a branch's arguments, and a dataset's
+        element comes before the tensors that the function captures.
+        """
         names = [argument.name for argument in function.signature.input_arg]
         padded = [*map(_hashed, range(len(names))), *inputs]
         given = dict(zip(names, padded[len(padded) - len(names) :], strict=True))
@@ -237,7 +244,7 @@ def _passes_on(node: Any) -> bool:
 
 
 def _inputs_of(node: Any) -> list[str]:
-    """Returns those that decide its result, but for an unseeded layer's seeds and a collective's keys."""
+    """Returns the inputs that decide a node's result, except an unseeded layer's seeds and a collective's keys."""
     inputs = [name for name in node.input if not name.startswith("^")]
     if _passes_on(node):
         return inputs[:1]
@@ -249,7 +256,10 @@ def _inputs_of(node: Any) -> list[str]:
 
 @functools.cache
 def _arbitrary_inputs(op: str) -> set[int]:
-    """An operation's function takes its inputs first, in their order."""
+    """Returns the indices of an op's inputs that differ between processes.
+
+    The function in `tf.raw_ops` gives the indices, since it takes the op's inputs first and in order.
+    """
     arbitrary = next((names for pattern, names in _ARBITRARY.items() if re.match(pattern, op)), None)
     if not arbitrary or not hasattr(tf.raw_ops, op):
         return set()

@@ -41,12 +41,12 @@ from stationkeep.storage.errors import Unreachable
 
 _LONGEST_LIST, _LONGEST_TEXT, _MOST_MEMBERS, _MOST_SETTINGS, _DEEPEST = 16, 80, 256, 2000, 12
 _SHUFFLES = re.compile(r"shuffle|permutation|sample|choice")
-# By the id of an object that is alive: the settings of it that a run has changed, as they were before that.
+# The original values of the settings that a run has changed, by the id of the live object that holds them.
 _BEFORE_ANY_RUN: dict[int, dict[str, Settings]] = {}
 
 
 def number_text(value: Any) -> str:
-    """Returns the shortest digits that give the number back, in float32 if it has passed through that."""
+    """Returns the shortest text that gives the number back, in float32 if that type holds the number exactly."""
     if isinstance(value, numbers.Integral):
         return str(int(value))
     with np.errstate(over="ignore"):
@@ -55,12 +55,12 @@ def number_text(value: Any) -> str:
 
 
 class Values:
-    """Describes one object. What a run changes in it is state, and counts as it was before any run.
+    """Describes one object as settings. Values that a run changes count as they were before any run.
 
     Args:
-        in_data: It makes batches, so the files that it names count, and its strings are not shown.
-        has_run: Its methods have run already, so what they assign is no setting.
-        of_dataset: Describes a `tf.data.Dataset` that it holds.
+        in_data: Whether the object makes batches. If so, the files that it names count, and its strings are not shown.
+        has_run: Whether the object's methods have already run, so that what they assign is not a setting.
+        of_dataset: Describes a `tf.data.Dataset` that the object holds.
     """
 
     def __init__(
@@ -79,11 +79,11 @@ class Values:
         self._codes: list[Code] = []
         # By its id, the name of each object whose methods have been described.
         self._names: dict[int, str] = {}
-        # By name: what reads a value again, a copy of that value, and its settings.
+        # By name: a function that reads a value again, a copy of that value, and its settings.
         self._watched: dict[str, tuple[Callable[[], Any], Any, Settings]] = {}
         self._overwritten: set[str] = set()
         self._count = 0
-        # The layers and models that it refers to, which are described elsewhere.
+        # The layers and models that the object refers to, which are described elsewhere.
         self.layers: list[Any] = []
         # A generator has no attributes to watch: all of it is state once it has started.
         is_used_up = (
@@ -96,7 +96,7 @@ class Values:
             self._remember(name, self.settings)
 
     def note_state(self) -> None:
-        """Follows a run, and remembers which values it has changed."""
+        """Records which values a run has changed, with their original settings. Call it after the run."""
         for name, (read, before, settings) in self._watched.items():
             if not _is_unchanged(read(), before):
                 self._remember(name, settings)
@@ -105,7 +105,7 @@ class Values:
         if id(self._root) not in _BEFORE_ANY_RUN:
             try:
                 weakref.finalize(self._root, _BEFORE_ANY_RUN.pop, id(self._root))
-            except TypeError:  # Nothing would tell when its id is given to another.
+            except TypeError:  # Without a weak reference, the id could pass to another object unnoticed.
                 return
         known = _BEFORE_ANY_RUN.setdefault(id(self._root), {})
         known.setdefault(name.removeprefix(self._name), renamed(settings, self._name, ""))
@@ -114,7 +114,8 @@ class Values:
         if (first := self._state.get(name.removeprefix(self._name))) is not None:
             return renamed(first, "", self._name)
         found: Settings = {}
-        self._watched[name] = read, _shallow_copy(value := read()), found
+        value = read()
+        self._watched[name] = read, _shallow_copy(value), found
         found |= self._of(name, value, depth)
         return dict(found)
 
@@ -126,7 +127,7 @@ class Values:
             return self._by_kind(name, value, depth + 1)
         except Unreachable:
             raise
-        except Exception:  # An object of the user's that cannot be looked into must not fail the run.
+        except Exception:  # A user's object that cannot be inspected must not fail the run.
             return {}
 
     def _by_kind(self, name: str, value: Any, depth: int) -> Settings:
@@ -136,7 +137,7 @@ class Values:
             return self._of_plain(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
         if isinstance(value, tf.data.Dataset):
             return self._of_dataset(name, value)
-        if hasattr(type(value), "iloc"):  # A table or a column of pandas's.
+        if hasattr(type(value), "iloc"):  # A pandas `DataFrame` or `Series`.
             columns = value.items() if value.ndim == 2 else [(None, value)]
             return self._of_columns({_joined(name, key): np.asarray(column) for key, column in columns})
         if isinstance(value, np.ndarray) and not value.ndim:
@@ -156,9 +157,8 @@ class Values:
             return self._of_calls(name, {name: Call.of_generator(value)}, depth)
         if inspect.isroutine(function := unwrapped(value)):
             return self._of_function(name, function, depth)
-        if isinstance(value, Iterator) and not hasattr(
-            value, "__dict__"
-        ):  # Such as `zip`, `iter` or `cycle`.
+        # Built-in iterators, such as `zip`, `iter` or `cycle`, show their input only to the garbage collector.
+        if isinstance(value, Iterator) and not hasattr(value, "__dict__"):
             held = [each for each in gc.get_referents(value) if not inspect.isclass(each)]
             return self._of_members(name, dict(enumerate(held[:1])), depth)
         return self._of_object(name, value, depth)
@@ -180,9 +180,8 @@ class Values:
         return self._of_columns({name: value})
 
     def _of_columns(self, columns: dict[str, Any]) -> Settings:
-        return arrays.of_columns(
-            columns, any_order=self._in_data, reads_files=False if self._in_data else None
-        )
+        reads_files = False if self._in_data else None
+        return arrays.of_columns(columns, any_order=self._in_data, reads_files=reads_files)
 
     def _of_mapping(self, name: str, value: Mapping[Any, Any], depth: int) -> Settings:
         if "class_name" in value and "config" in value:  # Something that Keras has serialized.
@@ -196,7 +195,8 @@ class Values:
             return self._of_members(name, value, depth)
         items = sorted(value.items(), key=lambda item: str(item[0]))
         if not self._in_data and len(items) <= _LONGEST_LIST:
-            return {name: Setting(f"{{{', '.join(f'{_text(key)}: {_text(item)}' for key, item in items)}}}")}
+            listed = ", ".join(f"{_text(key)}: {_text(item)}" for key, item in items)
+            return {name: Setting("{" + listed + "}")}
         return self._of_list(name, items, depth)
 
     def _of_list(self, name: str, value: Any, depth: int) -> Settings:
@@ -230,9 +230,9 @@ class Values:
         return found
 
     def _of_function(self, name: str, value: Any, depth: int) -> Settings:
-        owner, function = (
-            (value.__self__, unwrapped(value.__func__)) if inspect.ismethod(value) else (None, value)
-        )
+        owner, function = None, value
+        if inspect.ismethod(value):
+            owner, function = value.__self__, unwrapped(value.__func__)
         if is_users(function):
             return self._of_calls(name, {name: Call.of(function, owner)}, depth)
         if library_of(getattr(getattr(function, "__code__", None), "co_filename", "")) == "stationkeep":
@@ -240,8 +240,10 @@ class Values:
         return {name: Setting(function.__name__), **self._of(f"{name}/self", owner or UNKNOWN, depth)}
 
     def _of_object(self, name: str, value: Any, depth: int) -> Settings:
-        is_described_elsewhere = keras_of(value, "Layer") or is_optimizer(value)
-        self.layers += [value] * bool(keras_of(value, "Layer"))
+        is_layer = keras_of(value, "Layer")
+        is_described_elsewhere = is_layer or is_optimizer(value)
+        if is_layer:
+            self.layers.append(value)
         if id(value) in self._seen or (is_described_elsewhere and value is not self._root):
             return {}
         self._seen[id(value)] = value
@@ -249,7 +251,9 @@ class Values:
         for method, function in entry_points(value):
             if is_users(function):
                 label = f"{name}/{method}"
-                calls[f"{label} {len(calls)}" if label in calls else label] = Call.of(function, value)
+                if label in calls:  # A subclass has overridden this method.
+                    label = f"{label} {len(calls)}"
+                calls[label] = Call.of(function, value)
         found = {name: Setting(type(value).__name__), **self._of_calls(name, calls, depth)}
         for key, read in self._fields_of(value, has_own_code=bool(calls)).items():
             if not (f"{name}/{key}" in found or noise.is_ignored_name(key, in_data=self._in_data)):
@@ -257,7 +261,7 @@ class Values:
         return found
 
     def _fields_of(self, value: Any, *, has_own_code: bool) -> dict[str, Callable[[], Any]]:
-        """Returns what reads each setting of an object, besides those that its own code is seen to read."""
+        """Returns a getter for each setting of an object, besides the settings that its own code reads."""
         if is_optimizer(value) or keras_of(value, "Functional") or keras_of(value, "Sequential"):
             return {}
         if keras_of(value, "Lambda"):  # Its config holds the path of its file.
@@ -275,11 +279,12 @@ class Values:
         return {name: functools.partial(held.get, name, UNKNOWN) for name in names}
 
     def _of_calls(self, name: str, calls: dict[str, Call], depth: int) -> Settings:
-        """Describes the code of some functions, and what they read. Attributes go by the name of their object."""
+        """Describes the code of some functions and the values they read. Attributes are named after their object."""
         found: Settings = {}
         self._codes += [read_code(call.code) for call in calls.values()]
         for label, call in calls.items():
-            if (key := (call.code, *map(id, call.local_values.values()))) in self._seen:
+            key = (call.code, *map(id, call.local_values.values()))
+            if key in self._seen:
                 continue
             self._seen[key] = call
             found |= self._of_code(label, call)
@@ -287,18 +292,23 @@ class Values:
             assigned = (chain for chain in read_code(call.code).overwrites if chain[0] == call.self_name)
             self._overwritten |= {f"{owner_name}/{'.'.join(chain[1:])}" for chain in assigned if chain[0]}
             for path, is_attribute, read in self._reads_of(call):
-                if (own := f"{owner_name if is_attribute else name}/{path}") not in self._watched:
+                own = f"{owner_name if is_attribute else name}/{path}"
+                if own not in self._watched:
                     found |= self._watching(own, read, depth)
         return found
 
     def _drop_what_is_overwritten(self) -> None:
-        """A constructor often calls such a method too, as `on_epoch_end` is called to draw the first sample."""
+        """Removes the settings of attributes that a method assigns without reading them first.
+
+        Their initial values are state too: a constructor often calls such a method, for example `on_epoch_end` to
+        draw the first sample.
+        """
         for name in self._overwritten & self._watched.keys():
             for own in self._watched.pop(name)[2]:
                 self.settings.pop(own, None)
 
     def _of_aligned_arrays(self) -> Settings:
-        """Describes arrays of one length together, so that their rows have to stay paired, unless it shuffles them."""
+        """Describes arrays of equal length together, so that their rows must stay paired, unless the code shuffles."""
         steps = {step for code in self._codes for chain in code.reads for step in chain}
         if not self._in_data or any(_SHUFFLES.search(step) for step in steps if step):
             return {}
@@ -308,7 +318,9 @@ class Values:
                 is_index = (
                     array.ndim == 1 and array.dtype.kind in "iu" and len(np.unique(array)) == len(array)
                 )
-                groups.setdefault(len(array), {}).update({} if is_index else {name: array})
+                group = groups.setdefault(len(array), {})
+                if not is_index:
+                    group[name] = array
         aligned = (self._of_columns(group) for group in groups.values() if len(group) > 1)
         found = {name: setting for settings in aligned for name, setting in settings.items()}
         for name, setting in found.items():
@@ -323,17 +335,18 @@ class Values:
         if code.numbers:
             listed = "; ".join(map(number_text, code.numbers))
             found[f"{name}/{CONSTANTS_IN}{function}"] = Setting(listed, within=name, depends_on=("python",))
-        for index, path in enumerate(filter(looks_like_a_path, code.strings) if self._in_data else (), 1):
-            found |= files.of_path(f"{name}/path {index}", path, reads_urls=False) or {}
+        if self._in_data:
+            for index, path in enumerate(filter(looks_like_a_path, code.strings), 1):
+                found |= files.of_path(f"{name}/path {index}", path, reads_urls=False) or {}
         return found
 
     def _reads_of(self, call: Call) -> Iterator[tuple[str, bool, Callable[[], Any]]]:
-        """Yields the path of each setting that it reads, whether that starts at `self`, and what reads it."""
+        """Yields the path of each setting that `call` reads, whether the path starts at `self`, and a getter."""
         for whole in read_code(call.code).reads:
             chain, _ = call.resolve(whole)
             is_attribute = chain[0] == call.self_name
-            steps = chain[is_attribute:]
-            # An attribute that is assigned has a first value, which is a setting. A global's may be long gone.
+            steps = chain[1:] if is_attribute else chain
+            # The initial value of an assigned attribute is a setting. That of an assigned global may be long gone.
             has_first_value = is_attribute and whole == chain and not self._has_run
             is_state = not has_first_value and any(code.changes(whole) for code in self._codes)
             is_ignored = any(noise.is_ignored_name(step, in_data=self._in_data) for step in steps)
@@ -346,7 +359,7 @@ def _value_at(call: Call, chain: Chain) -> Any:
 
 
 def _config_of(value: Any) -> Mapping[str, Any] | None:
-    with contextlib.suppress(Exception), warnings.catch_warnings():  # Many a class has none that works.
+    with contextlib.suppress(Exception), warnings.catch_warnings():  # `get_config` often fails.
         warnings.simplefilter("ignore")
         return dict(value.get_config())
     return None
