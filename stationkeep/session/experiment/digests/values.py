@@ -1,8 +1,6 @@
 """Describes Python values: settings, functions with what they read, and the objects that hold either."""
 
-import contextlib
 import copy
-import dataclasses
 import enum
 import functools
 import gc
@@ -11,7 +9,6 @@ import json
 import numbers
 import os
 import re
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -37,6 +34,7 @@ from stationkeep.session.experiment.digests.code import (
     read_code,
     unwrapped,
 )
+from stationkeep.session.experiment.digests.fields import fields_of
 from stationkeep.storage.errors import Unreachable
 
 _LONGEST_LIST, _LONGEST_TEXT, _MOST_MEMBERS, _MOST_SETTINGS, _DEEPEST = 16, 80, 256, 2000, 12
@@ -255,28 +253,10 @@ class Values:
                     label = f"{label} {len(calls)}"
                 calls[label] = Call.of(function, value)
         found = {name: Setting(type(value).__name__), **self._of_calls(name, calls, depth)}
-        for key, read in self._fields_of(value, has_own_code=bool(calls)).items():
+        for key, read in fields_of(value, has_own_code=bool(calls), in_data=self._in_data).items():
             if not (f"{name}/{key}" in found or noise.is_ignored_name(key, in_data=self._in_data)):
                 found |= self._watching(f"{name}/{key}", read, depth)
         return found
-
-    def _fields_of(self, value: Any, *, has_own_code: bool) -> dict[str, Callable[[], Any]]:
-        """Returns a getter for each setting of an object, besides the settings that its own code reads."""
-        if is_optimizer(value) or keras_of(value, "Functional") or keras_of(value, "Sequential"):
-            return {}
-        if keras_of(value, "Lambda"):  # Its config holds the path of its file.
-            function = getattr(value, "function", None) or value._function
-            return {"function": lambda: function, "arguments": lambda: value.arguments}
-        if (config := _config_of(value)) is not None:
-            return {key: functools.partial(config.get, key) for key in config}
-        held = getattr(value, "__dict__", {})
-        # Attributes that a library's class keeps beyond its arguments are mostly its state.
-        names = [name for name in _library_arguments(type(value)) if name in held]
-        is_holder = dataclasses.is_dataclass(value) or type(value).__name__.endswith("Namespace")
-        is_library_data = self._in_data and any(not is_users(f) for _, f in entry_points(value))
-        if not has_own_code and (is_holder or is_library_data or is_users(type(value).__init__)):
-            names = [name for name in held if not name.startswith("_stationkeep")]
-        return {name: functools.partial(held.get, name, UNKNOWN) for name in names}
 
     def _of_calls(self, name: str, calls: dict[str, Call], depth: int) -> Settings:
         """Describes the code of some functions and the values they read. Attributes are named after their object."""
@@ -356,20 +336,6 @@ class Values:
 
 def _value_at(call: Call, chain: Chain) -> Any:
     return call.resolve(chain)[1]
-
-
-def _config_of(value: Any) -> Mapping[str, Any] | None:
-    with contextlib.suppress(Exception), warnings.catch_warnings():  # `get_config` often fails.
-        warnings.simplefilter("ignore")
-        return dict(value.get_config())
-    return None
-
-
-def _library_arguments(cls: Any) -> list[str]:
-    """Returns the arguments of the constructors that a class inherits from libraries."""
-    constructors = (unwrapped(vars(base).get("__init__")) for base in cls.__mro__)
-    known = (each for each in constructors if inspect.isfunction(each) and not is_users(each))
-    return [name for constructor in known for name in inspect.signature(constructor).parameters]
 
 
 def _is_plain(value: Any) -> bool:
