@@ -55,7 +55,9 @@ def load_position(iterator: tf.data.Iterator, position: tf.Tensor) -> None:
 
 
 def restart(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
-    tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=iterator._iterator_resource)
+    tf.raw_ops.MakeIterator(
+        dataset=tf.data.experimental.to_variant(dataset), iterator=iterator._iterator_resource
+    )
 
 
 def length(dataset: Any) -> int | None:
@@ -244,6 +246,6 @@ def first_pass(dataset: tf.data.Dataset) -> tf.data.Dataset:
         if node.op in ("ShuffleDatasetV3", "RandomDatasetV2"):
             node.input[-1] = "new_seed_generator"
     graph.node.add(name="new_seed_generator", op="DummySeedGenerator")
-    with tf.device(dataset._variant_tensor.device):
+    with tf.device(tf.data.experimental.to_variant(dataset).device):
         variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     return tf.data.experimental.from_variant(variant, dataset.element_spec)

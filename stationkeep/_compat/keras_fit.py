@@ -36,11 +36,8 @@ def is_compiled(model: Any) -> bool:
 
 
 def steps_per_execution(model: Any) -> int:
-    return int(
-        model.steps_per_execution
-        if keras_of(model, "Layer") == "keras"
-        else model._steps_per_execution.numpy()
-    )
+    steps = model.steps_per_execution
+    return int(steps if keras_of(model, "Layer") == "keras" else steps.numpy())
 
 
 def loss_weights(model: Any) -> Any:
@@ -228,7 +225,8 @@ def needs_batch_hooks(callback: Any, phase: str) -> bool:
     own = [hook for name in names if not getattr(hook := getattr(callback, name), "_is_default", False)]
     by_keras = all(getattr(hook, "__module__", "").startswith(("keras.", "tf_keras.")) for hook in own)
     if by_keras and keras_of(callback, "TensorBoard"):
-        return callback.update_freq != "epoch" or bool(callback._start_batch or callback._stop_batch)
+        profiles = bool(callback._stop_batch)  # This is the last batch to profile, or 0 for none.
+        return callback.update_freq != "epoch" or profiles
     if by_keras and any(keras_of(callback, name) for name in _IDLE_IN_BATCHES):
         return bool(own) and getattr(callback, "save_freq", "epoch") != "epoch"
     return bool(own)

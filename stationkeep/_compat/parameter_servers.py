@@ -17,7 +17,7 @@ def count_workers(strategy: tf.distribute.ParameterServerStrategy) -> int:
 
 def predates_the_cluster(dataset: tf.data.Dataset) -> bool:
     """Joining a cluster renames this process's devices."""
-    return dataset._variant_tensor.device.startswith("/job:localhost/")
+    return tf.data.experimental.to_variant(dataset).device.startswith("/job:localhost/")
 
 
 def partitions_variables(strategy: tf.distribute.ParameterServerStrategy) -> bool:

@@ -7,7 +7,6 @@ import re
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.data.util import nest
 
 from stationkeep._compat import data
 from stationkeep._compat.iterator_state import with_number
@@ -67,13 +66,15 @@ def copied(stage: Any, inputs: list[Any], seed: tuple[int, int] | None = None) -
         return inputs[0].with_options(stage.options())
     twin = copy.copy(stage)
     if data.stage_name(stage) == "Restructured":  # It only declares other shapes.
-        vars(twin).update(_input_dataset=inputs[0], _variant_tensor_attr=inputs[0]._variant_tensor)
+        vars(twin).update(
+            _input_dataset=inputs[0], _variant_tensor_attr=tf.data.experimental.to_variant(inputs[0])
+        )
         return twin
     op = getattr(tf.raw_ops, _OPS[data.stage_name(stage)])
     if seed is not None:
         twin._seed, twin._seed2 = (tf.constant(each, tf.int64) for each in seed)
     variants, own = (
-        [each._variant_tensor for each in inputs],
+        [tf.data.experimental.to_variant(each) for each in inputs],
         {**_special_arguments(stage), **stage._flat_structure},
     )
     vars(twin).update({"_input_dataset": inputs[0]} if len(inputs) == 1 else {})
@@ -84,7 +85,7 @@ def copied(stage: Any, inputs: list[Any], seed: tuple[int, int] | None = None) -
     for name in inspect.signature(op).parameters:
         if name in _INPUTS:
             arguments[name] = variants if name.endswith("s") else variants.pop(0)
-    with tf.device(stage._variant_tensor.device):
+    with tf.device(tf.data.experimental.to_variant(stage).device):
         if data.stage_name(stage) == "Shuffle":  # Its input may have lost its maps.
             arguments |= inputs[0]._flat_structure
         vars(twin).update(_variant_tensor_attr=op(**arguments), _inputs=lambda: inputs)
@@ -96,8 +97,8 @@ def _special_arguments(stage: Any) -> dict[str, Any]:
     for function in data.functions_of(stage):
         special |= {"f": function, "predicate": function, "other_arguments": function.captured_inputs}
     if data.stage_name(stage) == "PaddedBatch":
-        special["padded_shapes"] = [tf.cast(each, tf.int64) for each in nest.flatten(stage._padded_shapes)]
-        special["padding_values"] = nest.flatten(stage._padding_values)
+        special["padded_shapes"] = [tf.cast(each, tf.int64) for each in tf.nest.flatten(stage._padded_shapes)]
+        special["padding_values"] = tf.nest.flatten(stage._padding_values)
     return special
 
 

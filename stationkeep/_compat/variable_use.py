@@ -9,7 +9,7 @@ from tensorflow.python.framework.auto_control_deps_utils import (
     get_read_only_resource_input_indices_graph,
     get_read_write_resource_inputs,
 )
-from tensorflow.python.ops import resource_variable_ops as resources
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from stationkeep._compat.patches import on_this_thread, wrapped_for_all
 from stationkeep._compat.variables import copies
@@ -34,7 +34,7 @@ def noting_use(
             on_first_use(part)
         return value
 
-    with wrapped_for_all(resources.BaseResourceVariable, "handle", on_this_thread(handle)):
+    with wrapped_for_all(BaseResourceVariable, "handle", on_this_thread(handle)):
         yield used
 
 
@@ -86,7 +86,7 @@ def variable_of(handle: tf.Tensor) -> tf.Variable | None:
     if data is None or len(data.shape_and_type) != 1:
         return None
     [held] = data.shape_and_type
-    return resources.BaseResourceVariable(
+    return BaseResourceVariable(
         trainable=False,
         shape=tf.TensorShape(held.shape),
         dtype=held.dtype,

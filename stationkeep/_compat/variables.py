@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute.tpu_util import enclosing_tpu_context
-from tensorflow.python.ops import gen_resource_variable_ops
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from stationkeep._compat.layers import keras_of, replaced
@@ -89,8 +88,8 @@ def reader_of(variable: tf.Variable) -> Callable[[], tf.Tensor]:
 
     def read() -> tf.Tensor:
         if is_large:
-            gen_resource_variable_ops.disable_copy_on_read(handle)
-        return gen_resource_variable_ops.read_variable_op(handle, dtype)
+            tf.raw_ops.DisableCopyOnRead(resource=handle)
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
 
     return read
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.dtensor.python import api
-from tensorflow.python.eager import context
 
 from stationkeep._compat.variables import HOST
 
@@ -35,7 +34,7 @@ def is_on_mesh(value: Any) -> bool:
 
 def running_on_host() -> bool:
     """Whether operations run at once, on an ordinary device."""
-    return tf.executing_eagerly() and "/device:CUSTOM:" not in context.context().device_name
+    return tf.executing_eagerly() and "/device:CUSTOM:" not in tf.__internal__.eager_context.get_device_name()
 
 
 @contextlib.contextmanager

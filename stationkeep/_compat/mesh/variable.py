@@ -7,11 +7,13 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
-from tensorflow.python.trackable.base import VARIABLE_VALUE_KEY
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
 
 from stationkeep._compat.mesh import values as mesh_values
 from stationkeep._compat.variables import HOST
+
+# The checkpoint format fixes this: every variable's key ends in "/.ATTRIBUTES/VARIABLE_VALUE".
+_VALUE_KEY = "VARIABLE_VALUE"
 
 
 class MeshVariable(BaseResourceVariable):
@@ -25,16 +27,18 @@ class MeshVariable(BaseResourceVariable):
         source = self._source = tf.experimental.dtensor.DVariable(initial_value, **kwargs)
         self.layout = source.layout
         public = ("trainable", "shape", "dtype", "handle", "constraint", "synchronization", "aggregation")
+        name = source.name.removesuffix(":0")
         super().__init__(
             **{field: getattr(source, field) for field in public},
-            name=source._shared_name,
+            name=name,
             unique_id=source._unique_id,
-            handle_name=source.name.removesuffix(":0"),
+            handle_name=name,
             distribute_strategy=source._distribute_strategy,
         )
 
     def __deepcopy__(self, memo: dict) -> "MeshVariable":
-        fields = {"trainable": self.trainable, "constraint": self.constraint, "name": self._shared_name}
+        name = self.name.removesuffix(":0")
+        fields = {"trainable": self.trainable, "constraint": self.constraint, "name": name}
         return MeshVariable(self.read_value(), distribute_strategy=self._distribute_strategy, **fields)
 
     @property
@@ -99,13 +103,13 @@ class MeshVariable(BaseResourceVariable):
 
     # TensorFlow and Keras 3 save through the next two methods, tf_keras's mixed precision through the third.
     def _serialize_to_tensors(self) -> dict[str, SaveSpec]:
-        return {VARIABLE_VALUE_KEY: _save_spec(self, "")}
+        return {_VALUE_KEY: _save_spec(self, "")}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
-        return self.assign(restored_tensors[VARIABLE_VALUE_KEY], read_value=False)
+        return self.assign(restored_tensors[_VALUE_KEY], read_value=False)
 
     def _gather_saveables_for_checkpoint(self) -> dict[str, Callable]:
-        return {VARIABLE_VALUE_KEY: functools.partial(_Saveable, self)}
+        return {_VALUE_KEY: functools.partial(_Saveable, self)}
 
 
 def _save_spec(variable: MeshVariable, name: str) -> SaveSpec:
