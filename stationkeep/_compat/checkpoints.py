@@ -29,7 +29,8 @@ def as_trackable(value: Any) -> Any:
     if not isinstance(value, list | tuple | Mapping):
         return None
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    children = {str(key): child for key, item in items if (child := as_trackable(item)) is not None}
+    converted = {str(key): as_trackable(item) for key, item in items}
+    children = {name: child for name, child in converted.items() if child is not None}
     if not children:
         return None
     node = Trackable()
@@ -44,13 +45,15 @@ def _track_containers(layer: Any) -> None:
         if name == "_layers" and getattr(layer, "_functional", None) is not None:
             continue  # A built Sequential is already reachable.
         value = getattr(layer, name, None)
-        if not is_trackable(value) and (node := as_trackable(value)) is not None:
+        node = None if is_trackable(value) else as_trackable(value)
+        if node is not None:
             layer._track_trackable(node, name, overwrite=True)
 
 
 def reachable(root: Any, avoiding: Callable[[Any], bool] = lambda _: False) -> dict[str, Any]:
     """Every object that a checkpoint of `root` holds, by its shortest path."""
-    paths, seen = {"": root}, {id(root)}
+    paths = {"": root}
+    seen = {id(root)}
     queue = [("", root)]
     for path, node in queue:
         if keras_of(node, "Layer") == "keras":
@@ -61,7 +64,8 @@ def reachable(root: Any, avoiding: Callable[[Any], bool] = lambda _: False) -> d
         for name, child in tf.train.TrackableView.children(node).items():
             if id(child) not in seen and not avoiding(child):
                 seen.add(id(child))
-                paths[child_path := f"{path}/{name}".lstrip("/")] = child
+                child_path = f"{path}/{name}".lstrip("/")
+                paths[child_path] = child
                 queue.append((child_path, child))
     return paths
 

@@ -10,21 +10,31 @@ from tensorflow.python.framework import config
 
 _IGNORE_EXTERNAL_STATE = 1
 _READER = re.compile(r"ReadFile|MatchingFiles|(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset")
+# The arguments that decide which batches come. A stage keeps each as a private attribute.
 _ARGUMENTS = (
-    *(
-        "batch_size",
-        "drop_remainder",
-        "count",
-        "start",
-        "stop",
-        "step",
-        "num_shards",
-        "index",
-        "block_length",
-    ),
-    *("size", "shift", "stride", "padding_values", "padded_shapes", "stop_on_empty_dataset"),
-    *("reshuffle_each_iteration", "header", "field_delim", "select_cols", "exclude_cols", "record_defaults"),
+    "batch_size",
+    "drop_remainder",
+    "count",
+    "start",
+    "stop",
+    "step",
+    "num_shards",
+    "index",
+    "block_length",
+    "size",
+    "shift",
+    "stride",
+    "padding_values",
+    "padded_shapes",
+    "stop_on_empty_dataset",
+    "reshuffle_each_iteration",
+    "header",
+    "field_delim",
+    "select_cols",
+    "exclude_cols",
+    "record_defaults",
 )
+# The stages that change no element.
 _PASSING_ON = {
     "Prefetch",
     "Options",
@@ -33,8 +43,11 @@ _PASSING_ON = {
     "AssertCardinality",
     "CopyToDevice",
     "Restructured",
+    "DatasetV1Adapter",
+    "AutoShard",
+    "Rebatch",
+    "LegacyRebatch",
 }
-_PASSING_ON |= {"DatasetV1Adapter", "AutoShard", "Rebatch", "LegacyRebatch"}
 
 
 def read_state(iterator: tf.data.Iterator) -> tf.Tensor:
@@ -148,7 +161,8 @@ def stages_with_file_lists(dataset: tf.data.Dataset) -> Iterator[Any]:
     """As `stages`, with the names of the files that a reader such as `TextLineDataset` hides."""
     for stage in stages(dataset):
         yield stage
-        if not stage._inputs() and isinstance(names := getattr(stage, "_filenames", None), tf.data.Dataset):
+        names = getattr(stage, "_filenames", None)
+        if not stage._inputs() and isinstance(names, tf.data.Dataset):
             yield from stages_with_file_lists(names)
 
 
@@ -166,7 +180,8 @@ def source_values(stage: Any) -> list[Any]:
     tensors = source_tensors(stage)
     if all(each.dtype != tf.variant for each in tensors):
         return tensors
-    values, rest = [], iter(tensors)
+    values = []
+    rest = iter(tensors)
     for spec in tf.nest.flatten(stage.element_spec):
         own = list(itertools.islice(rest, len(spec._flat_tensor_specs)))
         if isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec):
@@ -187,12 +202,13 @@ def shapes_batches(stage: Any) -> bool:
 
 def input_of(stage: Any) -> Any:
     """Returns the stage that it reads, or None unless there is just one."""
-    return inputs[0] if len(inputs := stage._inputs()) == 1 else None
+    inputs = stage._inputs()
+    return inputs[0] if len(inputs) == 1 else None
 
 
 def stage_arguments(stage: Any) -> dict[str, Any]:
     """Returns the arguments that decide which batches come, by their names."""
-    names = (*_ARGUMENTS, *["buffer_size"] * (stage_kind(stage) == "Shuffle"))
+    names = (*_ARGUMENTS, "buffer_size") if stage_kind(stage) == "Shuffle" else _ARGUMENTS
     return {name: vars(stage)[f"_{name}"] for name in names if f"_{name}" in vars(stage)}
 
 
@@ -239,9 +255,8 @@ def first_pass(dataset: tf.data.Dataset) -> tf.data.Dataset:
     if not any(hasattr(stage, "_seed2") for stage in stages_with_file_lists(dataset)):
         return dataset
     policy = tf.data.experimental.ExternalStatePolicy.IGNORE
-    graph = tf.compat.v1.GraphDef.FromString(
-        dataset._as_serialized_graph(external_state_policy=policy).numpy()
-    )
+    serialized = dataset._as_serialized_graph(external_state_policy=policy)
+    graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
     for node in graph.node:
         if node.op in ("ShuffleDatasetV3", "RandomDatasetV2"):
             node.input[-1] = "new_seed_generator"

@@ -13,8 +13,8 @@ from stationkeep._compat.layers import replaced
 from stationkeep._compat.patches import on_this_thread, wrapped_for_all
 from stationkeep._compat.variables import plain
 
-# From an optimizer, its gradients with their variables, the loss if it was seen, and whether the gradients are
-# summed over the replicas already; to whether it has taken the call.
+# A receiver is given an optimizer, its gradients with their variables, the loss if that was seen, and whether
+# the gradients are summed over the replicas already. It returns whether it has handled the call.
 Receiver = Callable[[Any, list[tuple[Any, Any]], Any, bool], bool]
 _as_written = tf.autograph.experimental.do_not_convert
 
@@ -22,7 +22,7 @@ _as_written = tf.autograph.experimental.do_not_convert
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.is_receiving = False
-        # By the id of each variable, what its gradient was last taken of, and in which graph.
+        # Maps each variable's id to the loss that was last differentiated for it, and to that loss's graph.
         self.losses: dict[int, Any] = {}
 
 
@@ -30,8 +30,11 @@ class Diversion:
     """The call does not carry the loss, so that is noted when the tape is asked for the gradients."""
 
     def __init__(self, optimizers: Iterable[Any], receive: Receiver) -> None:
-        self._optimizers, self._receive, self._thread = list(optimizers), receive, _Thread()
-        self._patches, self._replicas = contextlib.ExitStack(), 0
+        self._optimizers = list(optimizers)
+        self._receive = receive
+        self._thread = _Thread()
+        self._patches = contextlib.ExitStack()
+        self._replicas = 0  # How many are inside `active`.
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -60,24 +63,22 @@ class Diversion:
     def _methods_for(self, optimizer: Any) -> dict[str, Any]:
         def apply_gradients(own: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
             pairs = list(grads_and_vars)
-            is_summed = kwargs.get("skip_gradients_aggregation") or not kwargs.get(
-                "experimental_aggregate_gradients", True
-            )
+            aggregates = kwargs.get("experimental_aggregate_gradients", True)
+            is_summed = kwargs.get("skip_gradients_aggregation") or not aggregates
             return self._offer(optimizer, pairs, bool(is_summed), lambda: own(pairs, *args, **kwargs))
 
         def apply(own: Any, grads: Any, trainable_variables: Any = None) -> Any:
-            variables = (
-                compat.built_variables(optimizer) if trainable_variables is None else trainable_variables
-            )
+            variables = trainable_variables
+            if variables is None:
+                variables = compat.built_variables(optimizer)
             pairs = list(zip(grads, variables, strict=True))
             return self._offer(optimizer, pairs, False, lambda: own(grads, trainable_variables))
 
-        methods: list[Any] = (
-            [apply_gradients, apply] if compat.family_of(optimizer) is compat.KERAS3 else [apply_gradients]
-        )
         bound = {
-            m.__name__: _as_written(functools.partial(m, getattr(optimizer, m.__name__))) for m in methods
+            "apply_gradients": _as_written(functools.partial(apply_gradients, optimizer.apply_gradients))
         }
+        if compat.family_of(optimizer) is compat.KERAS3:
+            bound["apply"] = _as_written(functools.partial(apply, optimizer.apply))
         return {**bound, compat.DIVERTED: tuple(bound)}
 
     def _offer(self, optimizer: Any, pairs: list[Any], is_summed: bool, original: Callable[[], Any]) -> Any:

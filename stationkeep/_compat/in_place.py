@@ -32,13 +32,11 @@ def quicker_variables(variables: list[Any]) -> Iterator[None]:
         return variable
 
     with contextlib.ExitStack() as stack:
-        for variable in map(plain, variables) if _are_on_one_cpu(variables) else ():
-            signs = {"assign_add": -1, "assign_sub": 1}.items()
-            methods = {
-                name: functools.partial(increment, variable, sign, getattr(variable, name))
-                for name, sign in signs
-            }
-            stack.enter_context(replaced(variable, **methods))
+        if _are_on_one_cpu(variables):
+            for variable in map(plain, variables):
+                add = functools.partial(increment, variable, -1, variable.assign_add)
+                subtract = functools.partial(increment, variable, 1, variable.assign_sub)
+                stack.enter_context(replaced(variable, assign_add=add, assign_sub=subtract))
         yield
 
 
@@ -87,14 +85,20 @@ def _with_scalar(value: tf.Tensor, operation: str) -> tuple[tf.Tensor, tf.Tensor
     if value.op.type != operation:
         return None
     first, second = value.op.inputs
-    return (first, second) if second.shape.rank == 0 else (second, first) if first.shape.rank == 0 else None
+    if second.shape.rank == 0:
+        return first, second
+    return (second, first) if first.shape.rank == 0 else None
 
 
 def _over_root(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor] | None:
     """If `value` is `x / (sqrt(variable) + epsilon)`: `x`, the variable's handle and `epsilon`."""
-    if value.op.type != "RealDiv" or not (terms := _with_scalar(value.op.inputs[1], "AddV2")):
+    if value.op.type != "RealDiv":
         return None
-    (root, epsilon), numerator = terms, value.op.inputs[0]
+    numerator, denominator = value.op.inputs
+    terms = _with_scalar(denominator, "AddV2")
+    if terms is None:
+        return None
+    root, epsilon = terms
     if root.op.type != "Sqrt" or not (_fits(root, value) and _fits(numerator, value)):
         return None
     read = root.op.inputs[0].op

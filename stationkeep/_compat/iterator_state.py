@@ -47,7 +47,8 @@ def _edited(
     for part in parts:
         [packed] = part.tensors
         components = CompressedElement.FromString(packed.variant_val[0].metadata).component_metadata
-        if dtype in (dtypes := [each.dtype for each in components]):
+        dtypes = [each.dtype for each in components]
+        if dtype in dtypes:
             tensors = tf.raw_ops.UncompressElement(
                 compressed=tf.io.parse_tensor(packed.SerializeToString(), tf.variant),
                 output_types=dtypes,
@@ -55,14 +56,15 @@ def _edited(
             )
             compressed = tf.raw_ops.CompressElement(components=edit(part.metadata, tensors))
             packed.ParseFromString(tf.io.serialize_tensor(compressed).numpy())
-    return tf.constant(
-        TensorProto(dtype=state.dtype, tensor_shape=state.tensor_shape, variant_val=parts).SerializeToString()
-    )
+    edited = TensorProto(dtype=state.dtype, tensor_shape=state.tensor_shape, variant_val=parts)
+    return tf.constant(edited.SerializeToString())
 
 
 def _variants(state: TensorProto) -> Iterator[VariantTensorDataProto]:
     """The content is the length of each, and then each."""
-    content, start, lengths = state.tensor_content, 0, []
+    content = state.tensor_content
+    start = 0
+    lengths = []
     for _ in range(state.tensor_shape.dim[0].size):
         length, start = _DecodeVarint(content, start)
         lengths.append(length)

@@ -13,7 +13,8 @@ from tensorflow.python.eager import context
 from stationkeep._compat.layers import keras_of, replaced
 from stationkeep._compat.patches import wrapped_on
 
-# Keras 3's `ModelCheckpoint` has batch hooks even where it saves by epoch. The last is told of a NaN apart.
+# These have batch hooks that can be left out: Keras 3's `ModelCheckpoint` has them even where it saves by
+# epoch, and `TerminateOnNaN` is told of a NaN separately.
 _IDLE_IN_BATCHES = ("ProgbarLogger", "ModelCheckpoint", "TerminateOnNaN")
 
 
@@ -22,9 +23,8 @@ def is_keras3(keras: Any) -> bool:
 
 
 def _module(keras: Any, in_keras3: str, in_tf_keras: str) -> Any:
-    return importlib.import_module(
-        f"keras.src.{in_keras3}" if is_keras3(keras) else f"tf_keras.src.{in_tf_keras}"
-    )
+    path = f"keras.src.{in_keras3}" if is_keras3(keras) else f"tf_keras.src.{in_tf_keras}"
+    return importlib.import_module(path)
 
 
 def _data_adapters(keras: Any, name: str = "") -> Any:
@@ -86,9 +86,9 @@ def through_own_fit(
 
 def limits(keras: Any) -> tuple[int | None, int | None]:
     """Returns the most epochs, and steps in an epoch, that Keras 3's settings for a quick trial allow."""
-    return (
-        (keras.config.max_epochs(), keras.config.max_steps_per_epoch()) if is_keras3(keras) else (None, None)
-    )
+    if not is_keras3(keras):
+        return None, None
+    return keras.config.max_epochs(), keras.config.max_steps_per_epoch()
 
 
 def validates(model: Any, epoch: int, validation_freq: int | list[int]) -> bool:
@@ -110,8 +110,9 @@ def output_losses_by_rows(model: Any, rows: Callable[[], tf.Tensor]) -> Iterator
         return own(value, sample_weight=rows() if sample_weight is None else sample_weight)
 
     losses = model._compile_loss if keras_of(model, "Layer") == "keras" else None
+    metrics = [] if losses is None else losses.metrics
     with contextlib.ExitStack() as stack:
-        for metric in losses.metrics if losses is not None else ():
+        for metric in metrics:
             by_rows = tf.autograph.experimental.do_not_convert(functools.partial(update, metric.update_state))
             stack.enter_context(replaced(metric, update_state=by_rows))
         yield
@@ -165,15 +166,13 @@ def dataset_of(
     """What Keras makes of some data, in order. It checks, converts and weights it."""
     adapters = _data_adapters(keras)
     if is_keras3(keras):
-        options = {"sample_weight": weights, "class_weight": class_weight}
-        return adapters.get_data_adapter(
-            x, y, batch_size=batch_size, shuffle=False, **options
-        ).get_tf_dataset()
-    options = {"sample_weights": weights, "epochs": 1}
-    dataset = adapters.select_data_adapter(x, y)(
-        x, y, batch_size=batch_size, shuffle=False, **options
-    ).get_dataset()
-    return with_class_weights(keras, class_weight, dataset)
+        adapter = adapters.get_data_adapter(
+            x, y, batch_size=batch_size, shuffle=False, sample_weight=weights, class_weight=class_weight
+        )
+        return adapter.get_tf_dataset()
+    adapter_class = adapters.select_data_adapter(x, y)
+    adapter = adapter_class(x, y, batch_size=batch_size, shuffle=False, sample_weights=weights, epochs=1)
+    return with_class_weights(keras, class_weight, adapter.get_dataset())
 
 
 def without_jax_sparse(keras: Any, batch: Any) -> Any:
@@ -198,9 +197,8 @@ def with_class_weights(keras: Any, class_weight: Any, data: Any) -> Any:
             "`class_weight` needs batches of inputs and targets, with no sample weights of their own."
         )
     else:
-        weights = _data_adapters(keras, ".data_adapter_utils").class_weight_to_sample_weights(
-            data[1], class_weight
-        )
+        utils = _data_adapters(keras, ".data_adapter_utils")
+        weights = utils.class_weight_to_sample_weights(data[1], class_weight)
         return *data, tf.convert_to_tensor(weights)
     return data.map(weigh) if isinstance(data, tf.data.Dataset) else weigh(*data)
 
@@ -220,9 +218,11 @@ def callback_list(
 
 def needs_batch_hooks(callback: Any, phase: str) -> bool:
     """`phase` is "train" or "test"."""
-    names = [f"on_{phase}_batch_{edge}" for edge in ("begin", "end")]
-    names += ["on_batch_begin", "on_batch_end"] if phase == "train" else []
-    own = [hook for name in names if not getattr(hook := getattr(callback, name), "_is_default", False)]
+    names = [f"on_{phase}_batch_begin", f"on_{phase}_batch_end"]
+    if phase == "train":
+        names += ["on_batch_begin", "on_batch_end"]
+    hooks = [getattr(callback, name) for name in names]
+    own = [hook for hook in hooks if not getattr(hook, "_is_default", False)]
     by_keras = all(getattr(hook, "__module__", "").startswith(("keras.", "tf_keras.")) for hook in own)
     if by_keras and keras_of(callback, "TensorBoard"):
         profiles = bool(callback._stop_batch)  # This is the last batch to profile, or 0 for none.

@@ -99,9 +99,11 @@ def strategy_of_model(model: Any) -> tf.distribute.Strategy:
     """The strategy that a model, or a dict of them, was built under; else the current one."""
     for part in tf.nest.flatten(model):
         is_bare_module = isinstance(part, tf.Module) and not keras_of(part, "Layer")
-        for holder in part.variables[:1] if is_bare_module else [part]:
+        holders = part.variables[:1] if is_bare_module else [part]
+        for holder in holders:
             for name in ("_distribution_strategy", "_distribute_strategy"):
-                if isinstance(strategy := getattr(holder, name, None), tf.distribute.Strategy):
+                strategy = getattr(holder, name, None)
+                if isinstance(strategy, tf.distribute.Strategy):
                     return strategy
     return tf.distribute.get_strategy()
 
@@ -109,7 +111,5 @@ def strategy_of_model(model: Any) -> tf.distribute.Strategy:
 def own_weights(layer: Any) -> list[Any]:
     """Returns a layer's weights, without those of the layers inside it."""
     is_keras3 = keras_of(layer, "Layer") == "keras"
-    return [
-        *learned_weights(layer),
-        *(layer._non_trainable_variables if is_keras3 else layer._non_trainable_weights),
-    ]
+    others = layer._non_trainable_variables if is_keras3 else layer._non_trainable_weights
+    return [*learned_weights(layer), *others]

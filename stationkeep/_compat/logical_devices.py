@@ -22,7 +22,7 @@ def init_with_rows(strategy: tf.distribute.MirroredStrategy, rows: list[list[str
 def scope_of_device(strategy: tf.distribute.Strategy, index: int) -> contextlib.AbstractContextManager | None:
     """None if the strategy's replicas have one device each."""
     choose = getattr(strategy.extended, "experimental_logical_device", None)
-    return choose and choose(index)
+    return None if choose is None else choose(index)
 
 
 class _Choice(threading.local):
@@ -49,7 +49,8 @@ class RowExtended(MirroredExtended):
             )
         replica = tf.distribute.get_replica_context()
         in_step = replica is not None and replica.strategy.extended is self
-        previous, self._choice.index = self._choice.index, index
+        previous = self._choice.index
+        self._choice.index = index
         try:
             with tf.device(self._rows[replica._replica_id][index]) if in_step else contextlib.nullcontext():
                 yield

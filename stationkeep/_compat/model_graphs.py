@@ -56,13 +56,16 @@ def graph_of(model: Any) -> ModelGraph | None:
         model = model._functional if keras_of(model, "Sequential") else model
         if not keras_of(model, "Functional"):
             return None
-        inputs, outputs, convert = model._inputs_struct, model._outputs_struct, _keras3_node
+        inputs, outputs = model._inputs_struct, model._outputs_struct
+        convert = _keras3_node
     else:
         if not model._is_graph_network or not model.outputs:
             return None
-        inputs, outputs, convert = model._nested_inputs, model._nested_outputs, _tf_keras_node
-    # From the outputs back, which leaves out what only `add_loss` and `add_metric` need.
-    needed, nodes = set(map(id, tf.nest.flatten(outputs))), []
+        inputs, outputs = model._nested_inputs, model._nested_outputs
+        convert = _tf_keras_node
+    # The walk goes back from the outputs, and so leaves out what only `add_loss` and `add_metric` need.
+    needed = set(map(id, tf.nest.flatten(outputs)))
+    nodes = []
     for _, level in sorted(model._nodes_by_depth.items()):
         for node in (convert(each) for each in reversed(level) if not each.is_input):
             if needed.intersection(map(id, node.outputs)):

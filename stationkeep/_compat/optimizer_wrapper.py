@@ -44,11 +44,10 @@ class OptimizerWrapper:
             object.__setattr__(self, name, value)
         else:
             setattr(inner, name, value)
-        if (
-            name == "_is_wrapped_by_loss_scale_optimizer"
-            and optimizers.family_of(self) is optimizers.TF_KERAS
-        ):
-            # That wrapper takes over this one's node and children, but not its slots. So it stays a child.
+        is_being_wrapped = name == "_is_wrapped_by_loss_scale_optimizer"
+        if is_being_wrapped and optimizers.family_of(self) is optimizers.TF_KERAS:
+            # A `LossScaleOptimizer` takes over this node and its children, but not its slots.
+            # So this optimizer becomes one of the children.
             self._track_trackable(self, "ema")
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
@@ -90,7 +89,8 @@ class OptimizerWrapper:
     def _restore_deferred_slots(self) -> None:
         """Gives new slots the values of a restore that came before them."""
         for key, (variable, position) in list(self._deferred_slots.items()):
-            if (slot := self._own_slot(variable, key[1])) is not None:
+            slot = self._own_slot(variable, key[1])
+            if slot is not None:
                 position.restore(slot)
                 del self._deferred_slots[key]
 

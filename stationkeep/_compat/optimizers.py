@@ -15,8 +15,9 @@ from stationkeep._compat.layers import keras_of
 from stationkeep._compat.variables import is_variable, plain
 
 GradsAndVars = Sequence[tuple[Any, Any]]
-# An optimizer's lists, under their names in a checkpoint too. Only Keras 3 has the second.
-BUILT_IN_AVERAGES, BUILT_FOR = "_model_variables_moving_average", "_trainable_variables"
+# These name two lists of an optimizer, as attributes and in a checkpoint. Only Keras 3 has the second.
+BUILT_IN_AVERAGES = "_model_variables_moving_average"
+BUILT_FOR = "_trainable_variables"
 # Names the methods that are replaced on an optimizer while a foreign step runs.
 DIVERTED = "_stationkeep_diverted"
 _BASE_CLASS = re.compile(r"(TF|_?Base)?Optimizer(V2)?")
@@ -26,9 +27,8 @@ def _altered_view(optimizer: Any, **attributes: Any) -> Any:
     """Shares the optimizer's state. Patching the optimizer itself would race between replicas' threads."""
     view = object.__new__(type(optimizer))
     diverted = vars(optimizer).get(DIVERTED, ())
-    vars(view).update(
-        {name: value for name, value in vars(optimizer).items() if name not in diverted}, **attributes
-    )
+    shared = {name: value for name, value in vars(optimizer).items() if name not in diverted}
+    vars(view).update(shared, **attributes)
     return view
 
 
@@ -157,9 +157,8 @@ class _TfKeras(Family):
 
     def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any, str]]:
         owners = {variable._unique_id: variable for variable in variables}
-        return _positional_slots(
-            optimizer, [owners.get(key) for key in getattr(optimizer, "_index_dict", ())]
-        )
+        keys = getattr(optimizer, "_index_dict", ())
+        return _positional_slots(optimizer, [owners.get(key) for key in keys])
 
     def rate(self, optimizer: Any) -> Any:
         source = optimizer._learning_rate  # With a schedule, `learning_rate` is that of the last step.
@@ -187,7 +186,8 @@ class _Keras3(Family):
         if keras_of(optimizer, "MultiOptimizer"):
             groups = optimizer._var_to_optimizer_idx
             for index, part in enumerate(optimizer.optimizers):
-                if own := [pair for pair in grads_and_vars if groups[optimizer._var_key(pair[1])] == index]:
+                own = [pair for pair in grads_and_vars if groups[optimizer._var_key(pair[1])] == index]
+                if own:
                     self.apply_summed(part, own)
             optimizer._iterations.assign_add(1)
             return
@@ -239,12 +239,10 @@ def parts_of(optimizer: Any) -> list[Any]:
 def class_name(optimizer: Any) -> str:
     """That of the Keras optimizer which it is or derives from, or else its own."""
     for cls in type(optimizer).__mro__:
-        if cls.__module__.partition(".")[0] in ("keras", "tf_keras") and not _BASE_CLASS.fullmatch(
-            cls.__name__
-        ):
-            return cls.__name__
         if _BASE_CLASS.fullmatch(cls.__name__):
             break
+        if cls.__module__.partition(".")[0] in ("keras", "tf_keras"):
+            return cls.__name__
     return type(optimizer).__name__
 
 

@@ -49,9 +49,10 @@ def call_on_copies(
     """
     copies = {}
     for variable, value in zip(variables, values, strict=True):
-        handle = copies[id(variable.handle)] = tf.raw_ops.VarHandleOp(
+        handle = tf.raw_ops.VarHandleOp(
             dtype=variable.dtype, shape=variable.shape, shared_name=context.anonymous_name()
         )
+        copies[id(variable.handle)] = handle
         copy_handle_data(variable.handle, handle)
         tf.raw_ops.AssignVariableOp(resource=handle, value=value)
     function.set_external_captures([copies.get(id(outer), outer) for outer in function.captured_inputs])

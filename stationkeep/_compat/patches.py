@@ -9,12 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
-# It is given the method that it stands in for, and then that one's arguments, `self` first.
+# A wrapper is given the original method, and then that method's arguments, `self` first.
 Wrapper = Callable[..., Any]
 _as_written = tf.autograph.experimental.do_not_convert
 _WRAPPER = "_stationkeep_wrapper"
 _LOCK = threading.RLock()
-# By a class and a name: the member that the class came with, and the wrappers that are in force.
+# Maps a class and a member's name to the original member and the wrappers that are in force.
 _IN_FORCE: dict[tuple[type, str], tuple[Any, list[Wrapper]]] = {}
 
 
@@ -58,8 +58,8 @@ def wrapped_for_all(cls: type, name: str, wrapper: Wrapper) -> Iterator[None]:
     """Wraps a method or a property for every instance. Calls may overlap in any order, and the last restores it."""
     with _LOCK:
         if (cls, name) not in _IN_FORCE:
-            member, wrappers = _IN_FORCE[cls, name] = vars(cls)[name], []
-            setattr(cls, name, _dispatcher(member, wrappers))
+            _IN_FORCE[cls, name] = vars(cls)[name], []
+            setattr(cls, name, _dispatcher(*_IN_FORCE[cls, name]))
         member, wrappers = _IN_FORCE[cls, name]
         wrappers.append(wrapper)
     try:

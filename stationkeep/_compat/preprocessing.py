@@ -12,9 +12,9 @@ Constants = dict[str, tf.Tensor]
 
 
 class _Kind:
-    # For messages.
+    # Messages call the constants by this name.
     what: str
-    # The attribute that holds them as the constructor was given them, which is None if they are to be adapted.
+    # This attribute of the layer holds the constants that its constructor was given, or None if it is to `adapt`.
     _argument: str
 
     def is_given(self, layer: Any) -> bool:
@@ -34,12 +34,15 @@ class _Kind:
 
 
 class _Lookup(_Kind):
-    what, _argument = "vocabulary", "input_vocabulary"
+    what = "vocabulary"
+    _argument = "input_vocabulary"
 
     def read(self, layer: Any) -> Constants:
         if not layer.lookup_table.size():
             return {}
-        tokens, indices = layer.lookup_table.export()[:: -1 if layer.invert else 1]
+        tokens, indices = layer.lookup_table.export()
+        if layer.invert:
+            tokens, indices = indices, tokens
         constants = {
             "tokens": tf.gather(tokens, np.argsort(indices)),
             "first_index": tf.constant(layer._token_start_index(), tf.int64),
@@ -48,7 +51,8 @@ class _Lookup(_Kind):
         return constants if idf is None else constants | {"idf_weights": idf}
 
     def write(self, layer: Any, constants: Constants) -> None:
-        if (first := int(constants["first_index"])) != layer._token_start_index():
+        first = int(constants["first_index"])
+        if first != layer._token_start_index():
             raise ValueError(
                 f"The layer {layer.name!r} was saved with a vocabulary that starts at index {first}, and this one "
                 f"starts at {layer._token_start_index()}. Give it the same `mask_token` and `num_oov_indices`."
@@ -59,19 +63,21 @@ class _Lookup(_Kind):
             layer.idf_weights_const = constants["idf_weights"]
         if layer.input_vocabulary is not None:  # A Keras file takes these from the config.
             is_weighted = "idf_weights" in constants
-            layer.input_vocabulary = words = layer.get_vocabulary(include_special_tokens=is_weighted)
+            words = layer.get_vocabulary(include_special_tokens=is_weighted)
+            layer.input_vocabulary = words
             if is_weighted:
                 layer.input_idf_weights = constants["idf_weights"].numpy()[: len(words)].tolist()
 
 
 class _Normalization(_Kind):
-    what, _argument = "mean and variance", "input_mean"
+    what = "mean and variance"
+    _argument = "input_mean"
 
     def read(self, layer: Any) -> Constants:
-        if not layer.built or (
-            layer.input_mean is None and np.all(layer.variance == 1) and not np.any(layer.mean)
-        ):
+        if not layer.built:
             return {}
+        if layer.input_mean is None and np.all(layer.variance == 1) and not np.any(layer.mean):
+            return {}  # The layer has not been adapted yet.
         return {"mean": layer.mean, "variance": layer.variance}
 
     def write(self, layer: Any, constants: Constants) -> None:
@@ -86,7 +92,8 @@ class _Normalization(_Kind):
 
 
 class _Discretization(_Kind):
-    what, _argument = "bin boundaries", "input_bin_boundaries"
+    what = "bin boundaries"
+    _argument = "input_bin_boundaries"
 
     def read(self, layer: Any) -> Constants:
         boundaries = [] if layer.bin_boundaries is None else list(layer.bin_boundaries)

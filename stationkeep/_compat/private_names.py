@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _OPS = "python.data.ops"
-# By package: a module, a class or function in it, and the names that its code has to use.
+# Each row has a module, a class or function in it ("" for the whole module), and the names that its code must use.
 PROBED = {
     "keras": [
         ("src.backend.tensorflow.trainer", "", "_distribute_strategy"),
@@ -50,7 +50,10 @@ def _names_in(item: Any, module: str, depth: int = 2) -> Iterator[str]:
     if isinstance(item, types.CodeType):
         yield from item.co_names
         for constant in item.co_consts:
-            yield from [constant] if isinstance(constant, str) else _names_in(constant, module, 0)
+            if isinstance(constant, str):
+                yield constant
+            else:
+                yield from _names_in(constant, module, 0)
     elif isinstance(item, types.FunctionType):
         yield from _names_in(item.__code__, module)
         yield from _names_in(vars(item).get("__wrapped__"), module, 0)
@@ -64,13 +67,15 @@ def _names_in(item: Any, module: str, depth: int = 2) -> Iterator[str]:
 def require_private_names(package: str) -> None:
     """Raises if this version of the package has dropped one. What depends on it would be passed over in silence."""
     for module, owner, names in PROBED[package]:
+        path = f"{package}.{module}"
         try:
-            found = importlib.import_module(path := f"{package}.{module}")
+            found = importlib.import_module(path)
         except ImportError:
             found = None
-        if missing := set(names.split()).difference(
-            _names_in(getattr(found, owner, None) if owner else found, path)
-        ):
+        if owner:
+            found = getattr(found, owner, None)
+        missing = set(names.split()).difference(_names_in(found, path))
+        if missing:
             version = importlib.import_module(package).__version__
             raise RuntimeError(
                 f"stationkeep needs the private name `{min(missing)}` in {path}, which {package} {version} does not "

@@ -9,8 +9,9 @@ from tensorflow.python.distribute import input_lib
 
 from stationkeep._compat.patches import wrapped_on
 
-# Where a runner keeps its loop and its iterators. None has them made again.
-LOOP, ITERATORS = "_train_loop_fn", "_train_iter"
+# A runner keeps its loop and its iterators in these attributes, and makes them again if they are None.
+LOOP = "_train_loop_fn"
+ITERATORS = "_train_iter"
 
 
 def standard_base(runner: Any) -> Any:

@@ -11,20 +11,34 @@ import tensorflow as tf
 from stationkeep._compat import data
 from stationkeep._compat.iterator_state import with_number
 
+# Maps each stage that can be copied to its op in `tf.raw_ops`.
 _OPS = {
-    **{
-        name: f"{name}Dataset" for name in ("Map", "FlatMap", "Interleave", "Filter", "TakeWhile", "Prefetch")
-    },
-    **{
-        name: f"{name}Dataset"
-        for name in ("Repeat", "Take", "Skip", "Shard", "Zip", "Concatenate", "Unbatch")
-    },
-    **{name: f"{name}Dataset" for name in ("ParallelBatch", "AssertCardinality", "IgnoreErrors")},
-    **{name: f"{name}DatasetV2" for name in ("Batch", "PaddedBatch", "ParallelMap", "Cache", "Random")},
-    "Shuffle": "ShuffleDatasetV3",
-    "ParallelInterleave": "ParallelInterleaveDatasetV4",
+    "AssertCardinality": "AssertCardinalityDataset",
+    "Batch": "BatchDatasetV2",
+    "Cache": "CacheDatasetV2",
+    "Concatenate": "ConcatenateDataset",
     "DirectedInterleave": "DirectedInterleaveDataset",
+    "Filter": "FilterDataset",
+    "FlatMap": "FlatMapDataset",
+    "IgnoreErrors": "IgnoreErrorsDataset",
+    "Interleave": "InterleaveDataset",
+    "Map": "MapDataset",
+    "PaddedBatch": "PaddedBatchDatasetV2",
+    "ParallelBatch": "ParallelBatchDataset",
+    "ParallelInterleave": "ParallelInterleaveDatasetV4",
+    "ParallelMap": "ParallelMapDatasetV2",
+    "Prefetch": "PrefetchDataset",
+    "Random": "RandomDatasetV2",
+    "Repeat": "RepeatDataset",
+    "Shard": "ShardDataset",
+    "Shuffle": "ShuffleDatasetV3",
+    "Skip": "SkipDataset",
+    "Take": "TakeDataset",
+    "TakeWhile": "TakeWhileDataset",
+    "Unbatch": "UnbatchDataset",
+    "Zip": "ZipDataset",
 }
+# A stage keeps an argument `x` of its op as `_x`, except for these.
 _ATTRIBUTES = {"rerandomize_each_iteration": "_rerandomize", "cardinality": "_expected_cardinality"}
 _INPUTS = {
     "input_dataset",
@@ -51,9 +65,10 @@ def inputs_of(stage: Any) -> list[Any]:
 def below(stage: Any) -> list[Any]:
     """Returns it and all that it reads, the last one first, each once."""
     stage = unwrapped(stage)
-    return list(
-        {id(each): each for each in (stage, *(s for own in inputs_of(stage) for s in below(own)))}.values()
-    )
+    found = {id(stage): stage}
+    for source in inputs_of(stage):
+        found |= {id(each): each for each in below(source)}
+    return list(found.values())
 
 
 def can_copy(stage: Any) -> bool:
@@ -66,22 +81,23 @@ def copied(stage: Any, inputs: list[Any], seed: tuple[int, int] | None = None) -
         return inputs[0].with_options(stage.options())
     twin = copy.copy(stage)
     if data.stage_name(stage) == "Restructured":  # It only declares other shapes.
-        vars(twin).update(
-            _input_dataset=inputs[0], _variant_tensor_attr=tf.data.experimental.to_variant(inputs[0])
-        )
+        variant = tf.data.experimental.to_variant(inputs[0])
+        vars(twin).update(_input_dataset=inputs[0], _variant_tensor_attr=variant)
         return twin
     op = getattr(tf.raw_ops, _OPS[data.stage_name(stage)])
     if seed is not None:
         twin._seed, twin._seed2 = (tf.constant(each, tf.int64) for each in seed)
-    variants, own = (
-        [tf.data.experimental.to_variant(each) for each in inputs],
-        {**_special_arguments(stage), **stage._flat_structure},
-    )
-    vars(twin).update({"_input_dataset": inputs[0]} if len(inputs) == 1 else {})
+    variants = [tf.data.experimental.to_variant(each) for each in inputs]
+    own = {**_special_arguments(stage), **stage._flat_structure}
+    if len(inputs) == 1:
+        vars(twin).update(_input_dataset=inputs[0])
     arguments = {}
     for name in inspect.signature(op).parameters.keys() - {"name", "metadata"}:
-        if name in own or hasattr(twin, attribute := _ATTRIBUTES.get(name, f"_{name}")):
-            arguments[name] = own[name] if name in own else getattr(twin, attribute)
+        attribute = _ATTRIBUTES.get(name, f"_{name}")
+        if name in own:
+            arguments[name] = own[name]
+        elif hasattr(twin, attribute):
+            arguments[name] = getattr(twin, attribute)
     for name in inspect.signature(op).parameters:
         if name in _INPUTS:
             arguments[name] = variants if name.endswith("s") else variants.pop(0)
@@ -108,9 +124,8 @@ def is_random(stage: Any) -> bool:
 
 def reshuffles(stage: Any) -> bool:
     """Returns whether each pass over it has another order, which follows from how many passes came before."""
-    return is_random(stage) and bool(
-        getattr(stage, "_reshuffle_each_iteration", getattr(stage, "_rerandomize", 0))
-    )
+    is_asked_to = getattr(stage, "_reshuffle_each_iteration", getattr(stage, "_rerandomize", False))
+    return is_random(stage) and bool(is_asked_to)
 
 
 def holds_datasets(stage: Any) -> bool:
@@ -123,8 +138,10 @@ def holds_datasets(stage: Any) -> bool:
 def probe(stage: Any) -> tf.data.Iterator:
     """Returns an iterator that is never read, for `passes_seen_by`. Making it counts as a pass."""
     options = tf.data.Options()
-    options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
-    options.experimental_optimization.inject_prefetch = options.experimental_warm_start = False
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_warm_start = False
     return iter(stage.with_options(options))
 
 
@@ -140,7 +157,8 @@ def passes_in(position: tf.Tensor) -> int:
 
 def _passes_in(state: tf.Tensor) -> int:
     text = next(part for part in tf.as_string(state).numpy() if _PASSES_KEY in part)
-    keys, values = re.findall(rb"@@[^@ ]*?(\w+)(?=@@| )", text), re.findall(rb"values: ([^>]*)>", text)
+    keys = re.findall(rb"@@[^@ ]*?(\w+)(?=@@| )", text)
+    values = re.findall(rb"values: ([^>]*)>", text)
     return int(values[keys.index(_PASSES_KEY)]) // _DRAWS_PER_PASS
 
 

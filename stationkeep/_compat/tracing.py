@@ -69,7 +69,8 @@ def direct_call(function: Any) -> Callable[[tf.Tensor], tf.Tensor]:
     """A concrete function of one tensor to one, without the checks that take 0.2 ms a call. It has no gradient."""
     if any(map(callable, function._captured_inputs)):  # These are looked up at each call.
         return function
-    name, captured = function.inference_fn.name, function.captured_inputs
+    name = function.inference_fn.name
+    captured = function.captured_inputs
 
     def call(argument: tf.Tensor) -> tf.Tensor:
         with InterpolateRuntimeError(function.inference_fn):

@@ -55,16 +55,16 @@ class NoticedVariable(ResourceVariable):
     @contextlib.contextmanager
     def made_of(cls, variable: tf.Variable, on_use: Callable[[], None]) -> Iterator[None]:
         with replaced(variable, _on_use=on_use):
-            outer, variable.__class__ = type(variable), cls
+            outer = type(variable)
+            variable.__class__ = cls
             try:
                 yield
             finally:
                 variable.__class__ = outer
 
     @property
-    def _handle(
-        self,
-    ) -> tf.Tensor:  # TensorFlow's fast path for eager operations reads this, and not `handle`.
+    def _handle(self) -> tf.Tensor:
+        # TensorFlow's fast path for eager operations reads this, and not `handle`.
         if tf.executing_eagerly():
             self._on_use()
         return vars(self)["_handle"]
@@ -83,8 +83,9 @@ def reader_of(variable: tf.Variable) -> Callable[[], tf.Tensor]:
     """What reads it as `read_without_copy` does, and goes unnoticed."""
     if not is_undistributed(variable):
         return variable.read_value
-    handle, dtype, shape = vars(variable)["_handle"], variable.dtype, variable.shape
-    is_large = (shape.num_elements() or 0) >= _WORTH_NOT_COPYING
+    handle = vars(variable)["_handle"]
+    dtype = variable.dtype
+    is_large = (variable.shape.num_elements() or 0) >= _WORTH_NOT_COPYING
 
     def read() -> tf.Tensor:
         if is_large:

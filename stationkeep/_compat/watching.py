@@ -43,7 +43,8 @@ def noting_sums(note: Callable[[tf.Tensor], None]) -> Iterator[None]:
 def own_copy(tensor: tf.Tensor) -> tf.Tensor:
     """The same values and mask, with a gradient of its own."""
     copy = tf.identity(tensor)
-    if (mask := getattr(tensor, "_keras_mask", None)) is not None:
+    mask = getattr(tensor, "_keras_mask", None)
+    if mask is not None:
         copy._keras_mask = mask
     return copy
 
@@ -51,16 +52,15 @@ def own_copy(tensor: tf.Tensor) -> tf.Tensor:
 @contextlib.contextmanager
 def host_seeds_kept(layers: list[Any]) -> Iterator[None]:
     """Puts back the random state that lives in Python, which a trace or an eager step moves on."""
-    generators = [random, *filter(None, [getattr(context.context(), "_rng", None)])]
-    states, numpys, legacy = (
-        [each.getstate() for each in generators],
-        np.random.get_state(),
-        legacy_seeds(layers),
-    )
+    op_seeds = getattr(context.context(), "_rng", None)  # `tf.random.set_seed` creates this.
+    generators = [random] if op_seeds is None else [random, op_seeds]
+    states = [each.getstate() for each in generators]
+    numpy_state = np.random.get_state()
+    legacy = legacy_seeds(layers)
     try:
         yield
     finally:
         for each, state in zip(generators, states, strict=True):
             each.setstate(state)
-        np.random.set_state(numpys)
+        np.random.set_state(numpy_state)
         set_legacy_seeds(legacy)

@@ -32,7 +32,8 @@ def bind_to_mesh(graph: tf.Graph, anchor: MeshVariable) -> None:
     """Checks a function that is being traced, and puts the ordinary tensors that it captured on the mesh."""
     definition = graph.as_graph_def()
     bodies = [definition.node, *(function.node_def for function in definition.library.function)]
-    for node in (node for body in bodies for node in body if node.op in _REMEDIES):
+    node = next((node for body in bodies for node in body if node.op in _REMEDIES), None)
+    if node is not None:
         raise ValueError(f"SPMDStrategy cannot run {node.op} ({node.name}). {_REMEDIES[node.op]}")
 
     for variable in graph._watched_variables:
@@ -67,6 +68,7 @@ def explaining_failures() -> Iterator[None]:
     try:
         yield
     except (tf.errors.UnknownError, tf.errors.UnimplementedError) as error:
-        for op in (op for op in _REMEDIES if f"[Op:{op}]" in error.message and _REMEDIES[op] is not _HOST):
-            raise ValueError(f"SPMDStrategy cannot run {op}. {_REMEDIES[op]}") from error
+        for op, remedy in _REMEDIES.items():
+            if f"[Op:{op}]" in error.message and remedy is not _HOST:
+                raise ValueError(f"SPMDStrategy cannot run {op}. {remedy}") from error
         raise

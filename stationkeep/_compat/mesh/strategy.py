@@ -65,11 +65,13 @@ class MeshExtended(tf.distribute.StrategyExtended):
         like = _unwrapped(kwargs.pop("colocate_with", None))
         initial = kwargs.pop("initial_value")
         path = _path(kwargs.get("name"), initial)
-        if tf.is_symbolic_tensor(initial) and (initial := tf.get_static_value(initial)) is None:
-            raise ValueError(
-                f"The initial value of {path!r} is computed inside a tf.function, which a mesh does not "
-                "allow. Pass a callable, or create the variable beforehand."
-            )
+        if tf.is_symbolic_tensor(initial):
+            initial = tf.get_static_value(initial)
+            if initial is None:
+                raise ValueError(
+                    f"The initial value of {path!r} is computed inside a tf.function, which a mesh does not "
+                    "allow. Pass a callable, or create the variable beforehand."
+                )
         with tf.init_scope():
             # On the host, once: a mesh has no stateful random numbers, and every copy must be the same.
             with tf.device(HOST):

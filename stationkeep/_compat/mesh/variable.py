@@ -24,7 +24,8 @@ class MeshVariable(BaseResourceVariable):
 
     def __init__(self, initial_value: tf.Tensor, **kwargs: Any) -> None:
         # A subclass of DVariable would not do: eager operations read its handle without calling `value`.
-        source = self._source = tf.experimental.dtensor.DVariable(initial_value, **kwargs)
+        source = tf.experimental.dtensor.DVariable(initial_value, **kwargs)
+        self._source = source
         self.layout = source.layout
         public = ("trainable", "shape", "dtype", "handle", "constraint", "synchronization", "aggregation")
         name = source.name.removesuffix(":0")
