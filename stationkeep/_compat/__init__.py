@@ -1,1 +1,1 @@
-"""Every private TensorFlow or Keras name that the package touches, one module a subject."""
+"""Every private TensorFlow or Keras name that the package uses. docs/private-names.md lists the modules."""

@@ -1,4 +1,7 @@
-"""What Keras callbacks expect of a model that was compiled and is inside `fit`."""
+"""Gives Keras callbacks what they expect of a model that was compiled and is inside `fit`.
+
+Keras has no public way to run a callback outside `fit`, and tf_keras's `TensorBoard` reads a private counter.
+"""
 
 from typing import Any
 
@@ -9,14 +12,21 @@ from stationkeep._compat.variables import host_variable
 
 
 def attributes_set_at_each_start(callback: Any) -> set[str]:
-    """Keras 3 negates `min_delta` once per process, when it settles which way is better. Others follow from a file."""
+    """Returns the names of the attributes that Keras sets on a callback whenever training starts.
+
+    Keras 3 negates `min_delta` once per process, when it settles whether higher or lower is better.
+    `CSVLogger` derives its two attributes from its file.
+    """
     if keras_of(callback, "CSVLogger"):
         return {"params", "append", "append_header"}
     return {"params", "min_delta"} if hasattr(callback, "monitor_op") else {"params"}
 
 
 class CallbackModel:
-    """Stands for a model, which stays uncompiled: an optimizer set on it would be saved and exported with it."""
+    """Stands for a model in callbacks, and holds the optimizer on the model's behalf.
+
+    The model itself stays uncompiled, because an optimizer set on it would be saved and exported with it.
+    """
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         # tf_keras's `TensorBoard` takes the step of its batch summaries from the counter.

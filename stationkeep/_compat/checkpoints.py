@@ -1,4 +1,8 @@
-"""The inside of `tf.train.Checkpoint` and `tf.train.CheckpointManager`."""
+"""Reads and extends `tf.train.Checkpoint` and `tf.train.CheckpointManager`.
+
+No public call lists a checkpoint's keys and values without writing them, adds a child to an object without
+setting an attribute, or returns a manager's settings.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +27,10 @@ def is_trackable(value: Any) -> bool:
 
 
 def as_trackable(value: Any) -> Any:
-    """A node with the edges that a list or dict of layers would have; None if `value` holds no state."""
+    """Returns `value` in a form that a checkpoint can hold, or None if `value` holds no state.
+
+    A list, tuple or dict becomes a node with one child for each item that has state.
+    """
     if keras_of(value, "Layer") or is_variable(value) or isinstance(value, tf.Module | tf.random.Generator):
         return value
     if not isinstance(value, list | tuple | Mapping):
@@ -40,7 +47,7 @@ def as_trackable(value: Any) -> Any:
 
 
 def _track_containers(layer: Any) -> None:
-    """Keras 3 leaves the lists and dicts of a layer out of TensorFlow's checkpoints, without a word."""
+    """Adds a Keras 3 layer's lists and dicts to TensorFlow's checkpoints, which Keras silently fails to do."""
     for name in set(layer._tracked):
         if name == "_layers" and getattr(layer, "_functional", None) is not None:
             continue  # A built Sequential is already reachable.
@@ -51,7 +58,10 @@ def _track_containers(layer: Any) -> None:
 
 
 def reachable(root: Any, avoiding: Callable[[Any], bool] = lambda _: False) -> dict[str, Any]:
-    """Every object that a checkpoint of `root` holds, by its shortest path."""
+    """Returns every object that a checkpoint of `root` holds, keyed by its shortest path.
+
+    On the way, it attaches the state that Keras 3 leaves out of checkpoints.
+    """
     paths = {"": root}
     seen = {id(root)}
     queue = [("", root)]
@@ -83,7 +93,7 @@ def describe(checkpoint: tf.train.Checkpoint) -> tuple[TrackableObjectGraph, lis
 
 
 def read_slices(value: Any) -> Iterator[tuple[str, tf.Tensor]]:
-    """Reads one of `describe`'s values, as pairs of a slice specification and a tensor."""
+    """Reads a value that `describe` returned, and yields each slice's specification and tensor."""
     for specification, part in (value if isinstance(value, dict) else {"": value}).items():
         tensor = part.tensor if isinstance(part, SaveSpec) else part
         if tensor is not None:
@@ -91,7 +101,10 @@ def read_slices(value: Any) -> Iterator[tuple[str, tf.Tensor]]:
 
 
 def override_methods(manager: tf.train.CheckpointManager, methods: type) -> None:
-    """Changes a manager's class in place. A subclass's own methods stay in front, and reach these by `super()`."""
+    """Changes a manager's class in place, so that `methods` override those of `CheckpointManager`.
+
+    The methods of a user's subclass still come first, and reach `methods` through `super()`.
+    """
     if not isinstance(manager, methods):
         base = type(manager)
         bases = (methods,) if base is tf.train.CheckpointManager else (base, methods)
@@ -99,7 +112,7 @@ def override_methods(manager: tf.train.CheckpointManager, methods: type) -> None
 
 
 class ManagerFields:
-    """A `CheckpointManager`'s settings and its memory of the last save."""
+    """Exposes a `CheckpointManager`'s settings and the step of its last save."""
 
     def __init__(self, manager: tf.train.CheckpointManager) -> None:
         self._manager = manager

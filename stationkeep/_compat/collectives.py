@@ -1,4 +1,4 @@
-"""Ending the collective operations of a whole cluster."""
+"""Aborts the collective operations of a whole cluster, which only TensorFlow's private eager context can do."""
 
 import contextlib
 
@@ -7,7 +7,7 @@ from tensorflow.python.eager import context
 
 
 def abort_everywhere(message: str) -> None:
-    """Makes each worker's collectives, waiting or to come, raise with `message`. Only a restart undoes it."""
+    """Makes every worker's pending and future collectives raise with `message`, until the workers restart."""
     # The report fails if the cluster knows of an error already, or if its chief is gone.
     with contextlib.suppress(tf.errors.OpError):
         context.context().report_error_to_cluster(tf.errors.ABORTED, message)

@@ -1,4 +1,8 @@
-"""The inside of `tf.data` pipelines and iterators."""
+"""Inspects `tf.data` pipelines, and saves and moves their iterators.
+
+A dataset has no public view of its inputs, arguments or functions, and the only public way to save an
+iterator is to write a checkpoint. A "stage" is one transformation or source of a pipeline.
+"""
 
 import itertools
 import re
@@ -51,7 +55,7 @@ _PASSING_ON = {
 
 
 def read_state(iterator: tf.data.Iterator) -> tf.Tensor:
-    """Returns its buffers and counts, as variants. Raises an `OpError` if TensorFlow cannot save them."""
+    """Returns an iterator's buffers and counts as variants, or raises an `OpError` if they cannot be saved."""
     return tf.raw_ops.SerializeIterator(
         resource_handle=iterator._iterator_resource, external_state_policy=_IGNORE_EXTERNAL_STATE
     )
@@ -62,7 +66,7 @@ def save_position(iterator: tf.data.Iterator) -> tf.Tensor:
 
 
 def load_position(iterator: tf.data.Iterator, position: tf.Tensor) -> None:
-    """Moves the iterator in place, so that a graph which captured it needs no new trace."""
+    """Moves an iterator to a saved position in place, so that a graph which captured it needs no new trace."""
     state = tf.io.parse_tensor(position, tf.variant)
     tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=state)
 
@@ -74,13 +78,13 @@ def restart(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
 
 
 def length(dataset: Any) -> int | None:
-    """None if it is unknown or infinite, or `dataset` is a function."""
+    """Returns a dataset's length, or None if that is unknown or infinite, or if `dataset` is a function."""
     cardinality = int(dataset.cardinality()) if isinstance(dataset, tf.data.Dataset) else -1
     return cardinality if cardinality >= 0 else None
 
 
 def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Ending an iterator can wait many seconds for its tuning thread."""
+    """Returns the dataset with autotuning off, since ending an iterator can wait many seconds for the tuner."""
     options = tf.data.Options()
     options.autotune.enabled = False
     return dataset.with_options(options)
@@ -91,14 +95,14 @@ def is_tuned(dataset: tf.data.Dataset) -> bool:
 
 
 def undistributed(data: Any) -> Any:
-    """The dataset, or the function, that a distributed dataset was made from; anything else unchanged."""
+    """Returns the dataset or function that a distributed dataset was made from, and any other value unchanged."""
     if not isinstance(data, tf.distribute.DistributedDataset):
         return data
     return data._dataset_fn if hasattr(data, "_dataset_fn") else data._original_dataset
 
 
 def batch_spec(batches: list[Any], *, any_shape: bool) -> Any:
-    """The spec of batches like these, of any number of rows."""
+    """Returns a spec that fits these batches with any number of rows. With `any_shape`, it fixes only ranks."""
 
     def common(*parts: Any) -> Any:
         if parts[0] is None:
@@ -115,36 +119,39 @@ def batch_spec(batches: list[Any], *, any_shape: bool) -> Any:
 
 
 def stages(dataset: tf.data.Dataset) -> Iterator[Any]:
-    """Every transformation and source of a pipeline, the last one first."""
+    """Yields every transformation and source of a pipeline, the last one first."""
     yield dataset
     for source in dataset._inputs():
         yield from stages(source)
 
 
 def stage_name(stage: Any) -> str:
-    """Such as "Shuffle" or "TensorSlice"."""
+    """Returns the short name of a stage's class, such as "Shuffle" or "TensorSlice"."""
     return type(stage).__name__.strip("_").removesuffix("Dataset")
 
 
 def stage_size(stage: Any) -> int | None:
-    """The size that a saved position depends on: that of a source, or of a shuffle's buffer."""
+    """Returns the size of a source or of a shuffle's buffer, on which a saved position depends, or else None."""
     if stage_name(stage) == "Shuffle":
         return int(stage._buffer_size)
     return None if stage._inputs() else int(stage.cardinality())
 
 
 def is_op_determinism_enabled() -> bool:
-    """Returns whether it is, in which case a parallel stage with state takes one element at a time."""
+    """Returns whether op determinism is on, for which TensorFlow has a public setter but no getter.
+
+    If it is on, a parallel stage with state takes one element at a time.
+    """
     return config.is_op_determinism_enabled()
 
 
 def is_unordered(stage: Any) -> bool:
-    """Whether a parallel stage was given `deterministic=False`."""
+    """Returns whether a parallel stage was given `deterministic=False`."""
     return getattr(stage, "_deterministic", None) == "false"
 
 
 def is_unseeded(stage: Any) -> bool:
-    """Whether a random stage draws a new seed in every process. TensorFlow writes that as (0, 0)."""
+    """Returns whether a random stage draws a new seed in every process, which TensorFlow marks as seed (0, 0)."""
     return hasattr(stage, "_seed2") and int(stage._seed) == int(stage._seed2) == 0
 
 
@@ -158,7 +165,7 @@ def is_endless(dataset: tf.data.Dataset) -> bool:
 
 
 def stages_with_file_lists(dataset: tf.data.Dataset) -> Iterator[Any]:
-    """As `stages`, with the names of the files that a reader such as `TextLineDataset` hides."""
+    """Yields every stage, including the pipeline of file names inside a reader such as `TextLineDataset`."""
     for stage in stages(dataset):
         yield stage
         names = getattr(stage, "_filenames", None)
@@ -171,12 +178,12 @@ def reads_files(stage: Any, ops: list[str]) -> bool:
 
 
 def source_tensors(stage: Any) -> list[tf.Tensor]:
-    """The arrays or file names that a source holds."""
+    """Returns the arrays or file names that a source holds."""
     return list(filter(tf.is_tensor, [*getattr(stage, "_tensors", ()), getattr(stage, "_filenames", None)]))
 
 
 def source_values(stage: Any) -> list[Any]:
-    """As `source_tensors`, with ragged and sparse ones decoded. It leaves out elements that are datasets."""
+    """Returns the tensors that a source holds, with ragged and sparse ones decoded and nested datasets left out."""
     tensors = source_tensors(stage)
     if all(each.dtype != tf.variant for each in tensors):
         return tensors
@@ -191,34 +198,34 @@ def source_values(stage: Any) -> list[Any]:
 
 
 def stage_kind(stage: Any) -> str:
-    """Returns its name without what only says how it runs, so that a parallel map is a "Map"."""
+    """Returns a stage's name without its version or parallelism, so that a parallel map is a "Map"."""
     return re.sub(r"^(Legacy)?Parallel|(Dataset)?V\d$", "", stage_name(stage))
 
 
 def shapes_batches(stage: Any) -> bool:
-    """Returns False for a stage that only decides how fast the batches come."""
+    """Returns whether a stage affects what the batches hold, and not only how fast they come."""
     return stage_kind(stage) not in _PASSING_ON
 
 
 def input_of(stage: Any) -> Any:
-    """Returns the stage that it reads, or None unless there is just one."""
+    """Returns the only input of a stage, or None if the stage has none or several."""
     inputs = stage._inputs()
     return inputs[0] if len(inputs) == 1 else None
 
 
 def stage_arguments(stage: Any) -> dict[str, Any]:
-    """Returns the arguments that decide which batches come, by their names."""
+    """Returns the arguments of a stage that decide which batches come, keyed by name."""
     names = (*_ARGUMENTS, "buffer_size") if stage_kind(stage) == "Shuffle" else _ARGUMENTS
     return {name: vars(stage)[f"_{name}"] for name in names if f"_{name}" in vars(stage)}
 
 
 def stage_seed(stage: Any) -> int | None:
-    """Returns the seed of a random stage. Unless it was given one, TensorFlow draws it from the global seed."""
+    """Returns a random stage's seed, whether given or drawn from the global seed, or None if there is none."""
     return None if not hasattr(stage, "_seed2") or is_unseeded(stage) else int(stage._seed2)
 
 
 def keeps_its_order(stage: Any) -> bool:
-    """Returns whether it is a shuffle with `reshuffle_each_iteration=False`."""
+    """Returns whether a stage is a shuffle with `reshuffle_each_iteration=False`."""
     return getattr(stage, "_reshuffle_each_iteration", True) is False
 
 
@@ -228,12 +235,12 @@ def functions_of(stage: Any) -> list[Any]:
 
 
 def python_functions_of(stage: Any) -> list[Any]:
-    """Returns the Python functions that `functions_of` were traced from."""
+    """Returns the Python functions that were given to a stage such as `map`."""
     return [wrapper._func for wrapper in stage._functions()]
 
 
 def strings_in_functions(stage: Any) -> tuple[list[str], list[tf.Tensor]]:
-    """Returns the ops of a stage's functions, and their constants that are strings."""
+    """Returns the ops in a stage's functions, and the string constants that those functions use."""
     ops, constants = [], []
     for function in functions_of(stage):
         graph = function.graph.as_graph_def()
@@ -248,9 +255,10 @@ def strings_in_functions(stage: Any) -> tuple[list[str], list[tf.Tensor]]:
 
 
 def first_pass(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """A copy that gives the order of the first pass. A shuffle counts its passes, and seeds each from the count.
+    """Returns a copy of a pipeline that yields the order of the pipeline's first pass.
 
-    Raises an `OpError` or a `ValueError` if the pipeline cannot be copied.
+    A shuffle counts its passes and seeds each from the count, so the copy gets a count of its own. Raises an
+    `OpError` or a `ValueError` if the pipeline cannot be copied.
     """
     if not any(hasattr(stage, "_seed2") for stage in stages_with_file_lists(dataset)):
         return dataset

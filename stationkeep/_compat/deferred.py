@@ -1,4 +1,4 @@
-"""The values that a restore leaves waiting for variables yet to be created."""
+"""Cancels the restore of variables that do not exist yet. TensorFlow keeps their values in a private queue."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from stationkeep._compat.layers import keras_of
 
 
 def cancel_deferred_restore(item: Any, base: str) -> bool:
-    """Drops what waits for a Keras 3 "Layer" or "BaseOptimizer" to be built. Returns whether anything did."""
+    """Drops the values that wait for a Keras 3 object to be built, and returns whether there were any.
+
+    `base` is "Layer" or "BaseOptimizer". An object of any other class is left alone.
+    """
     if keras_of(item, base) != "keras" or keras_of(item, "Metric") or item.built:
         return False
     lists: list[Any] = [

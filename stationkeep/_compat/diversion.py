@@ -1,4 +1,4 @@
-"""Takes the optimizer calls out of a step that someone else wrote."""
+"""Intercepts the optimizer calls in a training step that the user wrote."""
 
 import contextlib
 import functools
@@ -27,7 +27,10 @@ class _Thread(threading.local):
 
 
 class Diversion:
-    """The call does not carry the loss, so that is noted when the tape is asked for the gradients."""
+    """Offers each call of these optimizers' `apply_gradients` or `apply` to `receive` first.
+
+    Such a call does not carry the loss, so the loss is noted when a tape is asked for the gradients.
+    """
 
     def __init__(self, optimizers: Iterable[Any], receive: Receiver) -> None:
         self._optimizers = list(optimizers)
@@ -38,7 +41,11 @@ class Diversion:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Frames one replica's step. Their threads take turns, so the first patches and the last restores."""
+        """Diverts the calls during one replica's step.
+
+        The replicas' threads take turns, so the first to enter installs the patches and the last to leave
+        removes them.
+        """
         if not self._replicas:
             noting = on_this_thread(self._noting_loss)
             self._patches.enter_context(wrapped_for_all(tf.GradientTape, "gradient", noting))

@@ -1,4 +1,7 @@
-"""The operations of a traced function, and which of them XLA can compile."""
+"""Lists the operations of a traced function, and tells which of them XLA can compile.
+
+TensorFlow's registries of kernels and of `py_function` callbacks have no public interface.
+"""
 
 import contextlib
 import functools
@@ -12,17 +15,17 @@ from tensorflow.python.ops import script_ops
 
 
 def nodes_of(function: Any) -> list[Any]:
-    """Those of a concrete function, with its branches, its loops and the functions that it calls."""
+    """Returns the nodes of a concrete function, including its branches, loops and the functions that it calls."""
     return nodes_in(function.graph.as_graph_def())
 
 
 def nodes_in(graph: Any) -> list[Any]:
-    """Returns those of a `GraphDef` and of its library."""
+    """Returns the nodes of a `GraphDef` and of the functions in its library."""
     return [*graph.node, *(node for nested in graph.library.function for node in nested.node_def)]
 
 
 def functions_called_by(node: Any) -> list[str]:
-    """Returns the names of its branches, its loop's body and the like."""
+    """Returns the names of the functions that a node calls, such as its branches or its loop's body."""
     values = (value for key, value in sorted(node.attr.items()) if not key.startswith("_"))
     return [each.name for value in values for each in (value.func, *value.list.func) if each.name]
 
@@ -35,7 +38,7 @@ def frames_of(graph: tf.Graph, node: str) -> list[tuple[str, str]]:
 
 
 def python_callback(token: str) -> Any:
-    """Returns what a `py_function` operation calls, or None if that is gone."""
+    """Returns the callable behind a `py_function` operation's token, or None if the callable has been freed."""
     return script_ops._py_funcs._funcs.get(token)
 
 
@@ -45,7 +48,7 @@ def lookup_types(nodes: Iterable[Any]) -> list[tuple[int, int]]:
 
 
 def table_contents(handle: tf.Tensor, dtypes: list[tuple[int, int]]) -> list[tf.Tensor]:
-    """Returns a table's sorted keys and its values; nothing if the resource is no table of these types."""
+    """Returns a lookup table's sorted keys and its values, or [] if `handle` is not a table of these types."""
     for key, value in dtypes:
         with contextlib.suppress(tf.errors.OpError):
             keys, values = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key, Tvalues=value)
@@ -55,13 +58,13 @@ def table_contents(handle: tf.Tensor, dtypes: list[tuple[int, int]]) -> list[tf.
 
 
 def asks_for_xla(node: Any) -> bool:
-    """Whether it calls a `tf.function(jit_compile=True)`."""
+    """Returns whether a node calls a `tf.function(jit_compile=True)`."""
     return "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
 
 
 @functools.cache
 def kernels_of(op: str, device_type: str) -> list[Any]:
-    """Whether or not such a device is present."""
+    """Returns an op's registered kernels for a type of device, whether or not such a device is present."""
     return [k for k in kernels.get_registered_kernels_for_op(op).kernel if k.device_type == device_type]
 
 
@@ -76,8 +79,8 @@ def has_kernel(node: Any, device_type: str) -> bool:
 
 
 def beyond_xla(nodes: Iterable[Any]) -> list[str]:
-    """The kinds of operation among `nodes` that XLA cannot compile."""
-    tf.function(lambda: tf.constant(0), jit_compile=True)()  # Its kernels are registered on first use.
+    """Returns the sorted names of the ops among `nodes` that XLA cannot compile."""
+    tf.function(lambda: tf.constant(0), jit_compile=True)()  # XLA's kernels are registered on first use.
     return sorted(
         {node.op for node in nodes if not (node.op == "Placeholder" or has_kernel(node, "XLA_CPU_JIT"))}
     )

@@ -1,7 +1,8 @@
-"""Keeping apart the collectives of strategies that share a process.
+"""Keeps apart the collectives of strategies that share a process.
 
 Every MirroredStrategy calls its devices group 1, and DTensor numbers its groups from 0. Once one key has
-stood for two sets of devices, TensorFlow aborts every collective until the process ends.
+stood for two sets of devices, TensorFlow aborts every collective until the process ends. Neither has a public
+setting for its keys.
 """
 
 import functools
@@ -29,7 +30,10 @@ def give_own_keys(strategy: tf.distribute.Strategy) -> None:
 
 @functools.cache
 def pass_over_mirrored_key(*pair: str) -> None:
-    """Has DTensor spend its first keys on a pair of devices, in all-reduces that are compiled and never run."""
+    """Makes DTensor use up its group keys as far as MirroredStrategy's, so that no real mesh gets that key.
+
+    The keys are spent on a pair of devices, in all-reduces that are compiled and never run.
+    """
 
     def sum_if(wanted: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         return tf.cond(wanted, lambda: tf.reduce_sum(rows), lambda: tf.constant(0.0))

@@ -1,4 +1,7 @@
-"""Notices that the host is about to use some variables, by an eager operation or by calling a `tf.function`."""
+"""Notices that an eager operation or a call of a `tf.function` is about to use certain variables.
+
+TensorFlow has no public hook for either, so this wraps `_call_flat`, through which concrete functions run.
+"""
 
 import contextlib
 import dataclasses
@@ -18,7 +21,10 @@ _WRITTEN: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 
 @dataclasses.dataclass(frozen=True)
 class Notice:
-    """`call` precedes any use of `used`, and any change of `changed`. An eager read counts as a change."""
+    """Asks for `call` to run before any use of `used` and any change of `changed`.
+
+    An eager read counts as a change.
+    """
 
     call: Callable[[], None]
     used: Sequence[tf.Variable]
@@ -27,7 +33,7 @@ class Notice:
 
 @contextlib.contextmanager
 def noticing(notices: Sequence[Notice]) -> Iterator[None]:
-    """The variables must be undistributed, or the copies of distributed ones."""
+    """Puts the notices in force. Their variables must be undistributed, or the copies of distributed ones."""
     on_use = {id(variable.handle): notice.call for notice in notices for variable in notice.used}
     on_change = {id(variable.handle): notice.call for notice in notices for variable in notice.changed}
 

@@ -1,7 +1,9 @@
-"""The newer optimizers' updates in fewer passes over the weights, with the same arithmetic.
+"""Applies the updates of Keras 3's and tf_keras's optimizers in fewer passes, with the same arithmetic.
 
-They spell an update out in single operations, and on a CPU each is a pass through memory. Where
+These optimizers spell an update out in single operations, and on a CPU each is a pass through memory. Where
 an increment ends in a form that one of TensorFlow's in-place kernels computes, that kernel takes its place.
+The only private name is an operation's `_id`, which gives the order of creation without a search of the
+graph.
 """
 
 import contextlib
@@ -23,7 +25,7 @@ def _are_on_one_cpu(variables: list[Any]) -> bool:
 
 @contextlib.contextmanager
 def quicker_variables(variables: list[Any]) -> Iterator[None]:
-    """For tf_keras, whose optimizers call the variables' own `assign_add` and `assign_sub`."""
+    """Routes the variables' own `assign_add` and `assign_sub`, which tf_keras calls, to the in-place kernels."""
 
     def increment(variable: Any, sign: int, own: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs:
@@ -41,7 +43,10 @@ def quicker_variables(variables: list[Any]) -> Iterator[None]:
 
 
 def quicker_methods(optimizer: Any, base: type, variables: list[Any]) -> dict[str, Callable[..., None]]:
-    """Stand-ins for `assign_add` and `assign_sub`, unless the optimizer has its own or is not on one CPU."""
+    """Returns replacements for a Keras 3 optimizer's `assign_add` and `assign_sub` that use in-place kernels.
+
+    A method that the optimizer overrides is left out, and so are both unless all variables are on one CPU.
+    """
     if not _are_on_one_cpu([*optimizer.variables, *variables]):
         return {}
     return {
@@ -81,7 +86,7 @@ def _fits(tensor: tf.Tensor, like: Any) -> bool:
 
 
 def _with_scalar(value: tf.Tensor, operation: str) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """If `value` is that operation on a tensor and a scalar, in either order: the two."""
+    """Returns the tensor and the scalar if `value` is `operation` on such a pair, in either order, or else None."""
     if value.op.type != operation:
         return None
     first, second = value.op.inputs
@@ -91,7 +96,7 @@ def _with_scalar(value: tf.Tensor, operation: str) -> tuple[tf.Tensor, tf.Tensor
 
 
 def _over_root(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor] | None:
-    """If `value` is `x / (sqrt(variable) + epsilon)`: `x`, the variable's handle and `epsilon`."""
+    """Returns `x`, the handle of `v` and `epsilon` if `value` is `x / (sqrt(v) + epsilon)`, or else None."""
     if value.op.type != "RealDiv":
         return None
     numerator, denominator = value.op.inputs

@@ -1,4 +1,7 @@
-"""The inside of a saved iterator: a list of variants, each of which holds one compressed list of tensors."""
+"""Edits the saved position of an iterator, which TensorFlow's public API treats as opaque.
+
+A position is a list of variants, each of which holds one compressed list of tensors.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -11,7 +14,10 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto, VariantTensorDataP
 
 
 def with_moved_paths(position: tf.Tensor, moves: dict[str, str]) -> tf.Tensor:
-    """A position names the files that are open or waiting in a buffer. Each key of `moves` starts such a name."""
+    """Returns the position with its file names changed: `moves` maps each old prefix to a new one.
+
+    A position names the files that are open or waiting in a buffer.
+    """
     targets = {
         old.encode(errors="surrogateescape"): new.encode(errors="surrogateescape")
         for old, new in moves.items()
@@ -29,7 +35,7 @@ def with_moved_paths(position: tf.Tensor, moves: dict[str, str]) -> tf.Tensor:
 
 
 def with_number(position: tf.Tensor, key: bytes, number: int) -> tf.Tensor:
-    """Returns the position with another value for the integers that have this key."""
+    """Returns the position with `number` in place of each integer whose name ends in `key`."""
 
     def edit(names: bytes, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         named = zip(names.split(b"@@")[1:], tensors, strict=True)
@@ -41,7 +47,7 @@ def with_number(position: tf.Tensor, key: bytes, number: int) -> tf.Tensor:
 def _edited(
     position: tf.Tensor, dtype: tf.DType, edit: Callable[[bytes, list[tf.Tensor]], list[tf.Tensor]]
 ) -> tf.Tensor:
-    """Gives `edit` the names and the tensors of each stage that has one of `dtype`."""
+    """Returns the position after `edit` has replaced the tensors of each stage that has a tensor of `dtype`."""
     state = TensorProto.FromString(position.numpy())
     parts = list(_variants(state))
     for part in parts:
@@ -61,7 +67,7 @@ def _edited(
 
 
 def _variants(state: TensorProto) -> Iterator[VariantTensorDataProto]:
-    """The content is the length of each, and then each."""
+    """Yields the variants of a serialized tensor, whose content is all their lengths and then all their bytes."""
     content = state.tensor_content
     start = 0
     lengths = []

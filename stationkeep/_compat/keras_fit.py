@@ -1,4 +1,8 @@
-"""The inside of `model.fit`, in both Keras versions. `keras` is the module of the model's."""
+"""Does the parts of `model.fit` that Keras does not export, in both Keras versions.
+
+Keras's data adapters and most of what `compile` stores are private, and only they give exactly what `fit`
+gives. An argument called `keras` is the model's package: `keras` or `tf_keras`.
+"""
 
 import contextlib
 import functools
@@ -46,18 +50,21 @@ def loss_weights(model: Any) -> Any:
 
 
 def global_seed() -> int | None:
-    """What `keras.utils.set_random_seed` or `tf.random.set_seed` was given."""
+    """Returns the seed that `keras.utils.set_random_seed` or `tf.random.set_seed` was given, if any."""
     return context.global_seed()
 
 
 def through_own_fit(
     model: Any, keras: Any, replacement: Callable[..., Any], arguments: dict[str, Any]
 ) -> Any:
-    """Calls the model's own `fit`, which reaches `replacement` through `super().fit`, or else that at once."""
+    """Calls `replacement` in place of Keras's `fit`, and returns the result.
+
+    If the model overrides `fit`, the override runs first and reaches `replacement` through `super().fit`.
+    """
     base = next(cls for cls in keras.Model.__mro__ if "fit" in vars(cls))
     if type(model).fit is base.fit and "fit" not in vars(model):
         return replacement(**arguments)
-    # Keras's `fit` begins with a call of this.
+    # Keras's `fit` begins by calling this method, so a replacement can tell that it was reached.
     check = "_assert_compile_called" if is_keras3(keras) else "_check_call_args"
     own_check = getattr(model, check)
 
@@ -85,7 +92,7 @@ def through_own_fit(
 
 
 def limits(keras: Any) -> tuple[int | None, int | None]:
-    """Returns the most epochs, and steps in an epoch, that Keras 3's settings for a quick trial allow."""
+    """Returns the most epochs, and steps per epoch, that Keras 3's `keras.config` allows. None means no limit."""
     if not is_keras3(keras):
         return None, None
     return keras.config.max_epochs(), keras.config.max_steps_per_epoch()
@@ -96,7 +103,11 @@ def validates(model: Any, epoch: int, validation_freq: int | list[int]) -> bool:
 
 
 def number_at_batch_end(keras: Any, first: int, steps: int, per_execution: int) -> int:
-    """Keras 3.10 gives an execution's first batch, later ones its last as if it were whole, and tf_keras its last."""
+    """Returns the batch number that Keras gives `on_batch_end` after an execution of `steps` batches.
+
+    tf_keras gives the last batch, and Keras 3.10 the first. Later versions give what would be the last batch
+    of a whole execution.
+    """
     if not is_keras3(keras):
         return first + steps - 1
     return first if keras.__version__.startswith("3.10.") else first + per_execution - 1
@@ -104,7 +115,10 @@ def number_at_batch_end(keras: Any, first: int, steps: int, per_execution: int) 
 
 @contextlib.contextmanager
 def output_losses_by_rows(model: Any, rows: Callable[[], tf.Tensor]) -> Iterator[None]:
-    """Keras 3 weights each output's loss by the rows that it sees in the trace, which a loop's trace leaves open."""
+    """Makes the loss metric of each of a Keras 3 model's outputs weight a batch by `rows()`.
+
+    Keras weights it by the number of rows known at trace time, which the trace of a loop leaves open.
+    """
 
     def update(own: Any, value: Any, sample_weight: Any = None) -> Any:
         return own(value, sample_weight=rows() if sample_weight is None else sample_weight)
@@ -119,27 +133,27 @@ def output_losses_by_rows(model: Any, rows: Callable[[], tf.Tensor]) -> Iterator
 
 
 def finalize(model: Any, keras: Any) -> None:
-    """Lets the compiled optimizer have the last word on the weights, as `fit` does."""
+    """Calls the compiled optimizer's `finalize_variable_values`, as `fit` does at its end."""
     if isinstance(model.optimizer, keras.optimizers.Optimizer):
         model.optimizer.finalize_variable_values(model.trainable_weights)
 
 
 def as_compiled(model: Any) -> contextlib.AbstractContextManager[Any]:
-    """tf_keras trains the layers that were trainable at `compile`."""
+    """Returns a context in which a tf_keras model's layers are as trainable as they were at `compile`."""
     if keras_of(model, "Layer") == "keras":
         return contextlib.nullcontext()
     return importlib.import_module("tf_keras.src.engine.training_utils").RespectCompiledTrainableState(model)
 
 
 def build_metrics(model: Any, batch_spec: Any) -> None:
-    """Keras 3 cannot create a distributed metric's variables inside a step."""
+    """Builds a distributed Keras 3 model's metrics, whose variables cannot be created inside a step."""
     is_distributed = keras_of(model, "Layer") == "keras" and model._distribute_strategy is not None
     if is_distributed and (model._compile_metrics is not None or model._compile_loss is not None):
         model._symbolic_build(data_batch=batch_spec)
 
 
 def count_steps(model: Any, step: int) -> None:
-    """tf_keras's `TensorBoard` takes the step of its batch summaries from this."""
+    """Sets the counter from which tf_keras's `TensorBoard` takes the step of its batch summaries."""
     if keras_of(model, "Layer") == "tf_keras":
         model._train_counter.assign(step)
 
@@ -163,7 +177,7 @@ def are_arrays(keras: Any, x: Any, y: Any) -> bool:
 def dataset_of(
     keras: Any, x: Any, y: Any, weights: Any, class_weight: Any, batch_size: int | None
 ) -> tf.data.Dataset:
-    """What Keras makes of some data, in order. It checks, converts and weights it."""
+    """Returns the unshuffled dataset that Keras makes of the data, which Keras checks, converts and weights."""
     adapters = _data_adapters(keras)
     if is_keras3(keras):
         adapter = adapters.get_data_adapter(
@@ -185,7 +199,7 @@ def without_jax_sparse(keras: Any, batch: Any) -> Any:
 
 
 def with_class_weights(keras: Any, class_weight: Any, data: Any) -> Any:
-    """Returns a dataset, or one batch, with sample weights."""
+    """Returns a dataset, or one batch, with the sample weights that `class_weight` implies."""
     if not class_weight:
         return data
     if not is_keras3(keras):
@@ -217,7 +231,7 @@ def callback_list(
 
 
 def needs_batch_hooks(callback: Any, phase: str) -> bool:
-    """`phase` is "train" or "test"."""
+    """Returns whether a callback has work to do at each batch of `phase`, which is "train" or "test"."""
     names = [f"on_{phase}_batch_begin", f"on_{phase}_batch_end"]
     if phase == "train":
         names += ["on_batch_begin", "on_batch_end"]

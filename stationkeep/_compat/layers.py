@@ -1,4 +1,8 @@
-"""What Keras layers and losses keep to themselves, in both versions."""
+"""Reads the state that layers and losses keep private, in both Keras versions.
+
+The public lists of weights mix in those of inner layers and change when a layer is frozen. Nothing public
+lists all inner layers, a layer's random generators or a tensor's mask.
+"""
 
 import contextlib
 import copy
@@ -9,7 +13,7 @@ import tensorflow as tf
 
 
 def keras_of(value: Any, base: str) -> str | None:
-    """The package ("tf_keras" or "keras") whose class named `base` `value` is an instance of, if any."""
+    """Returns "keras" or "tf_keras" if `value` is an instance of that package's class named `base`, or else None."""
     for cls in type(value).__mro__:
         package = cls.__module__.partition(".")[0]
         if cls.__name__ == base and package in ("tf_keras", "keras"):
@@ -18,19 +22,19 @@ def keras_of(value: Any, base: str) -> str | None:
 
 
 def layers_in(objects: Iterable[Any]) -> list[Any]:
-    """The layers among `objects` and all that they contain, each once."""
+    """Returns the layers among `objects` and all the layers inside them, each once."""
     roots = [item for item in objects if keras_of(item, "Layer") and not keras_of(item, "Metric")]
     return list({id(layer): layer for root in roots for layer in root._flatten_layers()}.values())
 
 
 def learned_weights(layer: Any) -> list[Any]:
-    """A layer's own weights that are meant for an optimizer, even if the layer is frozen now."""
+    """Returns a layer's own weights that are meant for an optimizer, even if the layer is frozen now."""
     is_keras3 = keras_of(layer, "Layer") == "keras"
     return list(layer._trainable_variables if is_keras3 else layer._trainable_weights)
 
 
 def seed_variables(layer: Any) -> list[Any]:
-    """The state of a layer's own random generators, which a TensorFlow checkpoint leaves out."""
+    """Returns the state of a layer's own random generators, which a TensorFlow checkpoint leaves out."""
     if keras_of(layer, "Layer") == "keras":
         return [generator.state for generator in layer._seed_generators]
     generator = getattr(getattr(layer, "_random_generator", None), "_generator", None)
@@ -38,7 +42,7 @@ def seed_variables(layer: Any) -> list[Any]:
 
 
 def legacy_seeds(layers: Iterable[Any]) -> list[tuple[Any, int]]:
-    """tf_keras's generators that have no variable, each with the seed that it gives the next op that is traced."""
+    """Returns tf_keras's generators that have no variable, each with the seed for the next op that is traced."""
     generators: Iterable[Any] = (getattr(layer, "_random_generator", None) for layer in layers)
     return [(each, each._seed) for each in generators if isinstance(getattr(each, "_seed", None), int)]
 
@@ -49,12 +53,12 @@ def set_legacy_seeds(seeds: list[tuple[Any, int]]) -> None:
 
 
 def mask_of(prediction: Any) -> tf.Tensor | None:
-    """Which positions are not padding, where a layer such as `Embedding(mask_zero=True)` has said so."""
+    """Returns the padding mask that a layer such as `Embedding(mask_zero=True)` has put on a tensor, or None."""
     return getattr(prediction, "_keras_mask", None)
 
 
 def is_built_in(item: Any) -> bool:
-    """Whether its class is one of Keras's own."""
+    """Returns whether an object's class is one of Keras's own."""
     return type(item).__module__.partition(".")[0] in ("keras", "tf_keras")
 
 
@@ -72,7 +76,7 @@ def noting_calls(item: Any, method: str, note: Callable[[], None]) -> Iterator[N
 
 @contextlib.contextmanager
 def replaced(item: Any, **attributes: Any) -> Iterator[None]:
-    """Sets attributes of one Keras object for a while, out of sight of its tracking."""
+    """Sets attributes of one object for the length of the block, without Keras's attribute tracking."""
     own = {name: value for name, value in vars(item).items() if name in attributes}
     vars(item).update(attributes)
     try:
@@ -96,7 +100,7 @@ def per_replica_loss(loss: Any) -> Callable[..., tf.Tensor]:
 
 
 def strategy_of_model(model: Any) -> tf.distribute.Strategy:
-    """The strategy that a model, or a dict of them, was built under; else the current one."""
+    """Returns the strategy that a model, or a dict of models, was built under, or else the current strategy."""
     for part in tf.nest.flatten(model):
         is_bare_module = isinstance(part, tf.Module) and not keras_of(part, "Layer")
         holders = part.variables[:1] if is_bare_module else [part]
@@ -109,7 +113,7 @@ def strategy_of_model(model: Any) -> tf.distribute.Strategy:
 
 
 def own_weights(layer: Any) -> list[Any]:
-    """Returns a layer's weights, without those of the layers inside it."""
+    """Returns a layer's weights, without the weights of the layers inside it."""
     is_keras3 = keras_of(layer, "Layer") == "keras"
     others = layer._non_trainable_variables if is_keras3 else layer._non_trainable_weights
     return [*learned_weights(layer), *others]

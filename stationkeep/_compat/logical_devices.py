@@ -1,4 +1,7 @@
-"""MirroredStrategy's private hooks, bent so that a replica owns a row of devices."""
+"""Extends MirroredStrategy so that each replica owns a row of devices.
+
+A strategy decides where variables and steps go only in private methods, so a subclass must override them.
+"""
 
 import contextlib
 import functools
@@ -15,18 +18,18 @@ from stationkeep import _checks
 
 
 def init_with_rows(strategy: tf.distribute.MirroredStrategy, rows: list[list[str]]) -> None:
-    """Takes the place of MirroredStrategy's constructor, which would install its own `extended`."""
+    """Initializes a strategy in place of MirroredStrategy's constructor, which would install its own `extended`."""
     tf.distribute.Strategy.__init__(strategy, RowExtended(strategy, rows))
 
 
 def scope_of_device(strategy: tf.distribute.Strategy, index: int) -> contextlib.AbstractContextManager | None:
-    """None if the strategy's replicas have one device each."""
+    """Returns a scope for each replica's device number `index`, or None if the replicas have one device each."""
     choose = getattr(strategy.extended, "experimental_logical_device", None)
     return None if choose is None else choose(index)
 
 
 class _Choice(threading.local):
-    """The logical device in force. Each replica is traced in a thread of its own."""
+    """Holds the logical device in force for each thread, since each replica is traced in a thread of its own."""
 
     index = 0
 

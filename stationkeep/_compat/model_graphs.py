@@ -1,4 +1,7 @@
-"""The graph of layer calls inside a Sequential or functional model, in both Keras versions."""
+"""Reads the graph of layer calls inside a Sequential or functional model, in both Keras versions.
+
+The only public form of that graph is the model's config, which has neither the live layers nor their tensors.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,7 +14,7 @@ from stationkeep._compat.layers import is_built_in, keras_of
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """One call of a layer, or of an op on Keras tensors."""
+    """Describes one call of a layer, or of an op on Keras tensors."""
 
     layer: Any
     args: tuple[Any, ...]
@@ -21,7 +24,7 @@ class Node:
     outputs: list[Any]
 
     def arguments_with(self, replace: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, with `replace(tensor)` for each Keras tensor."""
+        """Returns the call's arguments, with `replace(tensor)` in place of each Keras tensor."""
         inputs = set(map(id, self.inputs))
         return tf.nest.map_structure(
             lambda value: replace(value) if id(value) in inputs else value, (self.args, self.kwargs)
@@ -30,7 +33,10 @@ class Node:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelGraph:
-    """`inputs` and `outputs` are nested as the model takes and returns them. A node follows those that it reads."""
+    """Holds a model's nodes, each after the nodes that it reads.
+
+    `inputs` and `outputs` are nested as the model takes and returns them.
+    """
 
     inputs: Any
     outputs: Any
@@ -38,7 +44,7 @@ class ModelGraph:
 
 
 def has_own_call(model: Any) -> bool:
-    """Whether a subclass says what it computes, so that a graph, if it has one, may be only a part of that."""
+    """Returns whether a user's class overrides `call` or `__call__`, and so may compute more than its graph."""
     own_classes = [
         cls for cls in type(model).__mro__ if not cls.__module__.startswith(("keras.", "tf_keras."))
     ]
@@ -48,7 +54,7 @@ def has_own_call(model: Any) -> bool:
 
 
 def graph_of(model: Any) -> ModelGraph | None:
-    """None for a plain layer, a subclassed model, and a Sequential model that knows no input shape."""
+    """Returns a model's graph, or None for a layer, a subclassed model or a Sequential with no input shape."""
     package = keras_of(model, "Model")
     if package is None or has_own_call(model):
         return None
@@ -85,12 +91,15 @@ def _tf_keras_node(node: Any) -> Node:
 
 
 def input_layer_of(tensor: Any) -> Any:
-    """The `InputLayer` behind one of a graph's inputs."""
+    """Returns the `InputLayer` behind one of a graph's inputs."""
     return tensor._keras_history[0]
 
 
 def unconnected_copy(layer: Any) -> Any:
-    """A shallow copy of a layer or op that is in no graph yet. It has what a config would lose, such as a closure."""
+    """Returns a shallow copy of a layer or op that belongs to no graph yet.
+
+    Unlike a copy made from the config, it keeps such things as closures.
+    """
     copy = object.__new__(type(layer))
     suffix = "_value" if keras_of(layer, "Layer") == "tf_keras" else ""
     vars(copy).update(vars(layer), **{f"_inbound_nodes{suffix}": [], f"_outbound_nodes{suffix}": []})

@@ -1,4 +1,7 @@
-"""An optimizer that stands in for another, of any family, and has slots of its own in checkpoints."""
+"""Lets an optimizer wrap another, of any family, and keep slots of its own in checkpoints.
+
+Checkpoints find children and restore slots through private methods, which a wrapper has to implement.
+"""
 
 import functools
 import inspect
@@ -10,16 +13,16 @@ import tensorflow as tf
 from stationkeep._compat import optimizers
 
 _Trackable = tf.__internal__.tracking.Trackable
-_INNER = "ema_base_optimizer"  # Model Garden's name for it in checkpoints.
+_INNER = "ema_base_optimizer"  # Model Garden's checkpoints give the inner optimizer this name.
 # These call `apply_gradients`, so they must run on the wrapper.
 _NOT_FORWARDED = {"minimize", "get_updates", *dir(tf.__internal__.tracking.AutoTrackable)}
 
 
 class OptimizerWrapper:
-    """Whatever a subclass does not define is read from, and written to, the inner optimizer.
+    """Forwards every attribute that a subclass does not define to the inner optimizer, for reads and writes.
 
-    The family's constructor is never called: it would give the wrapper a step counter and a learning rate
-    of its own. A subclass names its slots in `_own_slot_names` and finds them in `_own_slot`.
+    The family's constructor is never called: it would give the wrapper a step counter and a learning rate of
+    its own. A subclass names its slots in `_own_slot_names` and finds them in `_own_slot`.
     """
 
     ema_base_optimizer: Any
@@ -55,7 +58,7 @@ class OptimizerWrapper:
         self._exporting = save_type == "savedmodel"
         children = _Trackable._trackable_children(self, save_type, **kwargs)
         if self._exporting and optimizers.family_of(self) is optimizers.TF_KERAS:
-            # It loads as a plain optimizer, which looks for its step counter.
+            # The wrapper loads as a plain optimizer, which looks for its step counter.
             return self.ema_base_optimizer._trackable_children(save_type, **kwargs) | children
         return children
 
@@ -66,11 +69,11 @@ class OptimizerWrapper:
         raise NotImplementedError
 
     def get_slot_names(self) -> list[str]:
-        """The wrapper's own slots. The inner optimizer saves its own."""
+        """Returns the names of the wrapper's own slots. The inner optimizer saves its slots itself."""
         return [] if self._exporting else self._own_slot_names()
 
     def get_slot(self, var: Any, slot_name: str) -> tf.Variable:
-        """A variable's slot, such as "average"."""
+        """Returns a variable's slot of the given name, such as "average"."""
         if slot_name not in self._own_slot_names():
             return self.ema_base_optimizer.get_slot(var, slot_name)
         slot = self._own_slot(var, slot_name)
@@ -97,7 +100,7 @@ class OptimizerWrapper:
 
 @functools.cache
 def class_in_family(cls: Any, family: optimizers.Family, scales_loss: bool) -> type:
-    """The subclass of a wrapper that `compile` accepts, and does not give a second loss scale."""
+    """Returns a subclass of a wrapper that `compile` accepts, and to which it adds no second loss scale."""
     bases = [family.base]
     if scales_loss:
         scaler = family.keras.mixed_precision.LossScaleOptimizer

@@ -1,4 +1,8 @@
-"""The inside of the three optimizer families, and of their loss-scaling wrappers."""
+"""Gives one interface to the three families of optimizers: Keras 3's, tf_keras's and tf_keras's legacy ones.
+
+Their public API does not say which variable a slot belongs to, scale a schedule that is in use, or, in Keras
+3, apply gradients that are summed over the replicas already.
+"""
 
 import dataclasses
 import functools
@@ -24,7 +28,10 @@ _BASE_CLASS = re.compile(r"(TF|_?Base)?Optimizer(V2)?")
 
 
 def _altered_view(optimizer: Any, **attributes: Any) -> Any:
-    """Shares the optimizer's state. Patching the optimizer itself would race between replicas' threads."""
+    """Returns a shallow copy of an optimizer that shares its state and has these attributes replaced.
+
+    Patching the optimizer itself would race between the replicas' threads.
+    """
     view = object.__new__(type(optimizer))
     diverted = vars(optimizer).get(DIVERTED, ())
     shared = {name: value for name, value in vars(optimizer).items() if name not in diverted}
@@ -33,7 +40,7 @@ def _altered_view(optimizer: Any, **attributes: Any) -> Any:
 
 
 class Family:
-    """What differs between the families. Its methods take a bare optimizer, unless they say otherwise."""
+    """Holds the code that differs between the families. Methods take an unwrapped optimizer unless they say so."""
 
     package: str
 
@@ -46,14 +53,14 @@ class Family:
         return self.keras.optimizers.Optimizer
 
     def build(self, optimizer: Any, variables: list[Any]) -> None:
-        """Also takes a loss-scaling wrapper."""
+        """Creates the optimizer's state for `variables`. The optimizer may be a loss-scaling wrapper."""
         raise NotImplementedError
 
     def apply_summed(self, optimizer: Any, grads_and_vars: GradsAndVars) -> None:
         raise NotImplementedError
 
     def apply_as_called(self, optimizer: Any, grads_and_vars: GradsAndVars, *, is_summed: bool) -> None:
-        """With the optimizer's own sum over the replicas, unless the caller has made that. Not for Keras 3."""
+        """Applies gradients through a tf_keras optimizer, which sums them over the replicas unless `is_summed`."""
         options = {"experimental_aggregate_gradients": False} if is_summed else {}
         _altered_view(optimizer).apply_gradients(grads_and_vars, **options)
 
@@ -64,26 +71,32 @@ class Family:
         return optimizer.iterations
 
     def state(self, optimizer: Any) -> list[Any]:
-        """Its variables, among other values and with repeats."""
+        """Returns a list that has all the optimizer's variables, along with other values and repeats."""
         return [*optimizer.variables, *vars(optimizer).values()]
 
     def hyperparameters(self, optimizer: Any) -> dict[str, Any]:
-        """Those that are variables, by name."""
+        """Returns the hyperparameters that are variables, keyed by name."""
         return {}
 
     def slots(self, optimizer: Any, variables: Iterable[Any]) -> list[tuple[Any, Any, str]]:
-        """Each slot, with its owner and its kind. tf_keras keeps only keys, so the owners must be in `variables`."""
+        """Returns each slot with the variable that it belongs to and the name of its kind.
+
+        tf_keras keeps only keys to those variables, so they must be among `variables`.
+        """
         raise NotImplementedError
 
     def rate_source(self, optimizer: Any) -> Any:
-        """The learning rate as it is held: a variable, a schedule or a callable."""
+        """Returns the learning rate as the optimizer holds it: a variable, a schedule or a callable."""
         return optimizer._learning_rate
 
     def rate(self, optimizer: Any) -> Any:
         raise NotImplementedError
 
     def scale_rate(self, optimizer: Any, factor: tf.Variable) -> None:
-        """Overrides a method on the instance, where neither checkpoints nor `get_config` look."""
+        """Multiplies a scheduled learning rate by `factor`.
+
+        It overrides a method on the instance, where neither checkpoints nor `get_config` look.
+        """
         raise NotImplementedError
 
 
@@ -213,7 +226,7 @@ LEGACY, TF_KERAS, KERAS3 = _Legacy(), _TfKeras(), _Keras3()
 
 
 def family_of(value: Any) -> Family | None:
-    """The family of an optimizer, bare or wrapped; None for anything else."""
+    """Returns the family of an optimizer, wrapped or not, and None for any other value."""
     if keras_of(value, "OptimizerV2"):
         return LEGACY
     if keras_of(value, "_BaseOptimizer"):
@@ -222,7 +235,7 @@ def family_of(value: Any) -> Family | None:
 
 
 def decay_exclusions(optimizer: Any) -> str:
-    """Returns in words what `exclude_from_weight_decay` was given, which `get_config` leaves out."""
+    """Describes in words what `exclude_from_weight_decay` was given, which `get_config` leaves out."""
     held = vars(optimizer)
     pattern = held.get("_exclude_from_weight_decay_pattern")
     names = pattern.pattern.split("|") if pattern else held.get("_exclude_from_weight_decay_names") or ()
@@ -230,14 +243,14 @@ def decay_exclusions(optimizer: Any) -> str:
 
 
 def parts_of(optimizer: Any) -> list[Any]:
-    """The optimizers between which a `MultiOptimizer` has divided its variables; any other by itself."""
+    """Returns the optimizers among which a `MultiOptimizer` has divided its variables, or else `[optimizer]`."""
     if not keras_of(optimizer, "MultiOptimizer"):
         return [optimizer]
     return [part for part in optimizer.optimizers if part.built or not optimizer.built]
 
 
 def class_name(optimizer: Any) -> str:
-    """That of the Keras optimizer which it is or derives from, or else its own."""
+    """Returns the name of the Keras optimizer that this one is or derives from, or else its own class's name."""
     for cls in type(optimizer).__mro__:
         if _BASE_CLASS.fullmatch(cls.__name__):
             break
@@ -247,17 +260,17 @@ def class_name(optimizer: Any) -> str:
 
 
 def built_in_averages(optimizer: Any) -> list[Any]:
-    """What `use_ema=True` keeps."""
+    """Returns the moving averages that an optimizer keeps with `use_ema=True`."""
     return [each for each in vars(optimizer).get(BUILT_IN_AVERAGES, ()) if each is not None]
 
 
 def takes_gradient_as_value(variable: Any) -> bool:
-    """A float8 layer passes its next scales back in place of gradients."""
+    """Returns whether a variable is overwritten with its gradient, as the scales of a float8 layer are."""
     return bool(getattr(variable, "overwrite_with_gradient", False))
 
 
 def built_variables(optimizer: Any) -> list[Any]:
-    """The variables that a Keras 3 optimizer was built for."""
+    """Returns the variables that a Keras 3 optimizer was built for."""
     return list(optimizer._trainable_variables)
 
 
@@ -267,7 +280,7 @@ def _times(rate: Any, factor: tf.Variable) -> tf.Tensor:
 
 
 def _positional_slots(optimizer: Any, owners: list[Any]) -> list[tuple[Any, Any, str]]:
-    """The newer families keep each kind of slot in a list, in the order of the variables."""
+    """Returns the slots of a non-legacy optimizer, which keeps each kind in a list ordered like `owners`."""
     return [
         (slot, owner, name)
         for name, slots in sorted(vars(optimizer).items())
@@ -279,13 +292,13 @@ def _positional_slots(optimizer: Any, owners: list[Any]) -> list[tuple[Any, Any,
 
 
 def scales_loss(optimizer: Any) -> bool:
-    """Whether it is of a class that `compile` takes for a loss-scaling wrapper."""
+    """Returns whether `compile` would take the optimizer for a loss-scaling wrapper."""
     return bool(keras_of(optimizer, "BaseLossScaleOptimizer") or keras_of(optimizer, "LossScaleOptimizer"))
 
 
 @dataclasses.dataclass(frozen=True)
 class DynamicScale:
-    """The state of a loss scale that adapts."""
+    """Holds the state of a dynamic loss scale."""
 
     scale: tf.Variable
     good_steps: tf.Variable
@@ -294,7 +307,7 @@ class DynamicScale:
 
 
 def dynamic_scale(wrapper: Any) -> DynamicScale | None:
-    """The state of a loss-scaling wrapper. None if its scale is fixed, or if it is not built yet."""
+    """Returns the state of a loss-scaling wrapper, or None if its scale is fixed or it is not built yet."""
     if family_of(wrapper) is KERAS3:
         if not wrapper.built:
             return None

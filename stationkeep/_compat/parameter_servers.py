@@ -1,4 +1,7 @@
-"""The inside of `ParameterServerStrategy`, and running a traced step on copies of some of its variables."""
+"""Reads a `ParameterServerStrategy`'s settings, and runs a traced step on copies of some of its variables.
+
+The strategy keeps its settings private, and nothing public gives a new resource handle a variable's shape.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -16,7 +19,7 @@ def count_workers(strategy: tf.distribute.ParameterServerStrategy) -> int:
 
 
 def predates_the_cluster(dataset: tf.data.Dataset) -> bool:
-    """Joining a cluster renames this process's devices."""
+    """Returns whether a dataset was made before this process joined the cluster, which renames its devices."""
     return tf.data.experimental.to_variant(dataset).device.startswith("/job:localhost/")
 
 
@@ -35,7 +38,7 @@ def as_if_scheduled(strategy: tf.distribute.ParameterServerStrategy) -> Iterator
 
 
 def written_by(function: Any, variables: Sequence[tf.Variable]) -> list[tf.Variable]:
-    """Those of `variables` that a concrete function may change."""
+    """Returns the variables among `variables` that a concrete function may change."""
     written = set(map(id, written_handles(function)))
     return [variable for variable in variables if id(variable.handle) in written]
 

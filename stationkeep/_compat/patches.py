@@ -1,4 +1,8 @@
-"""Changing what one object does for a while. Only TensorFlow's own objects, made out of our sight, need more."""
+"""Wraps a method for the length of a block.
+
+A wrapper is put on one object where possible. A whole class is wrapped only for TensorFlow's own objects,
+which the user's code creates out of our sight.
+"""
 
 import contextlib
 import functools
@@ -37,10 +41,9 @@ def _class_with_wrapper(cls: type, base: type, method: str) -> type:
 
 @contextlib.contextmanager
 def wrapped_on(item: Any, method: str, wrapper: Wrapper, base: type | None = None) -> Iterator[None]:
-    """Wraps a method for one object, by lending that another class. It suits `__call__` too.
+    """Wraps a method of one object, by giving the object a temporary subclass. This works for `__call__` too.
 
-    Args:
-        base: The class whose method it is. Overrides run first, and reach the wrapper through `super()`.
+    `base` is the class that defines the method. Overrides run first, and reach the wrapper through `super()`.
     """
     own: Any = type(item)
     object.__setattr__(item, "__class__", _class_with_wrapper(own, base or own, method))
@@ -55,7 +58,10 @@ def wrapped_on(item: Any, method: str, wrapper: Wrapper, base: type | None = Non
 
 @contextlib.contextmanager
 def wrapped_for_all(cls: type, name: str, wrapper: Wrapper) -> Iterator[None]:
-    """Wraps a method or a property for every instance. Calls may overlap in any order, and the last restores it."""
+    """Wraps a method or a property for every instance of a class.
+
+    Uses may overlap and end in any order. The last one to end restores the class.
+    """
     with _LOCK:
         if (cls, name) not in _IN_FORCE:
             _IN_FORCE[cls, name] = vars(cls)[name], []
@@ -85,7 +91,7 @@ def _dispatcher(member: Any, wrappers: list[Wrapper]) -> Any:
 
 
 def on_this_thread(wrapper: Wrapper) -> Wrapper:
-    """Returns a wrapper that leaves other threads alone, but for those of a strategy's replicas."""
+    """Returns a wrapper that acts only on the calling thread and on threads that run under a strategy."""
     thread = threading.current_thread()
 
     def call(original: Any, *args: Any, **kwargs: Any) -> Any:

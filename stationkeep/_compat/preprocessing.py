@@ -1,4 +1,8 @@
-"""What preprocessing layers compute with. It is held in tables and constants, which no checkpoint reaches."""
+"""Reads and writes the tables and constants of preprocessing layers, which no checkpoint holds.
+
+The public setters validate and reshape their input, and leave the old constants in functions that are traced
+already. So the constants are put back through the layers' private methods.
+"""
 
 import os
 from typing import Any
@@ -21,7 +25,7 @@ class _Kind:
         return getattr(layer, self._argument, None) is not None
 
     def read(self, layer: Any) -> Constants:
-        """Empty if the layer has none yet."""
+        """Returns the layer's constants, or an empty dict if it has none yet."""
         raise NotImplementedError
 
     def write(self, layer: Any, constants: Constants) -> None:
@@ -113,7 +117,10 @@ _KINDS = {"IndexLookup": _Lookup(), "Normalization": _Normalization(), "Discreti
 
 
 def is_lookup_code(filename: str) -> bool:
-    """Keras 3's `TextVectorization` runs its lookup layer's code outside that layer's name scope."""
+    """Returns whether a file is the source of Keras's lookup layers.
+
+    Keras 3's `TextVectorization` runs that code outside the lookup layer's name scope.
+    """
     return filename.replace(os.sep, "/").endswith("layers/preprocessing/index_lookup.py")
 
 

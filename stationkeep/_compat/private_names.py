@@ -1,4 +1,7 @@
-"""The private names that only some objects have, so that reading one cannot tell a renamed one from an absent one."""
+"""Checks that the installed TensorFlow and Keras still have the private names that are read with a default.
+
+Only some objects have these names, so a failed read cannot tell a renamed attribute from an absent one.
+"""
 
 import functools
 import importlib
@@ -65,7 +68,10 @@ def _names_in(item: Any, module: str, depth: int = 2) -> Iterator[str]:
 
 @functools.cache
 def require_private_names(package: str) -> None:
-    """Raises if this version of the package has dropped one. What depends on it would be passed over in silence."""
+    """Raises a `RuntimeError` if the package has dropped a name in `PROBED`.
+
+    Without this check, whatever depends on the name would be skipped silently.
+    """
     for module, owner, names in PROBED[package]:
         path = f"{package}.{module}"
         try:

@@ -1,4 +1,7 @@
-"""The inside of a `StandardTrainer`, Orbit's or ours, and of the distributed datasets that it reads."""
+"""Reaches into a `StandardTrainer`, Orbit's or ours, and into the distributed datasets that it reads.
+
+A runner keeps its options, loop and iterators private, and a distributed dataset its per-host datasets.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -15,7 +18,10 @@ ITERATORS = "_train_iter"
 
 
 def standard_base(runner: Any) -> Any:
-    """The `StandardTrainer` class that it derives from, or None. Importing Orbit to ask would take seconds."""
+    """Returns the `StandardTrainer` class that a runner derives from, or None.
+
+    The class is recognized by name, because importing Orbit would take seconds.
+    """
     named = (cls for cls in reversed(type(runner).__mro__) if cls.__name__ == "StandardTrainer")
     return next((cls for cls in named if "create_train_loop_fn" in vars(cls)), None)
 
@@ -29,19 +35,19 @@ def evaluates_in_python(evaluator: Any) -> bool:
 
 
 def base_loop_replaced(runner: Any, create: Callable[[], Any]) -> contextlib.AbstractContextManager[None]:
-    """The runner gets its loop from `create`, also through an override that calls `super()`."""
+    """Returns a context in which a runner gets its loop from `create`, also through an override's `super()`."""
     return wrapped_on(runner, "create_train_loop_fn", lambda *_: create(), standard_base(runner))
 
 
 def worker_datasets(data: Any) -> tuple[list[tf.data.Dataset], tf.data.Dataset]:
-    """What a distributed dataset's iterator reads on each host, a replica's batch at a time; and its source."""
+    """Returns a distributed dataset's per-host datasets, which yield one replica's batches, and their source."""
     if hasattr(data, "_cloned_datasets"):
         return data._cloned_datasets, getattr(data, "_original_dataset", data._cloned_datasets[0])
     return data._datasets, data._datasets[0]
 
 
 def takes_partial_steps(data: Any) -> bool:
-    """Whether a replica whose data has ended gets an empty batch, for as long as another has some."""
+    """Returns whether a replica whose data has ended gets empty batches for as long as another has data."""
     return bool(data._enable_get_next_as_optional)
 
 
@@ -50,5 +56,5 @@ def empty_batch(spec: Any) -> Any:
 
 
 def per_replica(batches: list[Any], strategy: tf.distribute.Strategy) -> Any:
-    """As a distributed iterator returns them."""
+    """Combines one batch for each replica into the value that a distributed iterator would return."""
     return input_lib._create_per_replica(batches, strategy)

@@ -1,4 +1,8 @@
-"""Copies of a pipeline's stages over other inputs, and the count of passes that orders a shuffle."""
+"""Copies a pipeline's stages onto other inputs, and reads and sets the count of passes that orders a shuffle.
+
+Building a stage again through the public API would trace its function again, and needs arguments that the
+stage keeps private. So a copy is made from the stage's attributes and its raw op.
+"""
 
 import copy
 import functools
@@ -63,7 +67,7 @@ def inputs_of(stage: Any) -> list[Any]:
 
 
 def below(stage: Any) -> list[Any]:
-    """Returns it and all that it reads, the last one first, each once."""
+    """Returns a stage and every stage that feeds it, the last one first, each once."""
     stage = unwrapped(stage)
     found = {id(stage): stage}
     for source in inputs_of(stage):
@@ -76,11 +80,14 @@ def can_copy(stage: Any) -> bool:
 
 
 def copied(stage: Any, inputs: list[Any], seed: tuple[int, int] | None = None) -> Any:
-    """Returns the same stage over `inputs`. Its function is not traced again, and a shuffle counts its own passes."""
+    """Returns a copy of a stage that reads `inputs`.
+
+    The stage's function is not traced again, and a copied shuffle counts its own passes.
+    """
     if data.stage_name(stage) == "Options":
         return inputs[0].with_options(stage.options())
     twin = copy.copy(stage)
-    if data.stage_name(stage) == "Restructured":  # It only declares other shapes.
+    if data.stage_name(stage) == "Restructured":  # This stage has no op, and only declares other shapes.
         variant = tf.data.experimental.to_variant(inputs[0])
         vars(twin).update(_input_dataset=inputs[0], _variant_tensor_attr=variant)
         return twin
@@ -102,7 +109,7 @@ def copied(stage: Any, inputs: list[Any], seed: tuple[int, int] | None = None) -
         if name in _INPUTS:
             arguments[name] = variants if name.endswith("s") else variants.pop(0)
     with tf.device(tf.data.experimental.to_variant(stage).device):
-        if data.stage_name(stage) == "Shuffle":  # Its input may have lost its maps.
+        if data.stage_name(stage) == "Shuffle":  # The new input may lack the maps of the old one.
             arguments |= inputs[0]._flat_structure
         vars(twin).update(_variant_tensor_attr=op(**arguments), _inputs=lambda: inputs)
     return twin
@@ -123,20 +130,20 @@ def is_random(stage: Any) -> bool:
 
 
 def reshuffles(stage: Any) -> bool:
-    """Returns whether each pass over it has another order, which follows from how many passes came before."""
+    """Returns whether each pass over a stage has a new order, which follows from the number of earlier passes."""
     is_asked_to = getattr(stage, "_reshuffle_each_iteration", getattr(stage, "_rerandomize", False))
     return is_random(stage) and bool(is_asked_to)
 
 
 def holds_datasets(stage: Any) -> bool:
-    """Returns whether its functions or its rows hold datasets, whose stages are out of sight."""
+    """Returns whether a stage's functions or elements hold datasets, whose own stages cannot be inspected."""
     captured = (tensor for function in data.functions_of(stage) for tensor in function.captured_inputs)
     has_nested = any(isinstance(leaf, tf.data.DatasetSpec) for leaf in tf.nest.flatten(stage.element_spec))
     return (has_nested and not stage._inputs()) or any(tensor.dtype == tf.variant for tensor in captured)
 
 
 def probe(stage: Any) -> tf.data.Iterator:
-    """Returns an iterator that is never read, for `passes_seen_by`. Making it counts as a pass."""
+    """Returns an iterator for `passes_seen_by` that is never read. Creating the iterator counts as a pass."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
@@ -146,12 +153,12 @@ def probe(stage: Any) -> tf.data.Iterator:
 
 
 def passes_seen_by(iterator: tf.data.Iterator) -> int:
-    """Returns how many passes a probe's stage has begun. It takes 20 µs for each slot that a buffer declares."""
+    """Returns how many passes the stage behind a `probe` has begun, in 20 µs per slot of the declared buffers."""
     return _passes_in(data.read_state(iterator))
 
 
 def passes_in(position: tf.Tensor) -> int:
-    """As `passes_seen_by`, from a probe's saved position."""
+    """Returns how many passes a stage had begun, given the saved position of its `probe`."""
     return _passes_in(tf.io.parse_tensor(position, tf.variant))
 
 
@@ -163,7 +170,7 @@ def _passes_in(state: tf.Tensor) -> int:
 
 
 def set_passes(stage: Any, count: int, iterator: tf.data.Iterator | None = None) -> None:
-    """Has the stage's next pass take the order of the one that follows `count` others, whatever its buffer's size."""
+    """Makes a stage's next pass take the order that follows `count` passes, whatever the size of its buffer."""
     is_shuffle = data.stage_name(stage) == "Shuffle"
     unread = _unread_shuffle() if is_shuffle else data.save_position(probe(stage))
     position = with_number(unread, _PASSES_KEY, count * _DRAWS_PER_PASS)
@@ -172,5 +179,5 @@ def set_passes(stage: Any, count: int, iterator: tf.data.Iterator | None = None)
 
 @functools.cache
 def _unread_shuffle() -> tf.Tensor:
-    """Returns the position of a shuffle that has yet to be read, which fits any other."""
+    """Returns the position of a shuffle that has yet to be read, which can be loaded into any other shuffle."""
     return data.save_position(probe(tf.data.Dataset.range(1).shuffle(1, seed=1)))

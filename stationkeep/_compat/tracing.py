@@ -1,4 +1,8 @@
-"""The inside of `tf.function`: how it traces, and how it is called."""
+"""Controls how a `tf.function` is traced and called.
+
+Nothing public turns AutoGraph on for one callee, tells whether a trace is for XLA, reports each operation, or
+calls a concrete function without checking its arguments.
+"""
 
 import contextlib
 import functools
@@ -30,7 +34,7 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def functions_inlined() -> Iterator[None]:
-    """A `tf.function` that is called inside runs its Python code in the caller's graph, or eagerly."""
+    """Makes every `tf.function` that is called in the block run its Python code in the caller's graph, or eagerly."""
     before = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
@@ -40,7 +44,10 @@ def functions_inlined() -> Iterator[None]:
 
 
 def traced(function: Callable[..., Any], *signature: Any) -> Any:
-    """Its concrete function. Tracing makes many objects and frees few, so the collector waits until it is done."""
+    """Traces `function` without AutoGraph, and returns the concrete function.
+
+    Tracing makes many objects and frees few, so the garbage collector is paused meanwhile.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -51,7 +58,7 @@ def traced(function: Callable[..., Any], *signature: Any) -> Any:
 
 
 def is_tracing() -> bool:
-    """Whether any thread is tracing a `tf.function`."""
+    """Returns whether any thread is tracing a `tf.function`."""
     stacks = (traceback.walk_stack(frame) for frame in sys._current_frames().values())
     return any(frame.f_code.co_name == "func_graph_from_py_func" for stack in stacks for frame, _ in stack)
 
@@ -61,13 +68,16 @@ def is_traced_for_xla() -> bool:
 
 
 def is_plain_graph() -> bool:
-    """Whether operations go into a graph that runs them one by one, and not through XLA."""
+    """Returns whether operations go into a graph that runs them one by one, and not through XLA."""
     return not (tf.executing_eagerly() or is_traced_for_xla())
 
 
 def direct_call(function: Any) -> Callable[[tf.Tensor], tf.Tensor]:
-    """A concrete function of one tensor to one, without the checks that take 0.2 ms a call. It has no gradient."""
-    if any(map(callable, function._captured_inputs)):  # These are looked up at each call.
+    """Returns a faster callable for a concrete function that takes one tensor and returns one.
+
+    The callable skips the checks that take 0.2 ms a call, and has no gradient.
+    """
+    if any(map(callable, function._captured_inputs)):  # Such captures are looked up at each call.
         return function
     name = function.inference_fn.name
     captured = function.captured_inputs
@@ -80,7 +90,7 @@ def direct_call(function: Any) -> Callable[[tf.Tensor], tf.Tensor]:
 
 
 def direct_read(function: Any) -> Callable[[], list[tf.Tensor]]:
-    """As `direct_call`, for a function of no arguments that returns a list."""
+    """Returns a callable that skips the checks of a concrete function that takes nothing and returns a list."""
     if not function.outputs or any(map(callable, function._captured_inputs)):
         return function
     return lambda: context.context().call_function(
@@ -90,7 +100,7 @@ def direct_read(function: Any) -> Callable[[], list[tf.Tensor]]:
 
 @contextlib.contextmanager
 def noting_shapes() -> Iterator[list[list[int | None]]]:
-    """Yields the shape of every tensor that this thread computes or traces inside."""
+    """Yields a list that collects the shape of each non-scalar that this thread computes or traces in the block."""
     shapes: list[list[int | None]] = []
 
     def note(op_type: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:

@@ -1,4 +1,8 @@
-"""Which variables some code uses and writes, wherever they are held."""
+"""Finds the variables that some code uses and writes, wherever they are held.
+
+TensorFlow's analysis of which operations write a resource is private, as is the way from a handle to a
+variable.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -19,10 +23,10 @@ from stationkeep._compat.variables import copies
 def noting_use(
     on_first_use: Callable[[tf.Variable], None] = lambda _: None,
 ) -> Iterator[dict[int, tf.Variable]]:
-    """Yields the variables that are used inside, eagerly or in a trace, by the id of each handle.
+    """Yields a dict that collects the variables used in the block, eagerly or in a trace, by their handles' ids.
 
-    Of a distributed variable, these are the copies. A graph's own list will not do: it leaves out the state
-    of a `tf.random.Generator`.
+    A distributed variable appears as its copies. A graph's own list of variables will not do: it leaves out
+    the state of a `tf.random.Generator`.
     """
     used: dict[int, tf.Variable] = {}
 
@@ -39,19 +43,19 @@ def noting_use(
 
 
 def whole(variable: tf.Variable) -> tf.Variable:
-    """The distributed variable that it is a copy of, or else itself."""
+    """Returns the distributed variable of which `variable` is a copy, or else `variable` itself."""
     container = getattr(variable.handle, "_distributed_container", lambda: None)()
     return variable if container is None else container
 
 
 def has_value(variable: tf.Variable) -> bool:
-    """False for one that a `tf.function` has created in a trace which is not finished."""
+    """Returns whether a variable is initialized. One that an unfinished trace has created is not."""
     with tf.init_scope():
         return bool(variable.is_initialized())
 
 
 def written_handles(function: Any) -> list[tf.Tensor]:
-    """The resources that a concrete function may change, in the order of their first use."""
+    """Returns the resources that a concrete function may change, in the order of their first use."""
     graph = function.graph
     read_only = {id(graph.inputs[index]) for index in get_read_only_resource_input_indices_graph(graph)}
     return [
@@ -62,7 +66,7 @@ def written_handles(function: Any) -> list[tf.Tensor]:
 
 
 def variables_of(function: Any) -> list[tf.Variable]:
-    """Returns those that a concrete function uses, in the order of their first use. Its own list has no order."""
+    """Returns the variables of a concrete function in the order of their first use, which its own list lacks."""
     places = {id(outer): index for index, (outer, _) in enumerate(function.graph.captures)}
 
     def first_use(variable: tf.Variable) -> int:
@@ -72,16 +76,16 @@ def variables_of(function: Any) -> list[tf.Variable]:
 
 
 def writers_of(handle: tf.Tensor) -> Iterator[tf.Operation]:
-    """The operations of its own graph that may change a resource."""
+    """Yields the operations in a handle's own graph that may change the resource."""
     for op in handle.consumers():
-        if op.type == "TPUReplicatedInput":  # It only hands each core its copy.
+        if op.type == "TPUReplicatedInput":  # This op only hands each core its copy.
             yield from writers_of(op.outputs[0])
         elif handle in get_read_write_resource_inputs(op)[1]:
             yield op
 
 
 def variable_of(handle: tf.Tensor) -> tf.Variable | None:
-    """A variable for a handle that a function captured when it was traced earlier; None for a table or the like."""
+    """Returns a variable for a handle that a traced function has captured, or None for a table or the like."""
     data = getattr(handle, "_handle_data", None)
     if data is None or len(data.shape_and_type) != 1:
         return None
@@ -96,5 +100,5 @@ def variable_of(handle: tf.Tensor) -> tf.Variable | None:
 
 
 def is_seed(variable: tf.Variable) -> bool:
-    """Whether it is the state of a `keras.random.SeedGenerator` or a `tf.random.Generator`."""
+    """Returns whether a variable is the state of a `keras.random.SeedGenerator` or a `tf.random.Generator`."""
     return "seed_generator_state" in variable.name or "StateVar" in variable.name

@@ -1,4 +1,8 @@
-"""The inside of variables: TensorFlow's own, and the wrappers that both Keras versions put around them."""
+"""Unwraps, reads and creates variables: TensorFlow's own, and the wrappers of both Keras versions.
+
+The wrappers' public values may be cast tensors, and `tf.Variable(...)` obeys the strategy in scope. So this
+module uses the wrappers' private attributes and the `ResourceVariable` class.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -19,7 +23,7 @@ def is_variable(value: Any) -> bool:
 
 
 def plain(variable: Any) -> Any:
-    """The `tf.Variable` behind a Keras 3 variable or a tf_keras AutoCastVariable; anything else unchanged."""
+    """Returns the `tf.Variable` behind a Keras 3 variable or an AutoCastVariable, and any other value unchanged."""
     if keras_of(variable, "AutoCastVariable"):
         return variable._variable
     if keras_of(variable, "Variable"):
@@ -28,28 +32,31 @@ def plain(variable: Any) -> Any:
 
 
 def strategy_of(variable: tf.Variable) -> tf.distribute.Strategy:
-    """The strategy that made a plain variable, or else the current one."""
+    """Returns the strategy that created a `tf.Variable`, or else the current strategy."""
     return getattr(variable, "_distribute_strategy", None) or tf.distribute.get_strategy()
 
 
 def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
-    """A variable's copy on each local device, which can be read and assigned with no communication."""
+    """Returns a variable's copy on each local device. The copies are read and assigned with no communication."""
     is_distributed = isinstance(variable, tf.distribute.DistributedValues) and not is_on_tpu_core()
     return tuple(variable.values) if is_distributed else (variable,)
 
 
 def is_on_tpu_core() -> bool:
-    """Whether the code being traced runs on every core of a TPU, where a variable stands for that core's copy."""
+    """Returns whether the code being traced runs on each TPU core, where a variable means that core's copy."""
     return not tf.executing_eagerly() and enclosing_tpu_context() is not None
 
 
 def differs_by_replica(variable: tf.Variable) -> bool:
-    """Keras 3 declares BatchNorm's statistics as mirrored, but each replica writes its own."""
+    """Returns whether a variable's copies may differ, as those of any distributed, non-trainable variable may.
+
+    Keras 3 declares BatchNorm's statistics as mirrored, but each replica writes its own.
+    """
     return isinstance(variable, tf.distribute.DistributedValues) and not variable.trainable
 
 
 class NoticedVariable(ResourceVariable):
-    """What an undistributed variable is while somebody has to hear of its eager use."""
+    """Reports each eager use of an undistributed variable, which has this class inside `made_of`."""
 
     @classmethod
     @contextlib.contextmanager
@@ -75,12 +82,15 @@ def is_undistributed(variable: tf.Variable) -> bool:
 
 
 def read_without_copy(variable: tf.Variable) -> tf.Tensor:
-    """After a sparse operation, an ordinary read copies. With this, the next one does, if the value is still held."""
+    """Returns a variable's value without the copy that an ordinary read makes after a sparse operation.
+
+    The next sparse operation makes the copy instead, if the value is still held then.
+    """
     return reader_of(variable)()
 
 
 def reader_of(variable: tf.Variable) -> Callable[[], tf.Tensor]:
-    """What reads it as `read_without_copy` does, and goes unnoticed."""
+    """Returns a function that reads a variable without copying it, and that a `NoticedVariable` does not report."""
     if not is_undistributed(variable):
         return variable.read_value
     handle = vars(variable)["_handle"]
@@ -96,12 +106,12 @@ def reader_of(variable: tf.Variable) -> Callable[[], tf.Tensor]:
 
 
 def host_variable(value: Any, name: str | None = None, **options: Any) -> tf.Variable:
-    """One variable in the host's memory, whatever the strategy in scope."""
+    """Returns a new undistributed variable in the host's memory, whatever the strategy in scope."""
     with tf.device(HOST):
         return ResourceVariable(value, trainable=False, name=name, **options)
 
 
 def twin_of(variable: tf.Variable) -> tf.Variable:
-    """Another undistributed variable on the same device, whatever the strategy in scope."""
+    """Returns an undistributed copy of a variable on the same device, whatever the strategy in scope."""
     with tf.device(variable.device):
         return ResourceVariable(variable.read_value(), trainable=False)

@@ -1,4 +1,8 @@
-"""Ways to see inside a step that runs eagerly: its layers' calls, its sums and its gradients."""
+"""Observes the layer calls, sums and gradients of a step that runs eagerly.
+
+Nothing public reports each operation, lists a functional model's bare operations, or exposes the generator
+from which TensorFlow draws its ops' seeds.
+"""
 
 import contextlib
 import random
@@ -16,7 +20,7 @@ from stationkeep._compat.patches import Wrapper, wrapped_on
 
 @contextlib.contextmanager
 def layer_calls_wrapped(layers: list[Any], wrapper: Wrapper) -> Iterator[None]:
-    """Wraps the calls of these layers, and of the bare operations in those that are functional models of Keras 3."""
+    """Wraps the calls of these layers, and of the bare operations in any Keras 3 functional model among them."""
     functional = (getattr(layer, "_functional", None) or layer for layer in layers)
     operations = (each for layer in functional for each in vars(layer).get("_operations", ()))
     with contextlib.ExitStack() as stack:
@@ -27,7 +31,7 @@ def layer_calls_wrapped(layers: list[Any], wrapper: Wrapper) -> Iterator[None]:
 
 @contextlib.contextmanager
 def noting_sums(note: Callable[[tf.Tensor], None]) -> Iterator[None]:
-    """Tells of each tensor that is reduced to a scalar, as the rows' losses are. Replicas' threads inherit this."""
+    """Calls `note` with each tensor that is reduced to a scalar, as per-row losses are, in replicas' threads too."""
 
     def callback(op_type: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
         if op_type in ("Sum", "Mean") and tf.is_tensor(inputs[0]) and outputs[0].shape.rank == 0:
@@ -41,7 +45,7 @@ def noting_sums(note: Callable[[tf.Tensor], None]) -> Iterator[None]:
 
 
 def own_copy(tensor: tf.Tensor) -> tf.Tensor:
-    """The same values and mask, with a gradient of its own."""
+    """Returns a tensor with the same values and mask, whose gradient can be taken separately."""
     copy = tf.identity(tensor)
     mask = getattr(tensor, "_keras_mask", None)
     if mask is not None:
@@ -51,7 +55,7 @@ def own_copy(tensor: tf.Tensor) -> tf.Tensor:
 
 @contextlib.contextmanager
 def host_seeds_kept(layers: list[Any]) -> Iterator[None]:
-    """Puts back the random state that lives in Python, which a trace or an eager step moves on."""
+    """Restores, after the block, the random state that lives in Python, which a trace or an eager step advances."""
     op_seeds = getattr(context.context(), "_rng", None)  # `tf.random.set_seed` creates this.
     generators = [random] if op_seeds is None else [random, op_seeds]
     states = [each.getstate() for each in generators]

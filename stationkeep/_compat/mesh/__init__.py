@@ -1,1 +1,1 @@
-"""The private names behind `SPMDStrategy`, which runs on a DTensor mesh."""
+"""Holds the private names behind `SPMDStrategy`, which runs on a DTensor mesh."""

@@ -1,4 +1,7 @@
-"""Making a traced step fit to run on a mesh, or saying why it cannot."""
+"""Prepares a traced step to run on a mesh, or says why it cannot run there.
+
+While a function is being traced, only private names tell which variables it uses and writes.
+"""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""The private hooks of `tf.distribute`, filled in for one replica that spans a DTensor mesh."""
+"""Implements a strategy whose single replica spans a DTensor mesh.
+
+`tf.distribute` defines a strategy by private methods, so a new one has to override them.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -21,10 +24,10 @@ class MeshStrategy(tf.distribute.Strategy):
 
 
 class MeshExtended(tf.distribute.StrategyExtended):
-    """Values are global, so every reduction across replicas is the identity.
+    """Runs one replica on a mesh. Values are global, so every reduction across replicas is the identity.
 
     Args:
-        strategy: The owner.
+        strategy: The strategy that owns this object.
         mesh: Where variables live and steps run.
         choose_layout: Gives a new variable's layout from its path and shape.
         distribute_dataset: Wraps a dataset so that its batches arrive on the mesh.
@@ -73,7 +76,8 @@ class MeshExtended(tf.distribute.StrategyExtended):
                     "allow. Pass a callable, or create the variable beforehand."
                 )
         with tf.init_scope():
-            # On the host, once: a mesh has no stateful random numbers, and every copy must be the same.
+            # The initializer runs once, on the host: a mesh has no stateful random numbers, and every
+            # copy must be the same.
             with tf.device(HOST):
                 initial = _unwrapped(initial() if callable(initial) else initial)
                 if isinstance(initial, MeshVariable) and like is None:
@@ -150,7 +154,7 @@ class MeshExtended(tf.distribute.StrategyExtended):
 
 
 def _path(name: str | None, initial_value: Any) -> str:
-    """A new variable's name with those of its layers, as in "model/dense/kernel"."""
+    """Returns a new variable's name, prefixed with the names of its layers, as in "model/dense/kernel"."""
     # Keras 3 may create a variable after its layer's name scope has closed. Its initializer knows the owner.
     if inspect.isfunction(initial_value) and str(initial_value.__module__).startswith("keras."):
         owner: Any = inspect.getclosurevars(initial_value).nonlocals.get("self")
@@ -160,11 +164,11 @@ def _path(name: str | None, initial_value: Any) -> str:
 
 
 def _unwrapped(variable: Any) -> Any:
-    """The variable inside tf_keras's AutoCastVariable, or inside a Keras 3 variable."""
+    """Returns the `MeshVariable` inside an AutoCastVariable or a Keras 3 variable, and any other value unchanged."""
     inner = getattr(variable, "_variable", getattr(variable, "_value", None))
     return inner if isinstance(inner, MeshVariable) else variable
 
 
 def _dense(value: Any) -> Any:
-    """A mesh cannot apply the sparse gradient of an embedding."""
+    """Converts a sparse gradient, such as an embedding's, to a dense one, since a mesh cannot apply it."""
     return tf.convert_to_tensor(value) if isinstance(value, tf.IndexedSlices) else value

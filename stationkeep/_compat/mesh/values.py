@@ -1,4 +1,7 @@
-"""Moving tensors between the host and a DTensor mesh."""
+"""Moves tensors between the host and a DTensor mesh.
+
+Asking DTensor's public API anything would start it, so a private name tells whether it has started.
+"""
 
 import contextlib
 import os
@@ -17,7 +20,10 @@ _COMBINE_ALL_REDUCES = "DTENSOR_ENABLE_COMBINE_ALL_REDUCES_OPTIMIZATION"
 
 
 def disable_faulty_optimization() -> None:
-    """With all-reduces combined, a function can read a variable's value from before its own update."""
+    """Stops DTensor from combining all-reduces, and warns if DTensor has started already.
+
+    With all-reduces combined, a function can read a variable's value from before its own update.
+    """
     if api._dtensor_singleton is not None and os.environ.get(_COMBINE_ALL_REDUCES) != "0":
         warnings.warn(
             "DTensor was used before the first SPMDStrategy was built, so a step may read stale variables "
@@ -28,12 +34,12 @@ def disable_faulty_optimization() -> None:
 
 
 def is_on_mesh(value: Any) -> bool:
-    """Whether `value` is an eager DTensor. Unlike `dtensor.is_dtensor`, this does not start DTensor."""
+    """Returns whether `value` is an eager DTensor. Unlike `dtensor.is_dtensor`, this does not start DTensor."""
     return isinstance(value, tf.__internal__.EagerTensor) and "/device:CUSTOM:" in value.device
 
 
 def running_on_host() -> bool:
-    """Whether operations run at once, on an ordinary device."""
+    """Returns whether operations run eagerly on an ordinary device."""
     return tf.executing_eagerly() and "/device:CUSTOM:" not in tf.__internal__.eager_context.get_device_name()
 
 
@@ -49,7 +55,7 @@ def running_on(mesh: Any) -> Iterator[None]:
 
 
 def to_mesh(value: Any, layout: Any, dtype: tf.DType | None = None) -> tf.Tensor:
-    """Gives `value` that layout. From the host, each device is sent only its own block."""
+    """Returns `value` as a DTensor with `layout`. From the host, each device is sent only its own block."""
     if not tf.executing_eagerly() or is_on_mesh(value):
         return dtensor.relayout(tf.convert_to_tensor(value, dtype), layout)
     if isinstance(value, tf.Variable | tf.IndexedSlices) and not running_on_host():
@@ -79,13 +85,13 @@ def to_host(value: Any) -> Any:
 
 
 def replicated(value: Any, mesh: Any) -> tf.Tensor:
-    """The whole of `value` on each device of the mesh."""
+    """Returns a DTensor that has the whole of `value` on each device of the mesh."""
     rank = len(value.shape) if hasattr(value, "shape") else np.ndim(value)
     return to_mesh(value, dtensor.Layout.replicated(mesh, rank))
 
 
 def _blocks(shape: tf.TensorShape, layout: Any) -> Iterator[tuple[slice, ...]]:
-    """The part of a tensor that each device holds."""
+    """Yields, for each local device, the slices of a tensor that the device holds."""
     for location in layout.mesh.local_device_locations():
         block = []
         for size, axis in zip(shape, layout.sharding_specs, strict=True):

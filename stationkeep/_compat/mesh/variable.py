@@ -1,4 +1,7 @@
-"""A DTensor variable that takes ordinary tensors and writes ordinary checkpoints."""
+"""Defines a DTensor variable that takes ordinary tensors and writes ordinary checkpoints.
+
+A new kind of variable needs TensorFlow's private base class, and its private methods for saving.
+"""
 
 import functools
 from collections.abc import Callable
@@ -17,9 +20,9 @@ _VALUE_KEY = "VARIABLE_VALUE"
 
 
 class MeshVariable(BaseResourceVariable):
-    """On the mesh in a step or a `tf.function`; an ordinary, whole tensor to eager code outside them.
+    """Acts as a DTensor in a step or a `tf.function`, and as an ordinary, whole tensor in other eager code.
 
-    `read_value()` alone always gives a DTensor, because `dtensor.fetch_layout` relies on that.
+    Only `read_value()` always gives a DTensor, because `dtensor.fetch_layout` relies on that.
     """
 
     def __init__(self, initial_value: tf.Tensor, **kwargs: Any) -> None:
