@@ -1,4 +1,8 @@
-"""The inside of `tf.train.Checkpoint` and `tf.train.CheckpointManager`."""
+"""Reads and extends `tf.train.Checkpoint` and `tf.train.CheckpointManager`.
+
+No public call lists a checkpoint's keys and values without writing them, adds a child to an object without
+setting an attribute, or returns a manager's settings.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -23,13 +27,17 @@ def is_trackable(value: Any) -> bool:
 
 
 def as_trackable(value: Any) -> Any:
-    """A node with the edges that a list or dict of layers would have; None if `value` holds no state."""
+    """Returns `value` in a form that a checkpoint can hold, or None if `value` holds no state.
+
+    A list, tuple or dict becomes a node with one child for each item that has state.
+    """
     if keras_of(value, "Layer") or is_variable(value) or isinstance(value, tf.Module | tf.random.Generator):
         return value
     if not isinstance(value, list | tuple | Mapping):
         return None
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    children = {str(key): child for key, item in items if (child := as_trackable(item)) is not None}
+    converted = {str(key): as_trackable(item) for key, item in items}
+    children = {name: child for name, child in converted.items() if child is not None}
     if not children:
         return None
     node = Trackable()
@@ -39,18 +47,23 @@ def as_trackable(value: Any) -> Any:
 
 
 def _track_containers(layer: Any) -> None:
-    """Keras 3 leaves the lists and dicts of a layer out of TensorFlow's checkpoints, without a word."""
+    """Adds a Keras 3 layer's lists and dicts to TensorFlow's checkpoints, which Keras silently fails to do."""
     for name in set(layer._tracked):
         if name == "_layers" and getattr(layer, "_functional", None) is not None:
             continue  # A built Sequential is already reachable.
         value = getattr(layer, name, None)
-        if not is_trackable(value) and (node := as_trackable(value)) is not None:
+        node = None if is_trackable(value) else as_trackable(value)
+        if node is not None:
             layer._track_trackable(node, name, overwrite=True)
 
 
 def reachable(root: Any, avoiding: Callable[[Any], bool] = lambda _: False) -> dict[str, Any]:
-    """Every object that a checkpoint of `root` holds, by its shortest path."""
-    paths, seen = {"": root}, {id(root)}
+    """Returns every object that a checkpoint of `root` holds, keyed by its shortest path.
+
+    On the way, it attaches the state that Keras 3 leaves out of checkpoints.
+    """
+    paths = {"": root}
+    seen = {id(root)}
     queue = [("", root)]
     for path, node in queue:
         if keras_of(node, "Layer") == "keras":
@@ -61,7 +74,8 @@ def reachable(root: Any, avoiding: Callable[[Any], bool] = lambda _: False) -> d
         for name, child in tf.train.TrackableView.children(node).items():
             if id(child) not in seen and not avoiding(child):
                 seen.add(id(child))
-                paths[child_path := f"{path}/{name}".lstrip("/")] = child
+                child_path = f"{path}/{name}".lstrip("/")
+                paths[child_path] = child
                 queue.append((child_path, child))
     return paths
 
@@ -79,7 +93,7 @@ def describe(checkpoint: tf.train.Checkpoint) -> tuple[TrackableObjectGraph, lis
 
 
 def read_slices(value: Any) -> Iterator[tuple[str, tf.Tensor]]:
-    """Reads one of `describe`'s values, as pairs of a slice specification and a tensor."""
+    """Reads a value that `describe` returned, and yields each slice's specification and tensor."""
     for specification, part in (value if isinstance(value, dict) else {"": value}).items():
         tensor = part.tensor if isinstance(part, SaveSpec) else part
         if tensor is not None:
@@ -87,7 +101,10 @@ def read_slices(value: Any) -> Iterator[tuple[str, tf.Tensor]]:
 
 
 def override_methods(manager: tf.train.CheckpointManager, methods: type) -> None:
-    """Changes a manager's class in place. A subclass's own methods stay in front, and reach these by `super()`."""
+    """Changes a manager's class in place, so that `methods` override those of `CheckpointManager`.
+
+    The methods of a user's subclass still come first, and reach `methods` through `super()`.
+    """
     if not isinstance(manager, methods):
         base = type(manager)
         bases = (methods,) if base is tf.train.CheckpointManager else (base, methods)
@@ -95,7 +112,7 @@ def override_methods(manager: tf.train.CheckpointManager, methods: type) -> None
 
 
 class ManagerFields:
-    """A `CheckpointManager`'s settings and its memory of the last save."""
+    """Exposes a `CheckpointManager`'s settings and the step of its last save."""
 
     def __init__(self, manager: tf.train.CheckpointManager) -> None:
         self._manager = manager

@@ -1,7 +1,9 @@
-"""The newer optimizers' updates in fewer passes over the weights, with the same arithmetic.
+"""Applies the updates of Keras 3's and tf_keras's optimizers in fewer passes, with the same arithmetic.
 
-They spell an update out in single operations, and on a CPU each is a pass through memory. Where
+These optimizers spell an update out in single operations, and on a CPU each is a pass through memory. Where
 an increment ends in a form that one of TensorFlow's in-place kernels computes, that kernel takes its place.
+The only private name is an operation's `_id`, which gives the order of creation without a search of the
+graph.
 """
 
 import contextlib
@@ -23,7 +25,7 @@ def _are_on_one_cpu(variables: list[Any]) -> bool:
 
 @contextlib.contextmanager
 def quicker_variables(variables: list[Any]) -> Iterator[None]:
-    """For tf_keras, whose optimizers call the variables' own `assign_add` and `assign_sub`."""
+    """Routes the variables' own `assign_add` and `assign_sub`, which tf_keras calls, to the in-place kernels."""
 
     def increment(variable: Any, sign: int, own: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs:
@@ -32,18 +34,19 @@ def quicker_variables(variables: list[Any]) -> Iterator[None]:
         return variable
 
     with contextlib.ExitStack() as stack:
-        for variable in map(plain, variables) if _are_on_one_cpu(variables) else ():
-            signs = {"assign_add": -1, "assign_sub": 1}.items()
-            methods = {
-                name: functools.partial(increment, variable, sign, getattr(variable, name))
-                for name, sign in signs
-            }
-            stack.enter_context(replaced(variable, **methods))
+        if _are_on_one_cpu(variables):
+            for variable in map(plain, variables):
+                add = functools.partial(increment, variable, -1, variable.assign_add)
+                subtract = functools.partial(increment, variable, 1, variable.assign_sub)
+                stack.enter_context(replaced(variable, assign_add=add, assign_sub=subtract))
         yield
 
 
 def quicker_methods(optimizer: Any, base: type, variables: list[Any]) -> dict[str, Callable[..., None]]:
-    """Stand-ins for `assign_add` and `assign_sub`, unless the optimizer has its own or is not on one CPU."""
+    """Returns replacements for a Keras 3 optimizer's `assign_add` and `assign_sub` that use in-place kernels.
+
+    A method that the optimizer overrides is left out, and so are both unless all variables are on one CPU.
+    """
     if not _are_on_one_cpu([*optimizer.variables, *variables]):
         return {}
     return {
@@ -83,18 +86,24 @@ def _fits(tensor: tf.Tensor, like: Any) -> bool:
 
 
 def _with_scalar(value: tf.Tensor, operation: str) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """If `value` is that operation on a tensor and a scalar, in either order: the two."""
+    """Returns the tensor and the scalar if `value` is `operation` on such a pair, in either order, or else None."""
     if value.op.type != operation:
         return None
     first, second = value.op.inputs
-    return (first, second) if second.shape.rank == 0 else (second, first) if first.shape.rank == 0 else None
+    if second.shape.rank == 0:
+        return first, second
+    return (second, first) if first.shape.rank == 0 else None
 
 
 def _over_root(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor] | None:
-    """If `value` is `x / (sqrt(variable) + epsilon)`: `x`, the variable's handle and `epsilon`."""
-    if value.op.type != "RealDiv" or not (terms := _with_scalar(value.op.inputs[1], "AddV2")):
+    """Returns `x`, the handle of `v` and `epsilon` if `value` is `x / (sqrt(v) + epsilon)`, or else None."""
+    if value.op.type != "RealDiv":
         return None
-    (root, epsilon), numerator = terms, value.op.inputs[0]
+    numerator, denominator = value.op.inputs
+    terms = _with_scalar(denominator, "AddV2")
+    if terms is None:
+        return None
+    root, epsilon = terms
     if root.op.type != "Sqrt" or not (_fits(root, value) and _fits(numerator, value)):
         return None
     read = root.op.inputs[0].op

@@ -1,4 +1,7 @@
-"""The inside of a saved iterator: a list of variants, each of which holds one compressed list of tensors."""
+"""Edits the saved position of an iterator, which TensorFlow's public API treats as opaque.
+
+A position is a list of variants, each of which holds one compressed list of tensors.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -11,7 +14,10 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto, VariantTensorDataP
 
 
 def with_moved_paths(position: tf.Tensor, moves: dict[str, str]) -> tf.Tensor:
-    """A position names the files that are open or waiting in a buffer. Each key of `moves` starts such a name."""
+    """Returns the position with its file names changed: `moves` maps each old prefix to a new one.
+
+    A position names the files that are open or waiting in a buffer.
+    """
     targets = {
         old.encode(errors="surrogateescape"): new.encode(errors="surrogateescape")
         for old, new in moves.items()
@@ -29,7 +35,7 @@ def with_moved_paths(position: tf.Tensor, moves: dict[str, str]) -> tf.Tensor:
 
 
 def with_number(position: tf.Tensor, key: bytes, number: int) -> tf.Tensor:
-    """Returns the position with another value for the integers that have this key."""
+    """Returns the position with `number` in place of each integer whose name ends in `key`."""
 
     def edit(names: bytes, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         named = zip(names.split(b"@@")[1:], tensors, strict=True)
@@ -41,13 +47,14 @@ def with_number(position: tf.Tensor, key: bytes, number: int) -> tf.Tensor:
 def _edited(
     position: tf.Tensor, dtype: tf.DType, edit: Callable[[bytes, list[tf.Tensor]], list[tf.Tensor]]
 ) -> tf.Tensor:
-    """Gives `edit` the names and the tensors of each stage that has one of `dtype`."""
+    """Returns the position after `edit` has replaced the tensors of each stage that has a tensor of `dtype`."""
     state = TensorProto.FromString(position.numpy())
     parts = list(_variants(state))
     for part in parts:
         [packed] = part.tensors
         components = CompressedElement.FromString(packed.variant_val[0].metadata).component_metadata
-        if dtype in (dtypes := [each.dtype for each in components]):
+        dtypes = [each.dtype for each in components]
+        if dtype in dtypes:
             tensors = tf.raw_ops.UncompressElement(
                 compressed=tf.io.parse_tensor(packed.SerializeToString(), tf.variant),
                 output_types=dtypes,
@@ -55,14 +62,15 @@ def _edited(
             )
             compressed = tf.raw_ops.CompressElement(components=edit(part.metadata, tensors))
             packed.ParseFromString(tf.io.serialize_tensor(compressed).numpy())
-    return tf.constant(
-        TensorProto(dtype=state.dtype, tensor_shape=state.tensor_shape, variant_val=parts).SerializeToString()
-    )
+    edited = TensorProto(dtype=state.dtype, tensor_shape=state.tensor_shape, variant_val=parts)
+    return tf.constant(edited.SerializeToString())
 
 
 def _variants(state: TensorProto) -> Iterator[VariantTensorDataProto]:
-    """The content is the length of each, and then each."""
-    content, start, lengths = state.tensor_content, 0, []
+    """Yields the variants of a serialized tensor, whose content is all their lengths and then all their bytes."""
+    content = state.tensor_content
+    start = 0
+    lengths = []
     for _ in range(state.tensor_shape.dim[0].size):
         length, start = _DecodeVarint(content, start)
         lengths.append(length)

@@ -1,4 +1,7 @@
-"""The inside of `ParameterServerStrategy`, and running a traced step on copies of some of its variables."""
+"""Reads a `ParameterServerStrategy`'s settings, and runs a traced step on copies of some of its variables.
+
+The strategy keeps its settings private, and nothing public gives a new resource handle a variable's shape.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -16,8 +19,8 @@ def count_workers(strategy: tf.distribute.ParameterServerStrategy) -> int:
 
 
 def predates_the_cluster(dataset: tf.data.Dataset) -> bool:
-    """Joining a cluster renames this process's devices."""
-    return dataset._variant_tensor.device.startswith("/job:localhost/")
+    """Returns whether a dataset was made before this process joined the cluster, which renames its devices."""
+    return tf.data.experimental.to_variant(dataset).device.startswith("/job:localhost/")
 
 
 def partitions_variables(strategy: tf.distribute.ParameterServerStrategy) -> bool:
@@ -35,7 +38,7 @@ def as_if_scheduled(strategy: tf.distribute.ParameterServerStrategy) -> Iterator
 
 
 def written_by(function: Any, variables: Sequence[tf.Variable]) -> list[tf.Variable]:
-    """Those of `variables` that a concrete function may change."""
+    """Returns the variables among `variables` that a concrete function may change."""
     written = set(map(id, written_handles(function)))
     return [variable for variable in variables if id(variable.handle) in written]
 
@@ -49,9 +52,10 @@ def call_on_copies(
     """
     copies = {}
     for variable, value in zip(variables, values, strict=True):
-        handle = copies[id(variable.handle)] = tf.raw_ops.VarHandleOp(
+        handle = tf.raw_ops.VarHandleOp(
             dtype=variable.dtype, shape=variable.shape, shared_name=context.anonymous_name()
         )
+        copies[id(variable.handle)] = handle
         copy_handle_data(variable.handle, handle)
         tf.raw_ops.AssignVariableOp(resource=handle, value=value)
     function.set_external_captures([copies.get(id(outer), outer) for outer in function.captured_inputs])

@@ -1,4 +1,8 @@
-"""What preprocessing layers compute with. It is held in tables and constants, which no checkpoint reaches."""
+"""Reads and writes the tables and constants of preprocessing layers, which no checkpoint holds.
+
+The public setters validate and reshape their input, and leave the old constants in functions that are traced
+already. So the constants are put back through the layers' private methods.
+"""
 
 import os
 from typing import Any
@@ -12,16 +16,16 @@ Constants = dict[str, tf.Tensor]
 
 
 class _Kind:
-    # For messages.
+    # Messages call the constants by this name.
     what: str
-    # The attribute that holds them as the constructor was given them, which is None if they are to be adapted.
+    # This attribute of the layer holds the constants that its constructor was given, or None if it is to `adapt`.
     _argument: str
 
     def is_given(self, layer: Any) -> bool:
         return getattr(layer, self._argument, None) is not None
 
     def read(self, layer: Any) -> Constants:
-        """Empty if the layer has none yet."""
+        """Returns the layer's constants, or an empty dict if it has none yet."""
         raise NotImplementedError
 
     def write(self, layer: Any, constants: Constants) -> None:
@@ -34,12 +38,15 @@ class _Kind:
 
 
 class _Lookup(_Kind):
-    what, _argument = "vocabulary", "input_vocabulary"
+    what = "vocabulary"
+    _argument = "input_vocabulary"
 
     def read(self, layer: Any) -> Constants:
         if not layer.lookup_table.size():
             return {}
-        tokens, indices = layer.lookup_table.export()[:: -1 if layer.invert else 1]
+        tokens, indices = layer.lookup_table.export()
+        if layer.invert:
+            tokens, indices = indices, tokens
         constants = {
             "tokens": tf.gather(tokens, np.argsort(indices)),
             "first_index": tf.constant(layer._token_start_index(), tf.int64),
@@ -48,7 +55,8 @@ class _Lookup(_Kind):
         return constants if idf is None else constants | {"idf_weights": idf}
 
     def write(self, layer: Any, constants: Constants) -> None:
-        if (first := int(constants["first_index"])) != layer._token_start_index():
+        first = int(constants["first_index"])
+        if first != layer._token_start_index():
             raise ValueError(
                 f"The layer {layer.name!r} was saved with a vocabulary that starts at index {first}, and this one "
                 f"starts at {layer._token_start_index()}. Give it the same `mask_token` and `num_oov_indices`."
@@ -59,19 +67,21 @@ class _Lookup(_Kind):
             layer.idf_weights_const = constants["idf_weights"]
         if layer.input_vocabulary is not None:  # A Keras file takes these from the config.
             is_weighted = "idf_weights" in constants
-            layer.input_vocabulary = words = layer.get_vocabulary(include_special_tokens=is_weighted)
+            words = layer.get_vocabulary(include_special_tokens=is_weighted)
+            layer.input_vocabulary = words
             if is_weighted:
                 layer.input_idf_weights = constants["idf_weights"].numpy()[: len(words)].tolist()
 
 
 class _Normalization(_Kind):
-    what, _argument = "mean and variance", "input_mean"
+    what = "mean and variance"
+    _argument = "input_mean"
 
     def read(self, layer: Any) -> Constants:
-        if not layer.built or (
-            layer.input_mean is None and np.all(layer.variance == 1) and not np.any(layer.mean)
-        ):
+        if not layer.built:
             return {}
+        if layer.input_mean is None and np.all(layer.variance == 1) and not np.any(layer.mean):
+            return {}  # The layer has not been adapted yet.
         return {"mean": layer.mean, "variance": layer.variance}
 
     def write(self, layer: Any, constants: Constants) -> None:
@@ -86,7 +96,8 @@ class _Normalization(_Kind):
 
 
 class _Discretization(_Kind):
-    what, _argument = "bin boundaries", "input_bin_boundaries"
+    what = "bin boundaries"
+    _argument = "input_bin_boundaries"
 
     def read(self, layer: Any) -> Constants:
         boundaries = [] if layer.bin_boundaries is None else list(layer.bin_boundaries)
@@ -106,7 +117,10 @@ _KINDS = {"IndexLookup": _Lookup(), "Normalization": _Normalization(), "Discreti
 
 
 def is_lookup_code(filename: str) -> bool:
-    """Keras 3's `TextVectorization` runs its lookup layer's code outside that layer's name scope."""
+    """Returns whether a file is the source of Keras's lookup layers.
+
+    Keras 3's `TextVectorization` runs that code outside the lookup layer's name scope.
+    """
     return filename.replace(os.sep, "/").endswith("layers/preprocessing/index_lookup.py")
 
 
