@@ -11,14 +11,14 @@ import numpy as np
 
 import stationkeep as sk
 from benchmarks.speed.rounds import ratio, row
-from stationkeep.session import model_dir
 from stationkeep.session.experiment import data
-from stationkeep.session.experiment.experiment import Experiment
+from stationkeep.session.experiment.experiment import ComparedExperiment
+from stationkeep.trainers import model_dir
 
 _MEASURED = [
     (data, "of_python_data"),
     (model_dir.ModelDir, "describe"),
-    *((Experiment, name) for name in ("begin_call", "admit", "recorded")),
+    *((ComparedExperiment, name) for name in ("begin_call", "admit", "recorded")),
 ]
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from stationkeep.reporting.summary_manager import SummaryManager
 from stationkeep.storage import paths
-from stationkeep.trainers.controller.summary_manager import SummaryManager
 
 
 class PruningAction:

@@ -4,8 +4,9 @@ import tensorflow as tf
 
 from stationkeep import _checks
 from stationkeep.actions.counting_rule import CountingRule, Statistics, assign_where, deviation, zeros
-from stationkeep.actions.run import SKIP_LIMIT, Run
+from stationkeep.actions.run import Run
 from stationkeep.optimization.update import Update
+from stationkeep.step.protocol import SKIP_LIMIT
 
 
 class SkipSpikes(CountingRule):

@@ -16,7 +16,7 @@ from stationkeep._compat.variables import plain
 from stationkeep.checkpoints.objects.graph import short_name
 from stationkeep.diagnosis.batch import non_finite_rows, values_in
 from stationkeep.optimization.update import Gradient, all_finite, norm_of
-from stationkeep.step.guarded_step import Call
+from stationkeep.step.calls import Call
 
 _CAUSES = ("activation", "loss", "gradient")
 # A row is to blame for what spreads to all rows if it is this many times larger than a typical one.

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions
-from stationkeep.step.drivers import drivers
+from stationkeep.step.drivers import in_process as drivers
 from tests import runners, toy
 
 IMAGE, BATCH = (8, 8, 3), 8

@@ -86,7 +86,7 @@ def _signal(number):
 
 
 def _copy_directory(run):
-    TRAINERS[run.model_dir][0]._session.checkpointer.report_writes(wait=True)
+    TRAINERS[run.model_dir][0]._session.parts.checkpointer.saver.report_writes(wait=True)
     shutil.copytree(run.model_dir, f"{run.model_dir}-copy")
 
 

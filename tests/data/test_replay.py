@@ -26,11 +26,10 @@ class Reading:
     """Draws from a stream as an engine does, in passes."""
 
     def __init__(self, data, kept="place"):
-        self.stream = Stream("x", data, Replicas(tf.distribute.get_strategy()), pulse := Pulse())
+        self.stream = Stream("x", data, Replicas(tf.distribute.get_strategy()), Pulse())
         self.interrupted, self.warnings = host_variable(False), []
-        self.position = Position(
-            self.stream, self, Replay(self.interrupted, pulse), self.warnings.append, kept
-        )
+        self.position = Position(self.stream, self, Replay(self.interrupted), self.warnings.append, kept)
+        self.position.warn_if_inexact()
         self.position.leave_passes_to_the_caller()
 
     def take(self, count):

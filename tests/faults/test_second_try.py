@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from stationkeep.step.inner_loops import TrainLoop
 
 import stationkeep as sk
 from stationkeep import actions
+from stationkeep.step.train_loop import TrainLoop
 from tests import toy
 from tests.trainers.controller import jobs
 

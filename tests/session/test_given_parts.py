@@ -1,17 +1,21 @@
 """A session works with any engine, checkpointer and storage that keep to their interfaces."""
 
 import tensorflow as tf
-from stationkeep.session.model_dir import ModelDir
 
 from stationkeep import actions
 from stationkeep.actions.registry import Registry
-from stationkeep.checkpoints.protocols import NullCheckpointer, SaveResult
+from stationkeep.checkpoints.protocols import Checkpointer, Saver, SaveResult
+from stationkeep.checkpoints.registry import StateRegistry
 from stationkeep.reporting.run_log import RunLog
+from stationkeep.session.engine import Engine
+from stationkeep.session.parts import Parts
 from stationkeep.session.session import Session
 from stationkeep.session.state import StepPlan
-from stationkeep.step.protocol import Engine, TrainResult
+from stationkeep.step.protocol import TrainResult
 from stationkeep.storage.file_systems import file_system_of
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
+from stationkeep.trainers.controller.engine import RunnersLoop
+from stationkeep.trainers.model_dir import ModelDir
 from tests import toy
 
 
@@ -20,9 +24,10 @@ def test_the_order_at_a_boundary():
 
     class Counting(Engine):
         model = optimizer = None
-        strategy, global_step, is_guarded = tf.distribute.get_strategy(), tf.Variable(0), False
+        strategy, global_step = tf.distribute.get_strategy(), tf.Variable(0)
+        loop = RunnersLoop(global_step)
 
-        def train(self, step, steps, *, is_new_loop):
+        def train(self, step, steps, *, is_new_loop, pause):
             calls.append(f"train {steps}")
             return TrainResult({}, int(self.global_step.assign_add(steps)))
 
@@ -30,7 +35,7 @@ def test_the_order_at_a_boundary():
             calls.append("evaluate")
             return {}
 
-    class Noting(NullCheckpointer):
+    class Noting(Saver):
         def is_due(self, step):
             return step == 3
 
@@ -48,7 +53,7 @@ def test_the_order_at_a_boundary():
     registry.add(lambda _: calls.append("eval action"), on="eval")
     registry.add(lambda _: calls.append("train action"))
     registry.add(Guard())
-    session = Session(Counting(), Noting(), DEFAULT_STORAGE, registry, RunLog(), lambda _: [])
+    session = Session(Parts(Counting(), Checkpointer(Noting()), StateRegistry(), registry, RunLog()), list)
     assert session.train(StepPlan(4, lambda step: step + 5, eval_steps=1, eval_interval=3)) == "completed"
     boundary = ["guard", "train action", "evaluate", "eval action"]
     assert calls == ["train 3", *boundary, "save", "train 1", *boundary]

@@ -61,7 +61,7 @@ def test_a_disk_with_room_for_two_checkpoints_goes_on_saving(tmp_path, monkeypat
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_last_checkpoint_that_verifies_is_never_deleted_for_room(tmp_path, monkeypatch):
     def shrink_and_damage(run):
-        run._session.checkpointer.report_writes(wait=True)
+        run._parts.checkpointer.saver.report_writes(wait=True)
         jobs.truncate(tmp_path / "ckpt-20.data-00000-of-00001")
         with_room_for(1, tmp_path, monkeypatch)
 

@@ -146,7 +146,7 @@ class Untouched(Saveable):
         extras.tensors |= {name: read(variable) for name, variable in self._saved().items()}
 
     def restore_from(self, extras: Extras) -> None:
-        """Restores the tables' state. They are open, so they will follow the checkpoint's averages where these differ."""
+        """Restores the tables' state. Being open, they will follow the checkpoint's averages where these differ."""
         for name, variable in self._saved().items():
             saved = extras.tensors.get(name)
             fits = saved is not None and (saved.shape, saved.dtype) == (variable.shape, variable.dtype)

@@ -10,12 +10,12 @@ from stationkeep._compat.variables import is_variable, plain
 from stationkeep.actions.registry import ActionFn
 from stationkeep.checkpoints.files import bundles
 from stationkeep.distribute.team import team_of
+from stationkeep.reporting.summary_manager import SummaryManager, SummaryManagerInterface
 from stationkeep.session.state import StepPlan
 from stationkeep.storage import paths
 from stationkeep.trainers.common import get_value
 from stationkeep.trainers.controller.manager import ManagerPolicy
 from stationkeep.trainers.controller.parts import ControllerParts
-from stationkeep.trainers.controller.summary_manager import SummaryManager, SummaryManagerInterface
 from stationkeep.trainers.controller.watching import new_checkpoints
 from stationkeep.trainers.runner import AbstractEvaluator, AbstractTrainer, Output
 

@@ -35,13 +35,13 @@ from stationkeep.step.loop import GuardedLoop
 from stationkeep.step.setup import Setup
 from stationkeep.storage import paths
 from stationkeep.trainers.common import create_global_step
-from stationkeep.trainers.keras_fit.callbacks import Callbacks, compiles_in
 from stationkeep.trainers.keras_fit.data import source_of
 from stationkeep.trainers.keras_fit.description import FitArguments, files_written_by
-from stationkeep.trainers.keras_fit.engine import KerasEngine
-from stationkeep.trainers.keras_fit.epoch_steps import Fit
-from stationkeep.trainers.keras_fit.epochs import Epochs, EpochState
-from stationkeep.trainers.keras_fit.plan import EpochPlan
+from stationkeep.trainers.keras_fit.epochs.callbacks import Callbacks, compiles_in
+from stationkeep.trainers.keras_fit.epochs.engine import KerasEngine
+from stationkeep.trainers.keras_fit.epochs.plan import EpochPlan
+from stationkeep.trainers.keras_fit.epochs.state import Epochs, EpochState
+from stationkeep.trainers.keras_fit.epochs.steps import Fit
 from stationkeep.trainers.keras_fit.restored import keep_restored
 from stationkeep.trainers.keras_fit.step import KerasStep
 from stationkeep.trainers.model_dir import ModelDir

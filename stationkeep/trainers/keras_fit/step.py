@@ -117,7 +117,7 @@ class KerasStep(Step):
         return as_logs(self._packers[phase].unpack(packed))
 
     def epoch_logs(self, phase: str, batch_logs: dict[str, Any]) -> dict[str, Any]:
-        """Returns the metrics' results if they have the names of the last step's logs, and else those, as Keras does."""
+        """Returns the metrics' results if they have the last step's names, and else that step's logs, as in Keras."""
         results = self._model.get_metrics_result()
         return as_logs(_flattened(results)) if set(results) == self._returned_names[phase] else batch_logs
 

@@ -166,7 +166,7 @@ def test_a_warm_up_at_every_batch_and_a_stop_inside_an_epoch(keras):
 
 
 def test_keras_own_callbacks_leave_the_loops_long(keras, tmp_path, monkeypatch):
-    from stationkeep.step.inner_loops import TrainLoop
+    from stationkeep.step.train_loop import TrainLoop
 
     lengths, call = [], TrainLoop.__call__
     monkeypatch.setattr(

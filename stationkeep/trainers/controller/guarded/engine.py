@@ -22,8 +22,8 @@ from stationkeep.step.loop import GuardedLoop
 from stationkeep.step.protocol import Hooks, Pause, TrainResult
 from stationkeep.trainers.controller.engine import RunnerEngine
 from stationkeep.trainers.controller.guarded import finding
+from stationkeep.trainers.controller.guarded.finding import Unguardable
 from stationkeep.trainers.controller.guarded.input import RunnerStream
-from stationkeep.trainers.controller.guarded.step import Unguardable
 
 _OWN_LOOP = "its `train` or `create_train_loop_fn` takes steps without the loop of `StandardTrainer`"
 

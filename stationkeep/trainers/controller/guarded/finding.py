@@ -15,7 +15,14 @@ from stationkeep.step.drivers.in_process import Driver
 from stationkeep.step.foreign_updates import optimizers_on
 from stationkeep.step.setup import Setup
 from stationkeep.trainers.controller.guarded.input import RunnerStream
-from stationkeep.trainers.controller.guarded.step import Unguardable
+
+
+class Unguardable(ValueError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"`GuardedController` cannot guard this runner: {cause}. `stationkeep.Controller` runs it as it is, "
+            "with verified checkpoints and rollbacks, but skips no step."
+        )
 
 
 class _StepwiseDriver(Driver):

@@ -16,17 +16,10 @@ from stationkeep.step.calls import Call
 from stationkeep.step.discovery import DryRuns, Step
 from stationkeep.step.foreign_updates import ForeignUpdates
 from stationkeep.step.setup import Setup
+from stationkeep.trainers.controller.guarded.finding import Unguardable
 from stationkeep.trainers.controller.guarded.input import RunnerStream
 
 _OPTIMIZERS_COUNTER = re.compile(r"(^|/)iter(ation)?(:\d+)?$")
-
-
-class Unguardable(ValueError):
-    def __init__(self, cause: str) -> None:
-        super().__init__(
-            f"`GuardedController` cannot guard this runner: {cause}. `stationkeep.Controller` runs it as it is, "
-            "with verified checkpoints and rollbacks, but skips no step."
-        )
 
 
 class RunnerStep(Step):

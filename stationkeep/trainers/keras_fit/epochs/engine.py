@@ -15,9 +15,9 @@ from stationkeep.optimization.variables import distinct
 from stationkeep.session.engine import LoopEngine, Watched
 from stationkeep.step.loop import GuardedLoop
 from stationkeep.step.protocol import Hooks, Pause, TrainResult
-from stationkeep.trainers.keras_fit.epoch_steps import EpochSteps, Fit
+from stationkeep.trainers.keras_fit.epochs.steps import EpochSteps, Fit
+from stationkeep.trainers.keras_fit.epochs.validation import Validation
 from stationkeep.trainers.keras_fit.step import KerasOutput, KerasStep, as_json, as_logs
-from stationkeep.trainers.keras_fit.validation import Validation
 
 
 class KerasEngine(LoopEngine):

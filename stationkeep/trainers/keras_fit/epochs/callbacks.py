@@ -21,7 +21,7 @@ from stationkeep.reporting.events import with_floats
 from stationkeep.step.variables import RunVariables
 from stationkeep.storage import paths
 from stationkeep.storage.storage import Storage
-from stationkeep.trainers.keras_fit.compiles import Compiles
+from stationkeep.trainers.keras_fit.epochs.compiles import Compiles
 
 
 class Callbacks(Saveable):

@@ -9,7 +9,7 @@ from stationkeep.actions.base import Output
 from stationkeep.optimization.variables import Undo
 from stationkeep.step.evaluation import Evaluator
 from stationkeep.step.variables import RunVariables
-from stationkeep.trainers.keras_fit.callbacks import Callbacks
+from stationkeep.trainers.keras_fit.epochs.callbacks import Callbacks
 from stationkeep.trainers.keras_fit.step import LOGS, KerasStep
 
 

@@ -11,8 +11,8 @@ from stationkeep.data.sources.array_source import ArraySource
 from stationkeep.data.sources.python_source import IndexedSource
 from stationkeep.step.loop import GuardedLoop
 from stationkeep.step.protocol import SKIP_LIMIT, Pause, TrainResult
-from stationkeep.trainers.keras_fit.callbacks import Callbacks
-from stationkeep.trainers.keras_fit.epochs import Epochs, EpochState
+from stationkeep.trainers.keras_fit.epochs.callbacks import Callbacks
+from stationkeep.trainers.keras_fit.epochs.state import Epochs, EpochState
 from stationkeep.trainers.keras_fit.step import LOGS, KerasStep, as_json
 
 _SECONDS_BETWEEN_UPDATES = 0.25

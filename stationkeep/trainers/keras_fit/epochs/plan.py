@@ -7,7 +7,7 @@ from stationkeep.actions.base import Output
 from stationkeep.actions.triggers import next_multiple
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.session.state import Plan, RunState
-from stationkeep.trainers.keras_fit.engine import KerasEngine
+from stationkeep.trainers.keras_fit.epochs.engine import KerasEngine
 
 _STEPS_PER_LOOP = 100
 
