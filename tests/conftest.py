@@ -12,10 +12,7 @@ import tf_keras
 
 pytest.register_assert_rewrite("tests.toy", "tests.faults.harness")
 
-from stationkeep._compat import data  # noqa: E402
-from stationkeep._compat.group_keys import give_own_keys  # noqa: E402
 from stationkeep._compat.keras_fit import global_seed  # noqa: E402
-from tests import toy  # noqa: E402
 
 # Four real CPU devices for the strategies. This must precede TensorFlow's first operation.
 tf.config.set_logical_device_configuration(
@@ -25,26 +22,6 @@ tf.config.set_logical_device_configuration(
 # Tracing makes millions of objects, and collecting after every few hundred slows it by a fifth.
 gc.freeze()
 gc.set_threshold(100_000, 20, 20)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def tests_share_a_process():
-    """Keeps two faults of TensorFlow's from carrying over from one test to the next."""
-    construct, iterate = tf.distribute.MirroredStrategy.__init__, tf.data.Dataset.__iter__
-
-    def with_own_keys(strategy, *args, **kwargs):
-        construct(strategy, *args, **kwargs)
-        give_own_keys(strategy)
-
-    def untuned(dataset):
-        is_default = tf.executing_eagerly() and dataset.options().autotune.enabled is None
-        return iterate(toy.untuned(dataset) if is_default else dataset)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tf.distribute.MirroredStrategy, "__init__", with_own_keys)
-        patch.setattr(tf.data.Dataset, "__iter__", untuned)
-        patch.setattr(data, "is_tuned", lambda dataset: bool(dataset.options().autotune.enabled))
-        yield
 
 
 @pytest.fixture(autouse=True)

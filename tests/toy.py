@@ -10,6 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 import stationkeep as sk
+from stationkeep._compat.group_keys import give_own_keys
 
 KERAS = {"tf_keras": tf_keras, "keras3": keras3}
 FEATURES, CLASSES, BATCH = 6, 3, 8
@@ -29,6 +30,13 @@ def arrays(rows=96, seed=0):
     random = np.random.default_rng(seed)
     x = random.normal(size=(rows, FEATURES)).astype("float32")
     return x, np.argmax(x[:, :CLASSES], axis=1).astype("int32")
+
+
+def mirrored(*arguments):
+    """A MirroredStrategy that plain TensorFlow code can use in a process where others have had other devices."""
+    strategy = tf.distribute.MirroredStrategy(*arguments)
+    give_own_keys(strategy)
+    return strategy
 
 
 def untuned(dataset):

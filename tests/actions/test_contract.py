@@ -99,7 +99,7 @@ class Ending:
 def endings(request, tmp_path_factory):
     """The broken run strays from step 25, is rolled back from 40 to 20, stops at 30, and resumes elsewhere."""
     keras, root = toy.KERAS[request.param[0]], tmp_path_factory.mktemp("contract")
-    strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]) if request.param[1] > 1 else None
+    strategy = toy.mirrored(["/cpu:0", "/cpu:1"]) if request.param[1] > 1 else None
     unbroken = trainer(keras, strategy, root / "unbroken").fit(50, eval_interval=10)
 
     back = toy.Once(40, lambda run: run.request_rollback("strayed", min_steps_back=20), on="eval")

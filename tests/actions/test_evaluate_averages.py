@@ -30,9 +30,7 @@ def loss_of(keras, model_dir, **which):
     ("keras", "replicas"), [(toy.tf_keras, 1), (toy.keras3, 2)], ids=["tf_keras", "keras3-mirrored"]
 )
 def test_each_is_scored_and_the_winner_is_kept(keras, replicas, tmp_path):
-    strategy = (
-        tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if replicas > 1 else tf.distribute.get_strategy()
-    )
+    strategy = toy.mirrored(["CPU:0", "CPU:1"]) if replicas > 1 else tf.distribute.get_strategy()
     with strategy.scope():
         optimizer = averaging(keras)
     added = [

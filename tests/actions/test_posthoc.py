@@ -189,7 +189,7 @@ def test_other_widths_are_refused_or_start_new_averages_under_another_name(tmp_p
 
 @poor_fit_ignored
 def test_keras_models_on_two_replicas_keep_pruned_weights_at_zero(keras, tmp_path):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = toy.mirrored(["CPU:0", "CPU:1"])
     with strategy.scope():
         decay = sk.optimization.PowerDecay(0.1)
         optimizer = sk.optimization.ExponentialMovingAverage(keras.optimizers.Adam(0.01), average_decay=decay)

@@ -40,9 +40,7 @@ def numpy_run(kernel, x, y, sparsities, steps):
 STRATEGIES = {
     "one device": tf.distribute.get_strategy,
     # The default reduction's keys clash with those of any other MirroredStrategy in the process.
-    "mirrored": lambda: tf.distribute.MirroredStrategy(
-        ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
-    ),
+    "mirrored": lambda: toy.mirrored(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()),
 }
 
 

@@ -108,7 +108,7 @@ def test_a_run_is_exact_across_a_crash_and_a_rollback_and_its_exports_shrink(ker
 def test_other_ways_to_train(keras, way):
     strategy = tf.distribute.get_strategy()
     if way == "mirrored":
-        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
+        strategy = toy.mirrored(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
     elif way == "mesh":
         strategy = sk.distribute.SPMDStrategy({"batch": 2, "model": 2}, {"b/kernel": [None, "model"]})
     with strategy.scope():

@@ -144,7 +144,7 @@ def test_each_optimizer_has_its_own_statistics_and_count(keras):
     a, b = noise(60) * [[1], [100]]
     a[[22, 45]], b[30] = [50, 1.25], 5000
     rules = [actions.SkipSpikes(window=32), actions.ZClip(warmup_steps=10)]
-    sums, outputs = run_script(keras, [a, b], rules, tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]))
+    sums, outputs = run_script(keras, [a, b], rules, toy.mirrored(["CPU:0", "CPU:1"]))
     # The first optimizer's rules had seen its update at step 31, before the second's undid it.
     seen = [np.delete(a, 22), np.delete(b, [22, 30])]
     clipped = [numpy_zclip(values, warmup_steps=10) for values in seen]

@@ -67,7 +67,7 @@ class Noisy(sk.Trainer):
 
 def train(directory):
     keras = toy.KERAS["keras3"]
-    strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
+    strategy = toy.mirrored(["/cpu:0", "/cpu:1"])
     with strategy.scope():
         model = keras.Sequential(
             [keras.Input((6,)), keras.layers.Normalization(mean=1, variance=2), toy.model(keras)]

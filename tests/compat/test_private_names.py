@@ -80,7 +80,7 @@ def test_a_layers_learned_weights_and_seeds(keras):
 
 
 def test_a_loss_is_the_replicas_own_mean_and_a_model_knows_its_strategy(keras):
-    strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
+    strategy = toy.mirrored(["/cpu:0", "/cpu:1"])
     with strategy.scope():
         model = toy.model(keras, stateful=False)
     assert layers.strategy_of_model({"any": model}) is strategy
@@ -118,7 +118,7 @@ def test_a_managers_settings(tmp_path):
 
 
 def test_a_variable_can_be_made_outside_the_current_strategy():
-    strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
+    strategy = toy.mirrored(["/cpu:0", "/cpu:1"])
     with strategy.scope():
         assert len(strategy.experimental_local_results(variables.host_variable(False))) == 1
 

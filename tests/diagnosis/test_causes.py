@@ -78,7 +78,7 @@ WAYS = {
 @pytest.mark.parametrize("name", ["one of two inputs", "in a nested model", "beside a residual connection"])
 def test_through_each_way_on_two_replicas(keras, way, name, tmp_path):
     fault = FAULTS[name]
-    with tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]).scope():
+    with toy.mirrored(["/cpu:0", "/cpu:1"]).scope():
         WAYS[way](keras, fault.model(keras), batches(fault.change, named=fault.named), tmp_path)
     assert found(tmp_path) == [(3, *fault.expected)]
     with np.load(tmp_path / toy.events(tmp_path, "diagnosis")[0]["batch"], allow_pickle=False) as saved:

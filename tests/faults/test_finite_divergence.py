@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions
@@ -52,7 +51,7 @@ def through_runner(keras, directory, data, added):
 
 
 def through_two_replicas(keras, directory, data, added):
-    with tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]).scope():
+    with toy.mirrored(["/cpu:0", "/cpu:1"]).scope():
         model, optimizer = toy.model(keras, stateful=False), keras.optimizers.SGD(0.1)
     toy.trainer(
         keras,

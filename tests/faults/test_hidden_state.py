@@ -98,7 +98,7 @@ CASES = {
 def test_a_skip_an_evaluation_a_rollback_and_a_resume_leave_no_trace_in_it(case, tmp_path):
     make, arguments = CASES[case]
     if "strategy" in arguments:
-        arguments = {"strategy": tf.distribute.MirroredStrategy(arguments["strategy"])}
+        arguments = {"strategy": toy.mirrored(arguments["strategy"])}
     without_third = toy.train_data().enumerate().filter(lambda i, _: i != 2).map(lambda _, batch: batch)
     unbroken = make(tmp_path / "unbroken", train_data=without_third, eval_data=None, **arguments)
     unbroken.fit(19)

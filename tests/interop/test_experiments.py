@@ -120,7 +120,7 @@ class Experiment:
         params = exp_factory.get_exp_config(self.name)
         params.override({"task": self.task_settings, "trainer": self.loop | {"train_steps": steps}})
         params.override(settings)
-        strategy = tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(devices)])
+        strategy = toy.mirrored([f"CPU:{index}" for index in range(devices)])
         with strategy.scope():
             self.task = task = task_factory.get_task(params.task)
         inputs, self.outputs = task.build_inputs, []

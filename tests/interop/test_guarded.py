@@ -54,7 +54,7 @@ def experiment(
     )
     if scale:
         params.override({"runtime": {"mixed_precision_dtype": "float16", "loss_scale": scale}})
-    outputs, strategy = [], tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(devices)])
+    outputs, strategy = [], toy.mirrored([f"CPU:{index}" for index in range(devices)])
 
     def note(output):
         outputs.append({name: float(tf.convert_to_tensor(value)) for name, value in output.items()})

@@ -10,6 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 from stationkeep.optimization import ExponentialMovingAverage
+from tests import toy
 
 X = np.random.default_rng(0).normal(size=(8, 3)).astype("float32")
 Y = np.random.default_rng(1).normal(size=(8, 2)).astype("float32")
@@ -53,7 +54,7 @@ each_nesting = pytest.mark.parametrize("order", ["ema(scale)", "scale(ema)"])
 
 @functools.cache
 def mirrored(count=2):
-    return tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(count)])
+    return toy.mirrored([f"CPU:{index}" for index in range(count)])
 
 
 def values(variables):

@@ -63,7 +63,7 @@ def test_four_batches_of_8_make_the_update_and_the_average_of_one_of_32(keras, l
 
 
 def test_an_own_step_accumulates_on_two_replicas(keras, large_batches):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = toy.mirrored(["CPU:0", "CPU:1"])
     run = train(keras, batches(8), accumulation_steps=4, strategy=strategy, cls=OwnStep)
     assert_equal_runs(run, large_batches)
     labels = toy.arrays(ROWS)[1]

@@ -105,7 +105,7 @@ def test_rules_see_unscaled_gradients_of_an_own_step_accumulated_on_two_replicas
     x = X.copy()
     x[2, 3] *= 100  # It overflows on one replica, in one batch of the second step.
     x[4] *= 4  # The rule skips the third step, which is no reason to lower the scale.
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with toy.mirrored(["CPU:0", "CPU:1"]).scope():
         model, optimizer = (
             linear(keras, "mixed_float16"),
             averaging(scaling(keras, keras.optimizers.SGD(RATE))),

@@ -1,7 +1,6 @@
 """Mistakes get an error that names the cause, before anything is written."""
 
 import pytest
-import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions
@@ -46,7 +45,7 @@ def noop(output):
         (
             lambda: {
                 "model": toy.model(KERAS3),
-                "strategy": tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]),
+                "strategy": toy.mirrored(["/cpu:0", "/cpu:1"]),
             },
             "scope",
         ),

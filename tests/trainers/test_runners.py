@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import stationkeep as orbit
 from stationkeep import utils
+from tests import toy
 from tests.trainers.controller.jobs import summaries
 
 WITH_EXAMPLES = [
@@ -95,7 +96,7 @@ def test_a_dataset_function_gets_its_arguments_and_the_context():
     def numbers(count, input_context):
         return tf.data.Dataset.range(count).map(lambda n: n * input_context.num_replicas_in_sync)
 
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = toy.mirrored(["CPU:0", "CPU:1"])
     first = next(iter(utils.make_distributed_dataset(strategy, numbers, 4)))
     assert [int(n) for n in strategy.experimental_local_results(first)] == [0, 2]
 

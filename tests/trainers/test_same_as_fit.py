@@ -209,7 +209,7 @@ def test_an_optimizer_that_holds_several(tmp_path):
 
 @pytest.mark.parametrize("strategy", [None, ["/cpu:0", "/cpu:1"]])
 def test_each_of_them_is_resumed_and_slowed_by_a_rollback(tmp_path, strategy):
-    strategy = tf.distribute.MirroredStrategy(strategy) if strategy else tf.distribute.get_strategy()
+    strategy = toy.mirrored(strategy) if strategy else tf.distribute.get_strategy()
     for directory, steps in (("unbroken", 20), ("broken", 10), ("broken", 20)):
         added = [actions.Recovery(learning_rate_factor=0.5), toy.Once(5, toy.poison)]
         with strategy.scope():

@@ -12,7 +12,7 @@ CPUS = [f"/cpu:{index}" for index in range(4)]
 STRATEGIES = {
     "default": tf.distribute.get_strategy,
     "one_device": lambda: tf.distribute.OneDeviceStrategy(CPUS[1]),
-    "mirrored": lambda: tf.distribute.MirroredStrategy(CPUS[:2]),
+    "mirrored": lambda: toy.mirrored(CPUS[:2]),
     "placement": lambda: distribute.LogicalDeviceStrategy([CPUS[:2], CPUS[2:]]),
     "spmd": lambda: distribute.SPMDStrategy(
         {"batch": 2, "model": 2}, layouts={"hidden/kernel": [None, "model"], "embeddings": [None, "model"]}

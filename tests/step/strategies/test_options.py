@@ -88,7 +88,7 @@ def test_data_from_a_function(keras, name, eagerly):
 def test_a_position_in_per_replica_data_does_not_carry_over_to_other_replicas(keras, tmp_path):
     """The two MirroredStrategies have collectives of different sizes, which TensorFlow would mix up."""
     linear(keras, "mirrored", tmp_path, train_data=by_context).fit(1)
-    trainer = linear(keras, tf.distribute.MirroredStrategy(CPUS), tmp_path, train_data=by_context)
+    trainer = linear(keras, toy.mirrored(CPUS), tmp_path, train_data=by_context)
     with pytest.warns(match="position in `train_data` does not carry over"):
         trainer.fit(4)
     assert_descended_over(trainer, (0, 8), (0, 8), (8, 16), (16, 20))
@@ -131,7 +131,7 @@ def test_a_mesh_keeps_whole_batch_statistics_and_undoes_a_bad_steps(keras):
 
 def test_a_mesh_and_a_mirrored_strategy_share_a_process():
     """Both would use TensorFlow's first group key, for different devices."""
-    mirrored = tf.distribute.MirroredStrategy(CPUS[:2])
+    mirrored = toy.mirrored(CPUS[:2])
     total = tf.function(
         lambda: mirrored.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", 1.0)),
         autograph=False,

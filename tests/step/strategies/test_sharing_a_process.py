@@ -19,5 +19,5 @@ def train_under_each():
 
 
 def test_trainers_under_different_strategies_follow_one_another():
-    """In a process of its own, since conftest.py keeps the keys apart for the other tests."""
+    """In a process of its own, since a clash would abort the collectives of every later test."""
     assert exit_code(start(train_under_each)) == 0

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import stationkeep as sk
 from stationkeep import actions
+from tests import toy
 from tests.trainers.controller import jobs
 from tests.trainers.controller.jobs import Job, names, once
 
@@ -83,7 +84,7 @@ def test_a_restore_that_overrides_a_new_learning_rate_says_how_to_apply_it(keras
 
 
 def test_the_optimizers_iterations_serve_as_the_step_under_mirrored_strategy(keras, tmp_path):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = toy.mirrored(["CPU:0", "CPU:1"])
 
     def controller(directory):
         with strategy.scope():

@@ -21,11 +21,7 @@ Options = sk.StandardTrainerOptions
 
 
 def devices(count):
-    return (
-        tf.distribute.MirroredStrategy([f"/cpu:{i}" for i in range(count)])
-        if count
-        else tf.distribute.get_strategy()
-    )
+    return toy.mirrored([f"/cpu:{i}" for i in range(count)]) if count else tf.distribute.get_strategy()
 
 
 def make(keras=tf_keras, cls=Classifier, count=0, data=toy.train_data, optimizer=None, seed=0, options=None):

@@ -251,7 +251,7 @@ def test_a_second_phase_on_two_replicas(tmp_path):
     (theirs, callbacks), options = fine_tuning(tf_keras, "on_epoch_begin"), {**ROWS, "x": X[:40], "y": Y[:40]}
     theirs.fit(**options, callbacks=callbacks)
     for added in ([pause(13)], []):
-        with tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]).scope():
+        with toy.mirrored(["/cpu:0", "/cpu:1"]).scope():
             ours, callbacks = fine_tuning(tf_keras, "on_epoch_begin")
         sk.fit(ours, **options, callbacks=callbacks, model_dir=tmp_path, actions=added)
     scripts.assert_same_weights(ours, theirs, 1e-4)

@@ -195,9 +195,7 @@ def test_a_long_epoch_is_saved_by_the_clock(tmp_path, monkeypatch):
 @pytest.mark.parametrize("make", [compiled, scripts.gan, scripts.vae])
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_bad_batch_is_as_if_it_had_never_come(keras, make, devices):
-    strategy = (
-        tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]) if devices > 1 else tf.distribute.get_strategy()
-    )
+    strategy = toy.mirrored(["/cpu:0", "/cpu:1"]) if devices > 1 else tf.distribute.get_strategy()
     x = X[:40].copy()
     x[17] = np.nan
     with strategy.scope():
