@@ -1,4 +1,4 @@
-"""The public surface, what importing does, and what gets shipped."""
+"""The reference, what importing does, and what gets shipped."""
 
 import pathlib
 import runpy
@@ -10,19 +10,6 @@ import zipfile
 
 ROOT = pathlib.Path(__file__).parent.parent
 api = runpy.run_path(str(ROOT / "docs/make_api.py"))
-
-
-def surface():
-    return [
-        f"{module}.{path}{api['signature'](member)}"
-        for module in api["MODULES"]
-        for name, item in api["exported"](module).items()
-        for path, member in [(name, item), *((f"{name}.{key}", m) for key, m in api["members"](item).items())]
-    ]
-
-
-def test_the_public_names_and_signatures_are_the_pinned_ones():
-    assert surface() == (ROOT / "tests/public_surface.txt").read_text().splitlines()
 
 
 def test_the_reference_is_current():

@@ -68,7 +68,7 @@ def model(keras, *, seed=0, units=8, stateful=True):
     return keras.Sequential([keras.Input((FEATURES,)), hidden, *middle, logits])
 
 
-def trainer(keras, model_dir=None, *, cls=sk.Trainer, seed=0, stateful=True, **arguments):
+def trainer(keras, model_dir=None, *, cls=None, seed=0, stateful=True, **arguments):
     """Adam inside an average, with loops of 5 steps and a checkpoint every 10. `arguments` replace these."""
     defaults = {
         "model": lambda: model(keras, seed=seed, stateful=stateful),
@@ -81,7 +81,7 @@ def trainer(keras, model_dir=None, *, cls=sk.Trainer, seed=0, stateful=True, **a
     with (arguments.get("strategy") or tf.distribute.get_strategy()).scope():
         made = {name: make() for name, make in defaults.items() if name not in arguments}
     settings = {"steps_per_loop": 5, "checkpoint_interval": 10, "progress": False}
-    return cls(model_dir=model_dir, **{**settings, **made, **arguments})
+    return (cls or sk.Trainer)(model_dir=model_dir, **{**settings, **made, **arguments})
 
 
 def saved_state(model_dir, step=None):

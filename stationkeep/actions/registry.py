@@ -25,11 +25,6 @@ class Registration:
     is_named: bool
     when: When
 
-    def refuse_if_eval_only(self, lack: str) -> None:
-        """Raises if the action runs only after evaluations. `lack` says why the run has none."""
-        if self.phases == ("eval",):
-            raise ValueError(f"The action `{self.name}` runs after evaluations, but {lack}.")
-
 
 def overrides(action: Action, hook: str) -> bool:
     return getattr(getattr(action, hook), "__func__", None) is not getattr(Action, hook)
@@ -52,10 +47,12 @@ class Registry:
     Attributes:
         stateful: The `Action`s, nested ones included, by the name that their state is saved under.
         states: Saves and restores that state.
+        lacks_evaluation: Says why the run never evaluates, if it does not. An eval action is then refused.
     """
 
     def __init__(self, *, keeps_unclaimed: bool = False) -> None:
         self.registrations: list[Registration] = []
+        self.lacks_evaluation: str | None = None
         self.states = ActionStates(keeps_unclaimed=keeps_unclaimed)
         # The actions between their `begin` and their `end`; None outside a run.
         self._open: list[Action] | None = None
@@ -67,8 +64,16 @@ class Registry:
         self, action: ActionFn, *, on: Any = None, when: When = None, name: str | None = None
     ) -> Registration:
         added = self.registration(action, on=on, when=when, name=name)
+        self.refuse_if_never_called(added)
         self.replace([*self.registrations, added])
         return added
+
+    def refuse_if_never_called(self, added: Registration) -> None:
+        """Raises if this run would never call the action."""
+        if self.lacks_evaluation and added.phases == ("eval",):
+            raise ValueError(
+                f"The action `{added.name}` runs after evaluations, but {self.lacks_evaluation}."
+            )
 
     def registration(
         self, action: ActionFn, *, on: Any = None, when: When = None, name: str | None = None

@@ -42,8 +42,13 @@ class Signals:
 
     def __init__(self, chosen: tuple[signal.Signals, ...] = _DEFAULT) -> None:
         self._chosen = chosen
-        self.received: list[signal.Signals] = []
+        # Its keys are the signals. The handler and the watching thread both add to it, which a dict makes safe.
+        self._received: dict[signal.Signals, None] = {}
         self.pause_reason: str | None = None
+
+    @property
+    def received(self) -> list[signal.Signals]:
+        return list(self._received)
 
     @property
     def are_pending(self) -> bool:
@@ -59,7 +64,7 @@ class Signals:
 
         Only the main thread can hold signals back.
         """
-        self.received = []
+        self._received = {}
         self.pause_reason = None
         if threading.current_thread() is not threading.main_thread() or not self._chosen:
             yield
@@ -92,7 +97,7 @@ class Signals:
 
     def _note(self, number: int, then: Callable[[], None] = lambda: None) -> None:
         own = signal.Signals(number)
-        self.received = list(dict.fromkeys([*self.received, own]))
+        self._received[own] = None
         if _pauses(own):
             self.pause_reason = self.pause_reason or f"received {own.name}"
         then()

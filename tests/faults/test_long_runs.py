@@ -126,10 +126,18 @@ def test_the_watchdog_ends_a_blocked_input(way, tmp_path, capsys):
     ]
 
 
+HANGS = {
+    "step": {"faults": ((("step", 15), "hang"),)},
+    "action Faults": {"faults": ((("eval", 10), "hang"),)},
+    "save": {"failing_saves": (("ckpt-10", "hang"),)},
+    "evaluation": {"options": (("cls", ways.HangsInEvaluation),)},
+}
+
+
 @named(ALONE[:1])
-@pytest.mark.parametrize(("place", "phase"), [(("step", 15), "step"), (("eval", 10), "action Faults")])
-def test_it_names_the_phase(way, place, phase, tmp_path):
-    assert way.exit_codes(tmp_path, actions=("watchdog",), faults=((place, "hang"),)) == [77]
+@pytest.mark.parametrize("phase", HANGS)
+def test_it_names_the_phase(way, phase, tmp_path):
+    assert way.exit_codes(tmp_path, actions=("watchdog",), **HANGS[phase]) == [77]
     assert toy.events(tmp_path, "stalled")[0]["phase"] == phase
 
 

@@ -40,7 +40,7 @@ class Script:
     actions: tuple = ("recovery", "pruning")
     # Pairs of a place, such as ("step", 12) or ("eval", 20), and a name in `FAULTS`. They strike the last worker.
     faults: tuple = ()
-    # Pairs of a checkpoint's name and "disk full" or "kill".
+    # Pairs of a checkpoint's name and "disk full", "hang" or "kill".
     failing_saves: tuple = ()
     # The batch, by its index, that the input raises or blocks at.
     unreadable: int = -1
@@ -209,6 +209,13 @@ class OwnStep(sk.Trainer):
             )
 
 
+class HangsInEvaluation(sk.Trainer):
+    def compute_loss(self, batch, training):
+        if not training:
+            tf.numpy_function(lambda: time.sleep(600), [], [])
+        return super().compute_loss(batch, training)
+
+
 def _through_trainer(script, directory, model, optimizer, added, faults):
     trainer = toy.trainer(
         toy.KERAS[script.version], directory, model=model, optimizer=optimizer, train_data=data_of(script),
@@ -260,6 +267,8 @@ def _failing(saves):
     def failing(prefix, tensors):
         write(prefix, tensors)
         if fault := saves.get(os.path.basename(prefix)):
+            if fault == "hang":
+                time.sleep(600)
             if fault == "kill":
                 send(signal.SIGKILL)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -309,10 +309,10 @@ def _without_backups(callbacks: Any, log: RunLog) -> Any:
 
 
 def _add_actions(registry: Registry, own: Protection, setup: Setup) -> None:
+    if setup.eval_stream is None:
+        registry.lacks_evaluation = "`fit` has no validation data"
     for action in _checks.actions(own.actions):
-        added = registry.add(action)
-        if setup.eval_stream is None:
-            added.refuse_if_eval_only("`fit` has no validation data")
+        registry.add(action)
     defaults = (Recovery, Diagnose) if setup.driver.can_replay else (Recovery,)
     for kind in defaults:
         if own.default_actions and not any(isinstance(action, kind) for action in registry.stateful.values()):

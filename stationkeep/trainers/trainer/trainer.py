@@ -153,6 +153,8 @@ class Trainer:
             display=lambda: [Progress(is_kept=model_dir is not None)] if progress else [],
         )
         self.model_dir, self._registry = self._model_dir.path, self._model_dir.actions
+        if eval_data is None:
+            self._registry.lacks_evaluation = "the trainer has no `eval_data`"
         if keep_data and not save_data_position:
             raise ValueError(
                 "`keep_data=True` saves the position in the data, which `save_data_position=False` forbids."
@@ -194,11 +196,7 @@ class Trainer:
             when: `Every`, `At`, a predicate on the output, or a list of which any may be due.
             name: What its state is saved under. By default the name of its class or function.
         """
-        registry = self._registry
-        added = registry.registration(action, on=on, when=when, name=name)
-        if self._setup.eval_stream is None:
-            added.refuse_if_eval_only("the trainer has no `eval_data`")
-        registry.replace([*registry.registrations, added])
+        self._registry.add(action, on=on, when=when, name=name)
 
     def fit(self, steps: int, eval_interval: int | None = None, eval_steps: int = -1) -> Result:
         """Trains up to step `steps`, from the newest checkpoint in `model_dir` if there is one.

@@ -100,9 +100,11 @@ class GuardedParts(ControllerParts):
         return super()._listed() | {(None, index, id(action)): action for index, action in enumerate(own)}
 
     def _check_actions(self, registered: dict[ActionKey, Registration]) -> None:
+        has_none = self._controller.evaluator is None
+        self._actions.lacks_evaluation = "the controller has no `evaluator`" if has_none else None
         for (on, *_), added in registered.items():
-            if on is None and self._controller.evaluator is None:
-                added.refuse_if_eval_only("the controller has no `evaluator`")
+            if on is None:  # Orbit accepts `eval_actions` with no evaluator.
+                self._actions.refuse_if_never_called(added)
 
     def _sinks(self) -> list[Sink]:
         directory = self._parts.checkpointer.model_dir

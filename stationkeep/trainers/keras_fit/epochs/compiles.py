@@ -94,11 +94,13 @@ class Compiles:
             "compile": lambda *_, **__: None,
             "make_train_function": lambda force=False: self._model.train_function,
         }
-        with replaced(self._model, **keep):
-            yield
-        for layer, was_trainable in flags:  # Outer layers come first, since their flag propagates inward.
-            if layer.trainable != was_trainable:
-                layer.trainable = was_trainable
+        try:
+            with replaced(self._model, **keep):
+                yield
+        finally:
+            for layer, was_trainable in flags:  # Outer layers come first, since their flag propagates inward.
+                if layer.trainable != was_trainable:
+                    layer.trainable = was_trainable
 
     def repeat(self, calls: list[dict[str, Any]]) -> None:
         """Repeats the hook calls that a checkpoint recorded, each with the callback's attributes as they were."""
