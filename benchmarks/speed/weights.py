@@ -87,7 +87,7 @@ def _rows(name, network, root, rounds):
     updates = {
         "limit": five(add),
         "garden": five(functools.partial(in_scope, functools.partial(theirs.update_average, strategy))),
-        "ours": five(adapt(trainer.optimizer).update_averages),
+        "ours": five(adapt(trainer.optimizer).averages.update),
     }
     against_both(f"EMA update alone, {name}", race(updates, rounds), per=5)
     swaps = {

@@ -136,7 +136,7 @@ class EMACheckpointing(ExportingAction):
             snapshot |= _model_gardens_averages(ema, graph)
         for optimizer in (ema for ema in self._emas if ema not in ours and _uses_ema(ema)):
             keys = {id(value.variable): value.keys[0] for value in graph.weights()}
-            pairs = adapt(optimizer).built_in_pairs([value.variable for value in graph.weights()])
+            pairs = adapt(optimizer).averages.built_in_pairs([value.variable for value in graph.weights()])
             snapshot |= {keys[id(weight)]: read(average) for average, weight in pairs if id(weight) in keys}
         return finite_snapshot(graph, snapshot), name or "average"
 

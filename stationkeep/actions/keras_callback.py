@@ -92,7 +92,7 @@ class KerasCallback(Action):
         callback, state = self.callback, self.state
         if keras_of(callback, "CSVLogger"):
             callback.append = True  # Otherwise it would erase the earlier epochs.
-        rates = [adapter.learning_rate_variable for adapter in rate_holders_in(run.optimizer)]
+        rates = [adapter.learning_rate.variable for adapter in rate_holders_in(run.optimizer)]
         kept = [(rate, read(rate)) for rate in rates if rate is not None]
         with self._memory.beginning():
             callback.on_train_begin({})

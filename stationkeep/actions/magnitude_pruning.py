@@ -111,7 +111,7 @@ class MagnitudePruning(Action):
         self._adapters = adapters_in(run.optimizer)
         # An optimizer with `use_ema=True` has averaged a weight before it can be masked.
         self._built_in = {
-            id(w): [average] for adapter in self._adapters for average, w in adapter.built_in_pairs()
+            id(w): [average] for adapter in self._adapters for average, w in adapter.averages.built_in_pairs()
         }
         # With parameter servers, a worker can average a weight that another has updated and not yet masked.
         self._is_asynchronous = isinstance(
@@ -185,5 +185,5 @@ class MagnitudePruning(Action):
             self._pruned = sum(prune(each, self._pattern, sparsity, self._averages_of) for each in ranked)
 
     def _averages_of(self, weight: tf.Variable) -> list[tf.Variable]:
-        wrapped = [average for adapter in self._adapters for average in adapter.averages_of(weight)]
+        wrapped = [average for adapter in self._adapters for average in adapter.averages.of(weight)]
         return wrapped + self._built_in.get(id(weight), [])

@@ -83,8 +83,8 @@ class Recovery(Action):
         run.checkpoints.keep_last_batch()
         self._schedule_scale = tf.Variable(1.0, trainable=False, name="learning_rate_scale")
         for adapter in self._adapters:
-            if self.learning_rate_factor != 1 and adapter.learning_rate_variable is None:
-                adapter.scale_schedule(self._schedule_scale)
+            if self.learning_rate_factor != 1 and adapter.learning_rate.variable is None:
+                adapter.learning_rate.scale_schedule(self._schedule_scale)
 
     @property
     def _divergence(self) -> Divergence:
@@ -108,7 +108,7 @@ class Recovery(Action):
         wanted, applied = self.state["rate_scale"], self._course.state["rate_scale"]
         self._schedule_scale.assign(wanted)
         for adapter in self._adapters if wanted != applied else ():
-            if (rate := adapter.learning_rate_variable) is not None:
+            if (rate := adapter.learning_rate.variable) is not None:
                 rate.assign(rate * (wanted / applied))
         self._course.state["rate_scale"] = wanted
 

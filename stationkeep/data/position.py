@@ -1,6 +1,5 @@
 """A run's place in its training data: saving it, returning to it, and the batches that rollbacks leave out."""
 
-import contextlib
 import json
 from collections.abc import Callable
 from typing import Any, Literal
@@ -8,10 +7,10 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from stationkeep import _checks
-from stationkeep._compat.layers import replaced
 from stationkeep.checkpoints.extras import Extras
 from stationkeep.checkpoints.registry import PutBack, Saveable
 from stationkeep.data import outline
+from stationkeep.data.passes import Passes
 from stationkeep.data.randomness import GlobalState
 from stationkeep.data.reader import Reader
 from stationkeep.data.replay import Replay
@@ -36,7 +35,6 @@ class Position(Saveable):
 
     Attributes:
         drawn: The batches since the start of the run, those left out included.
-        repeats: Whether the next pass follows by itself, each counting as an epoch.
     """
 
     def __init__(
@@ -51,11 +49,10 @@ class Position(Saveable):
         """Starts at the beginning of other data."""
         self._readers = stream.readers
         self.source = stream.readers[0].source
-        self.repeats = self._has_passes = self.source.can_seek
+        self.passes = Passes(stream.readers)
         self.drawn = self._drawn_before_rollback = 0
-        self._has_arrived = False
-        # The number of the present pass, the count of batches at its start, and the calls of its source's hooks.
-        self._number = self._start = self._hooks = 0
+        # The number of the pass in which every worker's readers are known to be at the position.
+        self._arrived_in: int | None = None
         self._left_out: list[list[int]] = []  # From, and up to.
         self._drop = self.replay.dropping(stream.drop_batch, is_watched=False)
         self._inexact: list[str] = []
@@ -76,64 +73,36 @@ class Position(Saveable):
                 f"A resumed or rolled-back run will not see the same batches as an unbroken one, because {cause}"
             )
 
-    def leave_passes_to_the_caller(self) -> None:
-        """Leaves it to the caller to call `begin_epoch`, `end_epoch` and `next_pass`, whatever the data."""
-        self.repeats, self._has_passes = False, True
-
-    @property
-    def in_pass(self) -> int:
-        return self.drawn - self._start
-
-    def left_in_pass(self) -> int | None:
-        length = self.source.length()
-        return None if length is None else max(0, length - self.in_pass)
-
-    def begin_epoch(self) -> None:
-        self._hooks |= 1
-        self.source.call_hooks(self._hooks)
-
-    def end_epoch(self) -> None:
-        self._hooks += self._hooks % 2
-        self.source.call_hooks(self._hooks)
-
-    def next_pass(self) -> None:
-        self._number += 1
-        self._start = self.drawn
-        self._has_arrived = False
-        for reader in self._readers:
-            reader.begin_pass(self._number)
-
-    def goes_on(self) -> bool:
-        """Begins the next pass at the end of data that repeats, and returns whether it has."""
-        if not (self.repeats and self.in_pass):
-            return False
-        self.end_epoch()
-        self.next_pass()
-        return True
+    def advance(self, batches: int) -> None:
+        self.drawn += batches
+        self.passes.batch += batches
 
     def rows_in_arrays(self, positions: list[int]) -> list[int]:
         """Returns which rows of the user's arrays are at these positions of the last batch; none for other data."""
-        rows = self.source.rows_of(self._number, self.in_pass - 1) if self.in_pass and positions else None
+        passes = self.passes
+        rows = self.source.rows_of(passes.number, passes.batch - 1) if passes.batch and positions else None
         return [] if rows is None else rows[positions].tolist()
 
     def lose_place(self) -> None:
         """Has the readers find their place again, since a failed loop may have drawn batches that no step took."""
-        self._has_arrived = False
+        self._arrived_in = None
         for reader in self._readers:
             reader.is_open &= self._kept == "nothing"
 
     def arrive(self) -> bool:
         """Takes the readers to the position. Returns False if a signal has cut that short on any worker."""
         self._randomness.note_training()
-        if self._has_arrived:
+        if self._arrived_in == self.passes.number:
             return True
         for reader in self._readers:
             if not reader.is_open:
-                if self.repeats:
-                    self.begin_epoch()
-                reader.open(self.in_pass, self.replay)
-        self._has_arrived = not self._team.any(not all(reader.is_open for reader in self._readers))
-        return self._has_arrived
+                if self.passes.repeats:
+                    self.passes.begin_epoch()
+                reader.open(self.passes.batch, self.replay)
+        if self._team.any(not all(reader.is_open for reader in self._readers)):
+            return False
+        self._arrived_in = self.passes.number
+        return True
 
     def batches_before_gap(self) -> int | None:
         """Passes over what is left out here, and returns how many batches come before the next such stretch."""
@@ -141,7 +110,7 @@ class Position(Saveable):
             if start > self.drawn:
                 return start - self.drawn
             if end > self.drawn:
-                self.drawn += self._drop(end - self.drawn)
+                self.advance(self._drop(end - self.drawn))
         return None
 
     @property
@@ -149,10 +118,6 @@ class Position(Saveable):
         """Whether the same batches come again after a rollback."""
         can_rewind = all(reader.source.can_rewind for reader in self._readers)
         return can_rewind and self._kept != "nothing" and not self._inexact
-
-    def crossing_passes(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a context in which one pass follows another, even if the caller usually sees to that."""
-        return replaced(self, repeats=self._has_passes)
 
     def snapshot(self) -> PutBack:
         here = Extras()
@@ -182,20 +147,24 @@ class Position(Saveable):
     def save_to(self, extras: Extras) -> None:
         worker = self._team.index
         extras.positions[f"{worker}/random"] = tf.constant(json.dumps(self._randomness.save()))
-        extras.values["passes"] = {"number": self._number, "batch": self.in_pass, "hooks": self._hooks}
+        extras.values["passes"] = {
+            "number": self.passes.number,
+            "batch": self.passes.batch,
+            "hooks": self.passes.hooks,
+        }
         for index, reader in enumerate(self._readers):
             record = {"drawn": self.drawn, "pipeline": reader.outline, "left_out": self._left_out[:]}
             extras.values |= {f"input/{index}": {"input": record}} if index else {"input": record}
             if self._kept != "nothing":
-                reader.save_to(extras, _prefix(index, worker), self.in_pass)
+                reader.save_to(extras, _prefix(index, worker), self.passes.batch)
 
     def restore_from(self, extras: Extras) -> None:
         record = extras.values.get("input")
         first_pass = {"number": 0, "batch": record["drawn"] if record else 0, "hooks": 0}
         passes = extras.values.get("passes") or first_pass
-        batches_before = self.in_pass
+        batches_before = self.passes.batch
         self._drawn_before_rollback = self.drawn
-        self._has_arrived = False
+        self._arrived_in = None
         moves = [self._move(index, extras, passes, batches_before) for index in range(len(self._readers))]
         # After the readers have stopped, since their threads may draw.
         if (states := extras.positions.get(f"{self._team.index}/random")) is not None:
@@ -205,9 +174,9 @@ class Position(Saveable):
         else:  # The data goes on from where it is, so no old count may point into it.
             ends = [end for _, end in self._left_out + (record["left_out"] if record else [])]
             self.drawn = max([self.drawn, record["drawn"] if record else 0, *ends])
-        self._number, self._hooks = passes["number"], passes["hooks"]
-        self._start = self.drawn - passes["batch"]
-        self.source.call_hooks(self._hooks, is_restore=True)
+        self.passes.number, self.passes.hooks = passes["number"], passes["hooks"]
+        self.passes.batch = passes["batch"]
+        self.source.call_hooks(self.passes.hooks, is_restore=True)
         for move in filter(None, moves):
             move()
 

@@ -113,7 +113,9 @@ class Examiner:
     @property
     def _loss_scales(self) -> list[tf.Variable]:
         return [
-            scale for adapter in self._setup.adapters.values() if (scale := adapter.dynamic_scale) is not None
+            scale
+            for adapter in self._setup.adapters.values()
+            if (scale := adapter.loss_scale.variable) is not None
         ]
 
     def non_finite_variable(self) -> str | None:

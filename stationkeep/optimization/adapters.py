@@ -13,6 +13,8 @@ from stationkeep._compat.variables import is_variable, plain
 from stationkeep.optimization.averages import Averages, Blends
 from stationkeep.optimization.built_in_average import BuiltInAverage
 from stationkeep.optimization.ema import averages_in, update_averages
+from stationkeep.optimization.learning_rate import LearningRate
+from stationkeep.optimization.loss_scale import LossScale
 from stationkeep.optimization.nesting import unwrap
 from stationkeep.optimization.variables import distinct, scope_of
 
@@ -43,7 +45,7 @@ def rate_holders_in(optimizers: Any) -> list["Adapter"]:
 def emas_in(optimizers: Any) -> list[Any]:
     """Returns the object that keeps each optimizer's weight averages. Each has an `averaged_weights` context."""
     found = (
-        adapter.ema or adapter.garden_average or adapter.built_in_average
+        adapter.ema or adapter.averages.of_garden or adapter.averages.built_in
         for adapter in adapters_in(optimizers)
     )
     return [ema for ema in found if ema is not None]
@@ -63,6 +65,7 @@ class Adapter:
 
     Attributes:
         optimizer: The optimizer as it was passed in, with its wrappers.
+        core: The optimizer inside the wrappers.
         keras: The `keras` or `tf_keras` module.
         ema: The `ExponentialMovingAverage` at any depth, or None.
         garden: Model Garden's `ExponentialMovingAverage` at any depth, or None.
@@ -74,7 +77,7 @@ class Adapter:
     def __init__(self, optimizer: Any) -> None:
         nesting = unwrap(optimizer)
         self._family = nesting.family
-        self._core = nesting.core
+        self.core = nesting.core
         self._scaler = nesting.scaler
         self.optimizer = optimizer
         self.ema = nesting.ema
@@ -85,48 +88,25 @@ class Adapter:
         self.expects_scaled_gradients = nesting.family is compat.KERAS3
         self.restores_by_position = nesting.family is not compat.LEGACY
         self.class_name = compat.class_name(nesting.core)
+        self.loss_scale = LossScale(nesting)
+        self.learning_rate = LearningRate(nesting)
+
+    @property
+    def averages(self) -> "WeightAverages":
+        return WeightAverages(self)
 
     def parts(self) -> list["Adapter"]:
         """Returns an adapter for each optimizer inside a `MultiOptimizer`, or else a list of this adapter."""
-        return [self if part is self._core else Adapter(part) for part in compat.parts_of(self._core)]
-
-    def built_in_pairs(self, candidates: Iterable[Any] = ()) -> list[tuple[tf.Variable, tf.Variable]]:
-        """Returns the (average, weight) pairs of `use_ema=True`. See `slot_owners` for `candidates`."""
-        averages = {id(plain(each)) for part in self.parts() for each in compat.built_in_averages(part._core)}
-        if not averages:
-            return []
-        slots = (pair for part in self.parts() for pair in part.slot_owners(candidates))
-        return [(slot, owner) for slot, owner in slots if id(slot) in averages]
-
-    @property
-    def built_in_average(self) -> BuiltInAverage | None:
-        """The averages of `use_ema=True`, or None.
-
-        The object is cached on the optimizer, because it tracks which weights the model currently holds.
-        """
-        if _BUILT_IN not in vars(self._core) and (pairs := self.built_in_pairs()):
-            vars(self._core)[_BUILT_IN] = BuiltInAverage(pairs)
-        return vars(self._core).get(_BUILT_IN)
-
-    @property
-    def garden_average(self) -> BuiltInAverage | None:
-        if self.garden is None:
-            return None
-        pairs = averages_and_weights(self.garden)
-        if not pairs:
-            return None
-        if _BUILT_IN not in vars(self.garden):
-            vars(self.garden)[_BUILT_IN] = BuiltInAverage(pairs)
-        return vars(self.garden)[_BUILT_IN]
+        return [self if part is self.core else Adapter(part) for part in compat.parts_of(self.core)]
 
     @property
     def is_built(self) -> bool:
-        return self._family.is_built(self._core)
+        return self._family.is_built(self.core)
 
     @property
     def iterations(self) -> tf.Variable:
         """The step counter. A legacy optimizer creates it on first use, so call `build` first."""
-        return self._family.iterations(self._core)
+        return self._family.iterations(self.core)
 
     def build(self, model_variables: Iterable[Any]) -> None:
         """Creates all state but the averages, for the model's own variable objects. It is safe to call again."""
@@ -140,21 +120,21 @@ class Adapter:
                     "The model and the optimizer were created under different strategies. Create both "
                     f"inside one `strategy.scope()`. The model's is {type(strategy).__name__}."
                 )
-            for layer in (self._core, self._scaler):
+            for layer in (self.core, self._scaler):
                 if layer is not None:
                     self._family.build(layer, variables)
-        _BUILT_FOR[self._core] = distinct([*_BUILT_FOR.get(self._core, ()), *variables])
+        _BUILT_FOR[self.core] = distinct([*_BUILT_FOR.get(self.core, ()), *variables])
 
     def variables(self) -> list[tf.Variable]:
         """Returns all the optimizer's variables: counters, hyperparameters, slots, loss scale and averages."""
-        state = self._family.state(self._core)
+        state = self._family.state(self.core)
         if self._scaler is not None and self._family is compat.KERAS3:
             state += self._scaler.variables
-        if dynamic := self._dynamic_scale:
+        if dynamic := self.loss_scale.dynamic:
             state += [dynamic.scale, dynamic.good_steps]
-        state += [average for averages in self._averages for average in averages.values]
-        if self.garden_average:
-            state += self.garden_average.averages.variables
+        state += [average for averages in self.averages.ours for average in averages.values]
+        if self.averages.of_garden:
+            state += self.averages.of_garden.averages.variables
         return distinct(filter(is_variable, state))
 
     def slot_owners(self, candidates: Iterable[Any] = ()) -> list[tuple[tf.Variable, tf.Variable]]:
@@ -163,19 +143,19 @@ class Adapter:
         Args:
             candidates: Where else to look for the owners, if a tf_keras optimizer was not built by `build`.
         """
-        known = distinct([*_BUILT_FOR.get(self._core, ()), *candidates])
-        pairs = [(average, weight) for weight, average in self.averaged_pairs()]
-        pairs += [(slot, owner) for slot, owner, _ in self._family.slots(self._core, known)]
+        known = distinct([*_BUILT_FOR.get(self.core, ()), *candidates])
+        pairs = [(average, weight) for weight, average in self.averages.pairs()]
+        pairs += [(slot, owner) for slot, owner, _ in self._family.slots(self.core, known)]
         return [(plain(slot), plain(owner)) for slot, owner in pairs]
 
     def layers(self) -> dict[str, Any]:
         """Returns the optimizer and its wrappers, keyed by the suffix that their settings' names get."""
-        found = {"": self._core, "/average": self.ema or self.garden, "/loss_scale": self._scaler}
+        found = {"": self.core, "/average": self.ema or self.garden, "/loss_scale": self._scaler}
         return {suffix: layer for suffix, layer in found.items() if layer is not None}
 
     def other_hyperparameters(self) -> dict[str, tf.Variable]:
         """Returns the hyperparameters that are variables, by name, except for the learning rate."""
-        hyperparameters = self._family.hyperparameters(self._core)
+        hyperparameters = self._family.hyperparameters(self.core)
         return {name: variable for name, variable in hyperparameters.items() if name != "learning_rate"}
 
     def roles(self) -> list[tuple[str, tf.Variable | None, tf.Variable]]:
@@ -185,18 +165,18 @@ class Adapter:
         model variable that it belongs to, or None.
         """
         found: list[tuple[str, Any, Any]] = []
-        if self._averages:
-            for name, averages in zip(self.ema.average_names, self._averages, strict=True):
+        if self.averages.ours:
+            for name, averages in zip(self.ema.average_names, self.averages.ours, strict=True):
                 found += [(f"average {name}", *pair) for pair in averages.pairs]
         if self.garden:
             found += [("average", weight, average) for average, weight in averages_and_weights(self.garden)]
-        if dynamic := self._dynamic_scale:
+        if dynamic := self.loss_scale.dynamic:
             found += [("loss scale", None, dynamic.scale), ("good steps", None, dynamic.good_steps)]
         for index, part in enumerate(self.parts()):
             prefix = f"{part.class_name} {index}"
-            slots = self._family.slots(part._core, _BUILT_FOR.get(self._core, ()))
+            slots = self._family.slots(part.core, _BUILT_FOR.get(self.core, ()))
             found += [(f"{prefix} {kind}", owner, slot) for slot, owner, kind in slots]
-            scalars = {**vars(part._core), **self._family.hyperparameters(part._core)}.items()
+            scalars = {**vars(part.core), **self._family.hyperparameters(part.core)}.items()
             found += [(f"{prefix} {name}", None, value) for name, value in scalars if is_variable(value)]
         if self.parts()[0] is not self:
             found.append(("iterations", None, self.iterations))
@@ -211,119 +191,77 @@ class Adapter:
             grads_and_vars: Gradients, summed over the replicas and unscaled, with the model's own variable
                 objects, since a Keras 3 constraint is not on the underlying `tf.Variable`.
         """
-        self._family.apply_summed(self._core, list(grads_and_vars))
+        self._family.apply_summed(self.core, list(grads_and_vars))
 
     def apply_as_called(self, grads_and_vars: list[tuple[Any, Any]], *, is_summed: bool) -> None:
         """Applies one replica's gradients, which the optimizer sums over the replicas unless `is_summed`."""
-        self._family.apply_as_called(self._core, grads_and_vars, is_summed=is_summed)
+        self._family.apply_as_called(self.core, grads_and_vars, is_summed=is_summed)
+
+
+class WeightAverages:
+    """The weight averages that an optimizer keeps: our wrapper's, Model Garden's, or those of `use_ema=True`."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+
+    def built_in_pairs(self, candidates: Iterable[Any] = ()) -> list[tuple[tf.Variable, tf.Variable]]:
+        """Returns the (average, weight) pairs of `use_ema=True`. See `Adapter.slot_owners` for `candidates`."""
+        averages = {
+            id(plain(each)) for part in self._adapter.parts() for each in compat.built_in_averages(part.core)
+        }
+        if not averages:
+            return []
+        slots = (pair for part in self._adapter.parts() for pair in part.slot_owners(candidates))
+        return [(slot, owner) for slot, owner in slots if id(slot) in averages]
 
     @property
-    def _averages(self) -> list[Averages]:
-        return [] if self.ema is None else averages_in(self.ema)
+    def built_in(self) -> BuiltInAverage | None:
+        """The averages of `use_ema=True`, or None.
 
-    def update_averages(self, instead: Blends | None = None) -> None:
+        The object is cached on the optimizer, because it tracks which weights the model currently holds.
+        """
+        if _BUILT_IN not in vars(self._adapter.core) and (pairs := self.built_in_pairs()):
+            vars(self._adapter.core)[_BUILT_IN] = BuiltInAverage(pairs)
+        return vars(self._adapter.core).get(_BUILT_IN)
+
+    @property
+    def of_garden(self) -> BuiltInAverage | None:
+        if self._adapter.garden is None:
+            return None
+        pairs = averages_and_weights(self._adapter.garden)
+        if not pairs:
+            return None
+        if _BUILT_IN not in vars(self._adapter.garden):
+            vars(self._adapter.garden)[_BUILT_IN] = BuiltInAverage(pairs)
+        return vars(self._adapter.garden)[_BUILT_IN]
+
+    @property
+    def ours(self) -> list[Averages]:
+        """The averages of our `ExponentialMovingAverage`."""
+        return [] if self._adapter.ema is None else averages_in(self._adapter.ema)
+
+    def update(self, instead: Blends | None = None) -> None:
         """Blends the weights into the averages. Call it once after each `apply`, in cross-replica context."""
-        if self.ema is not None:
-            update_averages(self.ema, instead)
-        if self.garden is not None:
-            self.garden.update_average(tf.distribute.get_strategy())
+        if self._adapter.ema is not None:
+            update_averages(self._adapter.ema, instead)
+        if self._adapter.garden is not None:
+            self._adapter.garden.update_average(tf.distribute.get_strategy())
 
-    def reset_averages(self) -> None:
+    def reset(self) -> None:
         """Sets the averages to the weights."""
-        for averages in self._averages:
+        for averages in self.ours:
             averages.reset()
-        if self.built_in_average is not None and not self.iterations.numpy():
-            self.built_in_average.reset()
+        if self.built_in is not None and not self._adapter.iterations.numpy():
+            self.built_in.reset()
 
-    def averaged_pairs(self) -> list[tuple[tf.Variable, tf.Variable]]:
+    def pairs(self) -> list[tuple[tf.Variable, tf.Variable]]:
         """Returns a (weight, average) pair for each average that the `ExponentialMovingAverage` keeps."""
-        return [pair for averages in self._averages for pair in averages.pairs]
+        return [pair for averages in self.ours for pair in averages.pairs]
 
-    def averages_of(self, variable: Any) -> list[tf.Variable]:
-        sources: list[Any] = list(self._averages)
-        if garden_average := self.garden_average:
-            sources.append(garden_average)
+    def of(self, variable: Any) -> list[tf.Variable]:
+        """Returns the averages of one weight that our wrapper or Model Garden's keeps."""
+        sources: list[Any] = list(self.ours)
+        if of_garden := self.of_garden:
+            sources.append(of_garden)
         found = [averages.of(variable) for averages in sources]
         return [average for average in found if average is not None]
-
-    def learning_rate(self) -> tf.Tensor:
-        """Returns the learning rate of the next update in float32, or the first rate of a `MultiOptimizer`."""
-        return tf.cast(tf.convert_to_tensor(self._family.rate(self.parts()[0]._core)), tf.float32)
-
-    @property
-    def rate_source(self) -> Any:
-        """The learning rate as the optimizer stores it: a variable, a schedule or a callable."""
-        return self._family.rate_source(self._core)
-
-    @property
-    def learning_rate_variable(self) -> tf.Variable | None:
-        """The variable that holds the learning rate, or None if the rate is a schedule or a callable."""
-        source = self.rate_source
-        return plain(source) if is_variable(source) else None
-
-    def scale_schedule(self, factor: tf.Variable) -> None:
-        """Multiplies a scheduled or callable learning rate by `factor`, in steps that are traced from now on.
-
-        The factor replaces any earlier factor.
-        """
-        if self.learning_rate_variable is not None:
-            raise ValueError("The learning rate is not a schedule. Assign to `learning_rate_variable`.")
-        self._family.scale_rate(self._core, factor)
-
-    @property
-    def _dynamic_scale(self) -> compat.DynamicScale | None:
-        return None if self._scaler is None else compat.dynamic_scale(self._scaler)
-
-    @property
-    def _loss_scale(self) -> Any:
-        if self._scaler is None:
-            return getattr(self._core, "loss_scale_factor", None)  # Keras 3's fixed scale.
-        dynamic = self._dynamic_scale
-        return dynamic.scale if dynamic else self._scaler.initial_scale
-
-    @property
-    def has_loss_scale(self) -> bool:
-        return self._loss_scale is not None
-
-    @property
-    def dynamic_scale(self) -> tf.Variable | None:
-        dynamic = self._dynamic_scale
-        return dynamic.scale if dynamic else None
-
-    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        return loss * tf.cast(self._loss_scale, loss.dtype) if self.has_loss_scale else loss
-
-    def unscale_gradients(self, grads: Iterable[Any]) -> list[Any]:
-        """Divides the gradients by the loss scale. Each may be dense, `tf.IndexedSlices` or None."""
-        if not self.has_loss_scale:
-            return list(grads)
-        inverse = 1 / tf.cast(self._loss_scale, tf.float32)
-
-        def unscale(grad: Any) -> Any:
-            if isinstance(grad, tf.IndexedSlices):
-                return tf.IndexedSlices(unscale(grad.values), grad.indices, grad.dense_shape)
-            return None if grad is None else grad * tf.cast(inverse, grad.dtype)
-
-        return [unscale(grad) for grad in grads]
-
-    def update_loss_scale(self, finite: Any, may_be_overflow: Any = True) -> None:
-        """Halves the loss scale after an overflow, and doubles it after many finite steps.
-
-        Call it in cross-replica context.
-
-        Args:
-            may_be_overflow: Whether overflow can explain a non-finite step. If not, that step changes neither
-                the scale nor the count of finite steps.
-        """
-        dynamic = self._dynamic_scale
-        if not dynamic:
-            return
-        scale = dynamic.scale.read_value()
-        good_steps = dynamic.good_steps.read_value() + 1
-        due = good_steps >= dynamic.growth_steps
-        grown = tf.where(due & tf.math.is_finite(scale * 2), scale * 2, scale)
-        lowered = tf.where(may_be_overflow, tf.maximum(scale / 2, dynamic.minimum), scale)
-        dynamic.scale.assign(tf.where(finite, grown, lowered))
-        zero = tf.zeros_like(good_steps)
-        after_a_skip = tf.where(may_be_overflow, zero, good_steps - 1)
-        dynamic.good_steps.assign(tf.where(finite, tf.where(due, zero, good_steps), after_a_skip))

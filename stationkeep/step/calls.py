@@ -118,7 +118,7 @@ class ReplicaScope:
         if self.dense_gradients:
             gradients = list(map(tf.convert_to_tensor, gradients))
         if adapters[name].expects_scaled_gradients:
-            unscaled = adapters[name].unscale_gradients(gradients)
+            unscaled = adapters[name].loss_scale.unscale_gradients(gradients)
             rows = zip(variables, gradients, unscaled, strict=True)
             gradients = [given if takes_gradient_as_value(v) else own for v, given, own in rows]
         call = Call(name, adapters[name], variables, offered, **details)

@@ -22,7 +22,7 @@ class Cautions:
         self._random_ops = traced.dry_runs.random_ops if is_resumable else set()
         self._trainable: set[int] | None = None
         dtypes = {layer.compute_dtype for layer in layers.layers_in(tf.nest.flatten(self._setup.model))}
-        has_loss_scale = any(adapter.has_loss_scale for adapter in self._setup.adapters.values())
+        has_loss_scale = any(adapter.loss_scale.is_used for adapter in self._setup.adapters.values())
         if "float16" in dtypes and not has_loss_scale:
             warn("The model computes in float16, where small gradients vanish. Use a `LossScaleOptimizer`.")
 

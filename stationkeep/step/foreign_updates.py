@@ -61,7 +61,7 @@ class ForeignUpdates:
             tf.reduce_sum(tf.cast(part, tf.float32))
             for part in tf.nest.flatten(0.0 if loss is None else loss)
         ]
-        [loss] = adapter.unscale_gradients([tf.add_n(parts)])
+        [loss] = adapter.loss_scale.unscale_gradients([tf.add_n(parts)])
         count = setup.replicas.count
         is_weighted = setup.scope.share is not None
         if is_weighted:  # The step has divided by the count, and the guard weights by rows.

@@ -138,7 +138,7 @@ class GuardedStep:
                     lambda own: apply_pairs(list(zip(own, call.variables, strict=True))), (given,)
                 )
             if self._averages_at_once:
-                call.adapter.update_averages(self.shortcuts.blends)
+                call.adapter.averages.update(self.shortcuts.blends)
             if ends_step:
                 self._commit(attempt)
             return tf.constant(1)
@@ -193,14 +193,14 @@ class GuardedStep:
         elif not attempt.has_ended:
             when(attempt.applied > 0, lambda: self._commit(attempt), lambda: self._skip(attempt))
         for adapter in self._adapters:
-            if adapter.dynamic_scale is not None:
+            if adapter.loss_scale.variable is not None:
                 own = [finite for call, _, finite in attempt.results if call.adapter is adapter]
-                adapter.update_loss_scale(tf.reduce_all(own), self._may_be_overflow(attempt, adapter))
+                adapter.loss_scale.update(tf.reduce_all(own), self._may_be_overflow(attempt, adapter))
         return tf.constant(0) if attempt.applied is None else 1 - attempt.applied
 
     def _may_be_overflow(self, attempt: Attempt, adapter: Adapter) -> tf.Tensor:
         """Returns whether a lower scale could help. It mends neither a loss that is not finite, nor a bad batch."""
-        is_huge = adapter.dynamic_scale.read_value() > _SCALE_THAT_OVERFLOWS_FLOAT32  # type: ignore[union-attr]
+        is_huge = adapter.loss_scale.variable.read_value() > _SCALE_THAT_OVERFLOWS_FLOAT32  # type: ignore[union-attr]
         sound = [
             tf.math.is_finite(loss) | (tf.math.is_inf(loss) & (is_huge | call.is_loss_narrow))
             for call, loss, _ in attempt.results
@@ -219,7 +219,7 @@ class GuardedStep:
             hook(self.global_step.read_value())
         if not self._averages_at_once:
             for adapter in self._adapters:
-                adapter.update_averages(self.shortcuts.blends)
+                adapter.averages.update(self.shortcuts.blends)
         by_name: dict[str, list[tf.Tensor]] = {}
         for call, loss, _ in attempt.results:
             by_name.setdefault(call.name, []).append(loss)

@@ -48,7 +48,7 @@ class HookEffects:
             for rule in self._hooks.before_update:
                 rule(update)
         for call in self._calls:
-            call.adapter.learning_rate()  # A schedule is the user's code too.
+            call.adapter.learning_rate.value()  # A schedule is the user's code too.
         for hook in self._hooks.after_update:
             hook(stand_in(tf.constant(1, tf.int64), []))
 

@@ -126,7 +126,7 @@ class GuardedLoop:
             guarded = dataclasses.replace(self.guarded, hooks=hooks)
             observer = Observer(on_batch=self._loop.observer.on_batch)
             self._rehearsal = dataclasses.replace(self._loop, guarded=guarded, observer=observer)
-        with self.position.crossing_passes():
+        with self.position.passes.repeating():
             return self._take_steps(self._rehearsal, int(self.setup.global_step.numpy()), steps, True, None)
 
     def _take_steps(
@@ -143,7 +143,7 @@ class GuardedLoop:
                 loop.observer.after_steps(result)
             if not result.has_data and not position.drawn:
                 raise self.setup.required_train_stream().empty_error()
-            has_data = result.has_data or position.goes_on()
+            has_data = result.has_data or position.passes.go_on()
             is_stuck = result.step == step and result.has_data
             has_to_end = result.interrupted or not has_data or result.skipped_in_a_row >= SKIP_LIMIT
             if is_stuck or has_to_end or result.step >= end:
@@ -176,7 +176,7 @@ class GuardedLoop:
             self.position.lose_place()
             raise
         self._call_began = None
-        self.position.drawn += (result.step - step) * self.batches_per_step
+        self.position.advance((result.step - step) * self.batches_per_step)
         return result
 
     def recover_from_input(self) -> TrainResult | None:
@@ -187,7 +187,7 @@ class GuardedLoop:
         if began is None:
             return None
         result = self._loop(0, is_new=False)
-        self.position.drawn += (result.step - began) * self.batches_per_step
+        self.position.advance((result.step - began) * self.batches_per_step)
         return result
 
     def training(self) -> contextlib.AbstractContextManager[Any]:

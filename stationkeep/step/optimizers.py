@@ -48,7 +48,7 @@ class BuiltOptimizers:
         if ema is not None and not ema.has_shadow_copy:
             ema.shadow_copy(self._as_model(trained))
             self._with_new_averages.append(adapter)
-        elif adapter.ema is None and adapter.built_in_average is not None:
+        elif adapter.ema is None and adapter.averages.built_in is not None:
             self._with_new_averages.append(adapter)
 
     def _as_model(self, trained: dict[int, Any]) -> Any:
@@ -79,6 +79,6 @@ class BuiltOptimizers:
             if adapter.ema is not None:
                 go_on_from_live_weights(adapter.ema)
         for adapter in adapters if even_the_users else self._with_new_averages:
-            adapter.reset_averages()
+            adapter.averages.reset()
         if not any(copies(adapter.iterations)[0].numpy() for adapter in self.new):
             copy_weights(self.weight_copies)

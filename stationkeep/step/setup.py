@@ -152,7 +152,7 @@ class Setup:
 
     def learning_rates(self) -> dict[str, tf.Tensor]:
         """Returns the first optimizer's rate as `learning_rate`, and each named one's under its name."""
-        rates = {name: adapter.learning_rate() for name, adapter in self.adapters.items()}
+        rates = {name: adapter.learning_rate.value() for name, adapter in self.adapters.items()}
         named = {f"learning_rate/{name}": rate for name, rate in rates.items() if name}
         return {"learning_rate": next(iter(rates.values())), **named}
 

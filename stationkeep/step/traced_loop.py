@@ -43,7 +43,7 @@ class TracedLoop:
         self._shortcuts = Shortcuts()
 
     def _rate_sources(self) -> list[Any]:
-        return [adapter.rate_source for adapter in rate_holders_in(self.traced.setup.optimizer)]
+        return [adapter.learning_rate.source for adapter in rate_holders_in(self.traced.setup.optimizer)]
 
     def has_new_rates(self) -> bool:
         """Returns whether an optimizer has been given another schedule since the last trace."""

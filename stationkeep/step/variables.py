@@ -159,7 +159,7 @@ def _written(traced: TracedStep, known: list[tf.Variable]) -> list[tf.Variable]:
 def _changed_by(call: Call) -> list[tf.Variable]:
     """Returns the weights and slots that an update changes. The averages move only once the step is sound."""
     weights = [plain(variable) for variable in call.variables]
-    averages = {id(average) for weight in weights for average in call.adapter.averages_of(weight)}
+    averages = {id(average) for weight in weights for average in call.adapter.averages.of(weight)}
     return weights + [variable for variable in call.adapter.variables() if id(variable) not in averages]
 
 
@@ -173,6 +173,6 @@ def _left_out(traced: TracedStep, checkpoint: tf.train.Checkpoint) -> dict[str, 
     # These are named by their order, and a stored run may have no slots for the weights that get no gradient.
     trained = {id(plain(variable)) for call in calls for variable in call.variables}
     idle = {id(slot) for each in adapters for slot, owner in each.slot_owners() if id(owner) not in trained}
-    averages = {id(average) for each in adapters for _, average in each.averaged_pairs()}
+    averages = {id(average) for each in adapters for _, average in each.averages.pairs()}
     state.sort(key=lambda variable: id(variable) in idle and id(variable) not in averages)
     return {f"left_out/{name}": v for name, v in named_by_use(distinct([*weights, *state])).items()}

@@ -30,17 +30,17 @@ class Reading:
         self.interrupted, self.warnings = host_variable(False), []
         self.position = Position(self.stream, self, Replay(self.interrupted), self.warnings.append, kept)
         self.position.warn_if_inexact()
-        self.position.leave_passes_to_the_caller()
+        self.position.passes.leave_to_the_caller()
 
     def take(self, count):
         batches = []
         while len(batches) < count:
             assert self.position.arrive()
             if (batch := next(self.stream.iterator, None)) is None:
-                assert self.position.in_pass
-                self.position.next_pass()
+                assert self.position.passes.batch
+                self.position.passes.next_pass()
             else:
-                self.position.drawn += 1
+                self.position.advance(1)
                 batches.append(plain(batch))
         return batches
 

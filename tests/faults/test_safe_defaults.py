@@ -34,7 +34,7 @@ def scaled(keras, activation, scale, last="float32"):
 
 
 def scale_of(optimizer):
-    return float(adapt(optimizer).dynamic_scale)
+    return float(adapt(optimizer).loss_scale.variable)
 
 
 @pytest.mark.parametrize("way", ["fit", "trainer"])

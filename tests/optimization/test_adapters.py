@@ -73,24 +73,24 @@ def test_a_guarded_loop_equals_the_bare_optimizer(family, order, replicas):
 
     def update():
         strategy.run(lambda: adapter.apply(zip(_gradients(), variables, strict=True)))
-        adapter.update_averages()
+        adapter.averages.update()
 
     @tf.function
     def loop():
         for step in tf.range(4):
             tf.cond(step != 2, update, lambda: None)
-            adapter.update_loss_scale(step != 2)
+            adapter.loss_scale.update(step != 2)
 
     with strategy.scope():
         loop()
     assert adapter.iterations.numpy() == 3
-    assert adapter.scale_loss(tf.constant(1.0)) == 8.0  # Doubled once, and halved once.
+    assert adapter.loss_scale.scale_loss(tf.constant(1.0)) == 8.0  # Doubled once, and halved once.
     for replica in range(replicas):
         local = strategy.experimental_local_results
         assert_close(values(local(plain(v))[replica] for v in variables), values(expected))
-        assert_close(values(local(adapter.averages_of(plain(v))[0])[replica] for v in variables), mean)
-    adapter.reset_averages()
-    assert_close(values(adapter.averages_of(v)[0] for v in variables), values(expected))
+        assert_close(values(local(adapter.averages.of(plain(v))[0])[replica] for v in variables), mean)
+    adapter.averages.reset()
+    assert_close(values(adapter.averages.of(v)[0] for v in variables), values(expected))
 
 
 @each_family
@@ -129,39 +129,41 @@ def test_a_schedule_is_scaled_without_a_trace(family):
     variable, factor, adapter = family.variable([0.0]), tf.Variable(1.0), adapt(optimizer)
     adapter.build([variable])
     config, saved = optimizer.get_config(), len(tf.train.TrackableView(optimizer).descendants())
-    adapter.scale_schedule(tf.Variable(7.0))
-    adapt(optimizer).scale_schedule(factor)
+    adapter.learning_rate.scale_schedule(tf.Variable(7.0))
+    adapt(optimizer).learning_rate.scale_schedule(factor)
     step = tf.function(lambda: adapter.apply([(tf.ones([1]), variable)]))
     step()
     factor.assign(0.1)
-    assert adapter.learning_rate().numpy() == pytest.approx(0.05)
+    assert adapter.learning_rate.value().numpy() == pytest.approx(0.05)
     step()
     assert variable.numpy() == pytest.approx(-1.05)
-    assert adapter.learning_rate_variable is None and optimizer.get_config() == config
+    assert adapter.learning_rate.variable is None and optimizer.get_config() == config
     assert len(tf.train.TrackableView(optimizer).descendants()) == saved
 
 
 @pytest.mark.parametrize("family", [LEGACY, KERAS3])
 def test_a_callable_rate_is_scaled(family):
     optimizer, variable = family.optimizers.SGD(lambda: 0.5), family.variable([0.0])
-    adapt(optimizer).scale_schedule(tf.Variable(0.5))
+    adapt(optimizer).learning_rate.scale_schedule(tf.Variable(0.5))
     push(optimizer, [variable])
-    assert variable.numpy() == -0.25 and adapt(optimizer).learning_rate() == 0.25
+    assert variable.numpy() == -0.25 and adapt(optimizer).learning_rate.value() == 0.25
 
 
 @each_family
 def test_a_constant_rate_is_a_variable_and_no_scale_changes_nothing(family):
     adapter, variable = adapt(family.optimizers.SGD(1.0)), family.variable([0.0])
     adapter.build([variable])
-    adapter.learning_rate_variable.assign(0.25)
-    adapter.apply([(adapter.unscale_gradients([adapter.scale_loss(tf.ones([1]))])[0], variable)])
-    adapter.update_loss_scale(False)
-    adapter.update_averages()
-    assert variable.numpy() == -0.25 and adapter.learning_rate() == 0.25
-    assert adapter.keras is family.keras and adapter.ema is None and not adapter.has_loss_scale
-    assert adapter.averages_of(variable) == [] and adapter.expects_scaled_gradients == (family is KERAS3)
+    adapter.learning_rate.variable.assign(0.25)
+    adapter.apply(
+        [(adapter.loss_scale.unscale_gradients([adapter.loss_scale.scale_loss(tf.ones([1]))])[0], variable)]
+    )
+    adapter.loss_scale.update(False)
+    adapter.averages.update()
+    assert variable.numpy() == -0.25 and adapter.learning_rate.value() == 0.25
+    assert adapter.keras is family.keras and adapter.ema is None and not adapter.loss_scale.is_used
+    assert adapter.averages.of(variable) == [] and adapter.expects_scaled_gradients == (family is KERAS3)
     with pytest.raises(ValueError, match="not a schedule"):
-        adapter.scale_schedule(tf.Variable(1.0))
+        adapter.learning_rate.scale_schedule(tf.Variable(1.0))
 
 
 @each_family
@@ -171,9 +173,9 @@ def test_the_loss_scale_moves_as_keras_moves_it(family):
     adapt(ours).build([variable])
     for finite in [True, False, True, True, True, True, False, False, True]:
         push(theirs, [variable], 1.0 if finite else np.inf)
-        adapt(ours).update_loss_scale(tf.constant(finite))
+        adapt(ours).loss_scale.update(tf.constant(finite))
         scaled = (theirs.scale_loss if family is KERAS3 else theirs.get_scaled_loss)(tf.constant(1.0))
-        assert adapt(ours).scale_loss(tf.constant(1.0)) == scaled
+        assert adapt(ours).loss_scale.scale_loss(tf.constant(1.0)) == scaled
 
 
 @pytest.mark.parametrize("family", [TF_KERAS, KERAS3])
@@ -184,10 +186,10 @@ def test_a_fixed_loss_scale_is_undone_once(family):
         optimizer = tf_keras.mixed_precision.LossScaleOptimizer(family.optimizers.SGD(1.0), False, 4.0)
     adapter, variable = adapt(optimizer), family.variable([0.0, 0.0])
     adapter.build([variable])
-    scaled = tf.IndexedSlices(adapter.scale_loss(tf.ones([1])), tf.constant([1]), tf.constant([2]))
-    gradient, absent = adapter.unscale_gradients([scaled, None])
+    scaled = tf.IndexedSlices(adapter.loss_scale.scale_loss(tf.ones([1])), tf.constant([1]), tf.constant([2]))
+    gradient, absent = adapter.loss_scale.unscale_gradients([scaled, None])
     adapter.apply([(gradient, variable)])
-    adapter.update_loss_scale(False)
+    adapter.loss_scale.update(False)
     assert scaled.values == 4 and absent is None and variable.numpy().tolist() == [0, -1]
 
 

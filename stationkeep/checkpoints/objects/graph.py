@@ -170,7 +170,7 @@ class LiveGraph:
             for node, item in enumerate(self.objects)
             if is_variable(item) and not item.trainable and node not in self.optimizer_nodes
         }
-        pairs = (pair for optimizer in self.optimizers.values() for pair in adapt(optimizer).averaged_pairs())
+        pairs = (pair for optimizer in self.optimizers.values() for pair in adapt(optimizer).averages.pairs())
         frozen |= {id(average) for weight, average in pairs if id(weight) in frozen}
         return {value.keys[0] for value in self.values.values() if id(value.variable) in frozen}
 

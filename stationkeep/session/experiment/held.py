@@ -158,7 +158,7 @@ class TrainedVariables:
     def note_left(self) -> None:
         for variable, at_start in zip(self._variables, self.at_start, strict=True):
             earlier = provenance.records_of(variable).get(self._directory)
-            kept = (average for adapter in self._adapters for average in adapter.averages_of(variable))
+            kept = (average for adapter in self._adapters for average in adapter.averages.of(variable))
             averages = (digest(provenance.value_of(each)) for each in kept)
             known = frozenset({at_start, *averages, *(earlier.known if earlier else ())})
             left = provenance.Left(digest(provenance.value_of(variable)), known)

@@ -57,7 +57,7 @@ def _trackable(roots: dict[str, Any]) -> dict[str, Any]:
 def _environment(traced: TracedStep) -> dict[str, str]:
     setup = traced.setup
     streams = filter(None, (setup.train_stream, setup.eval_stream))
-    scales = [adapter.is_built for adapter in setup.adapters.values() if adapter.has_loss_scale]
+    scales = [adapter.is_built for adapter in setup.adapters.values() if adapter.loss_scale.is_used]
     accelerators = sorted({device.device_type for device in tf.config.list_logical_devices()})
     return {
         **{
@@ -143,8 +143,8 @@ def _of_optimizer(name: str, adapter: Adapter) -> Part:
     excluded = optimizers.decay_exclusions(adapter.layers()[""])
     part.settings[f"{name}/exclude_from_weight_decay"] = Setting(excluded, depends_on=(VERSIONS,))
     for label, each in _rate_holders(name, adapter).items():
-        if each.learning_rate_variable is None:
-            part |= (schedule := Part.of(label, each.rate_source))
+        if each.learning_rate.variable is None:
+            part |= (schedule := Part.of(label, each.learning_rate.source))
             whole = schedule.settings.get(label, Setting("of your own"))
             part.settings[label] = dataclasses.replace(whole, text=f"the schedule {whole.text}")
     return part | of_hyperparameters(name, adapter)
@@ -157,7 +157,7 @@ def _rate_holders(name: str, adapter: Adapter) -> dict[str, Adapter]:
 
 def of_hyperparameters(name: str, adapter: Adapter) -> Part:
     """Lists the optimizer's settings that are variables, which a restore overwrites."""
-    rates = {label: each.learning_rate_variable for label, each in _rate_holders(name, adapter).items()}
+    rates = {label: each.learning_rate.variable for label, each in _rate_holders(name, adapter).items()}
     others = {f"{name}/{key}": variable for key, variable in adapter.other_hyperparameters().items()}
     return Part(variables={label: v for label, v in (rates | others).items() if v is not None})
 

@@ -71,7 +71,7 @@ class CoordinatedDriver(Driver):
             {
                 "several `apply_gradients` calls in a step": len(guarded.calls) > 1
                 and "undoing the first would undo other workers' updates too",
-                "a dynamic loss scale": self._adapter.dynamic_scale is not None
+                "a dynamic loss scale": self._adapter.loss_scale.variable is not None
                 and "another worker could change it between a step's scaling and unscaling",
             }
         )

@@ -29,7 +29,7 @@ class Untouched(Saveable):
 
     def __init__(self, setup: Setup, calls: list[Call], function: Any, state: list[tf.Variable]) -> None:
         changed = set(map(id, [*state, *(plain(variable) for call in calls for variable in call.variables)]))
-        pairs = [pair for adapter in setup.adapters.values() for pair in adapter.averaged_pairs()]
+        pairs = [pair for adapter in setup.adapters.values() for pair in adapter.averages.pairs()]
         self._may_be_frozen = [
             (weight, average)
             for weight, average in pairs

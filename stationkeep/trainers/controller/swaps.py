@@ -23,7 +23,7 @@ def following_swaps(optimizers: Any) -> Iterator[list[str]]:
         for adapter in adapters_in(optimizers):
             if adapter.ema is not None and adapter.ema.has_shadow_copy:
                 stack.enter_context(_following_ours(adapter.ema, names))
-            elif adapter.garden_average is not None:
+            elif adapter.averages.of_garden is not None:
                 stack.enter_context(_following_model_gardens(adapter, names))
         yield names
 
@@ -59,7 +59,7 @@ def _following_model_gardens(adapter: Adapter, names: list[str]) -> Iterator[Non
 
     Its swap adds and subtracts, so swapping again would not give back the same bits.
     """
-    average = adapter.garden_average
+    average = adapter.averages.of_garden
     original_swap = adapter.garden.swap_weights
     before: list[Any] = []
     assert average is not None

@@ -149,7 +149,7 @@ class FitRun:
         # It comes first, since it refuses a checkpoint that `fit` has not written.
         directory.registry.register("epoch", state, Stage.EVALUATION)
         loop = self._loop_for(traced, None)
-        loop.position.leave_passes_to_the_caller()
+        loop.position.passes.leave_to_the_caller()
         shows_progress = self._verbose in (1, "auto")
         if not shows_progress:
             loop.position.replay.display = only_a_warning

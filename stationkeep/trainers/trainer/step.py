@@ -150,7 +150,7 @@ class TrainerStep(Step):
         adapter = next(iter(self._setup.adapters.values()))
         loss, gradients = self._gradients(batch, self._setup.scope.share)
         if not adapter.expects_scaled_gradients:
-            gradients = adapter.unscale_gradients(gradients)
+            gradients = adapter.loss_scale.unscale_gradients(gradients)
         pairs = list(zip(gradients, self._setup.trainable_variables(), strict=True))
         self._trainer.apply_gradients(adapter.optimizer, pairs, loss)
 
@@ -164,7 +164,7 @@ class TrainerStep(Step):
     def _loss_and_gradients(self, batch: Any, share: Any) -> tuple[tf.Tensor, list[Any]]:
         with tf.GradientTape() as tape, self._setup.scope.entered(share):
             loss = self._loss(batch, True)
-            scaled_loss = next(iter(self._setup.adapters.values())).scale_loss(loss)
+            scaled_loss = next(iter(self._setup.adapters.values())).loss_scale.scale_loss(loss)
         return loss, tape.gradient(scaled_loss, list(map(plain, self._setup.trainable_variables())))
 
     def evaluate(self, batch: Any) -> tf.Tensor:

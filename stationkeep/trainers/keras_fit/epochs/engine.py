@@ -83,7 +83,7 @@ class KerasEngine(LoopEngine):
         logs = as_logs(state.logs)
         # This waits until the guards have run, since a rollback cannot undo the data's own hook.
         if compat.is_keras3(self.loop.setup.keras):
-            position.end_epoch()
+            position.passes.end_epoch()
         has_data = self.loop.setup.eval_stream is not None
         validates = has_data and compat.validates(self.model, state.epoch, epochs.validation_freq)
         with contextlib.ExitStack() as scored_weights:
@@ -94,13 +94,13 @@ class KerasEngine(LoopEngine):
                 logs |= {f"val_{name}": value for name, value in self._validation_logs.items()}
             if self._swaps and (validates or any(each.swap_on_epoch for each in self._swaps)):
                 # A callback that acts on a score gets the weights behind it.
-                averages = (adapter.built_in_average for adapter in adapters_in(self.optimizer))
+                averages = (adapter.averages.built_in for adapter in adapters_in(self.optimizer))
                 scored_weights.enter_context(showing([each for each in averages if each is not None]))
             for each in self._swaps:  # Its own swap would outlast the epoch, and so reach the checkpoint.
                 scored_weights.enter_context(replaced(each, swap_on_epoch=False))
             scores = dict(logs)
             self.fit.callbacks.hooks.on_epoch_end(state.epoch, logs)
-        position.end_epoch()
+        position.passes.end_epoch()
         state.last_logs = as_json(scores)
         state.epoch += 1
         state.began_at = state.logs = None

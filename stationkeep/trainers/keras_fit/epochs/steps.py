@@ -40,7 +40,9 @@ class EpochSteps:
         # Workers have to make the same calls, whatever their clocks say.
         self._paces = fit.shows_progress and loop.setup.replicas.workers == 1
         self._paced_steps = 1
-        self._may_overflow = any(each.dynamic_scale is not None for each in loop.setup.adapters.values())
+        self._may_overflow = any(
+            each.loss_scale.variable is not None for each in loop.setup.adapters.values()
+        )
 
     def open_epoch(self, step: int) -> int:
         """Begins an epoch at `step`, unless one is under way. Returns the step at which it began."""
@@ -49,7 +51,7 @@ class EpochSteps:
             self._model.reset_metrics()
             state.began_at, state.has_applied = step, False
             callbacks.hooks.on_epoch_begin(state.epoch)
-            self._loop.position.begin_epoch()
+            self._loop.position.passes.begin_epoch()
         elif not callbacks.has_begun_epoch:
             with callbacks.repeating():
                 callbacks.hooks.on_epoch_begin(state.epoch)
@@ -105,7 +107,7 @@ class EpochSteps:
     def _left_in_epoch(self, done: int) -> float:
         if self._fit.state.logs is not None:
             return 0
-        in_pass, steps = self._loop.position.left_in_pass(), self._fit.epochs.steps
+        in_pass, steps = self._loop.position.passes.batches_left(), self._fit.epochs.steps
         if steps and self._is_keras3:  # It ends an execution that it has begun.
             steps += -steps % self._per_execution
         return min(math.inf if in_pass is None else in_pass, steps - done if steps else math.inf)
@@ -127,13 +129,13 @@ class EpochSteps:
         state, steps, position = self._fit.state, self._fit.epochs.steps, self._loop.position
         state.stops = bool(self._model.stop_training)
         is_full = state.stops or (steps is not None and done >= steps)
-        is_pass_over = not has_data or position.left_in_pass() == 0
+        is_pass_over = not has_data or position.passes.batches_left() == 0
         if not (is_full or is_pass_over):
             return
-        is_empty = not position.in_pass
+        is_empty = not position.passes.batch
         spans_passes = not done or (isinstance(position.source, ArraySource) and not self._is_keras3)
         if steps and spans_passes and not (is_full or is_empty):
-            return position.next_pass()
+            return position.passes.next_pass()
         if not is_full and (steps or is_empty):
             state.has_data = self._is_keras3 and not is_empty
             self._fit.warn(
@@ -150,4 +152,4 @@ class EpochSteps:
         state.logs = as_json(logs if state.has_applied else {name: logs[name] * math.nan for name in logs})
         restarts_each_epoch = isinstance(position.source, IndexedSource) and not self._is_keras3
         if is_pass_over or not steps or restarts_each_epoch:
-            position.next_pass()
+            position.passes.next_pass()
