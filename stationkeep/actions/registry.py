@@ -60,13 +60,10 @@ class Registry:
         self._with_hook: dict[str, list[Action]] = {}
         self.stateful: dict[str, Action] = {}
 
-    def add(
-        self, action: ActionFn, *, on: Any = None, when: When = None, name: str | None = None
-    ) -> Registration:
+    def add(self, action: ActionFn, *, on: Any = None, when: When = None, name: str | None = None) -> None:
         added = self.registration(action, on=on, when=when, name=name)
         self.refuse_if_never_called(added)
         self.replace([*self.registrations, added])
-        return added
 
     def refuse_if_never_called(self, added: Registration) -> None:
         """Raises if this run would never call the action."""

@@ -53,9 +53,13 @@ class StateRegistry:
 
         Args:
             name: It is stored with the part's carried state.
-            changed_by: A snapshot that is taken ahead of another stage leaves the part out.
+            changed_by: A snapshot that is taken ahead of another stage leaves the part out. So does the restore of a
+                call that only evaluates, unless this includes `EVALUATION`.
         """
         self._parts[name] = part, changed_by
+
+    def unregister(self, name: str) -> None:
+        self._parts.pop(name, None)
 
     def _changed_by(self, stage: Stage) -> list[Saveable]:
         return [part for part, changed_by in self._parts.values() if changed_by & stage]

@@ -22,9 +22,9 @@ Candidates = Callable[[CheckpointDirectory], list[Entry]]
 
 
 class Verified(NamedTuple):
-    """A checkpoint that is whole, and fits the run. It has no entry if it is from another directory."""
+    """A checkpoint that is whole, and fits the run."""
 
-    entry: Entry | None
+    entry: Entry
     match: Match
     extras: Extras
 
@@ -91,7 +91,8 @@ class DirectoryRestorer(Restorer):
             self._restore(self._chooser.verify(known[0], with_input=True))
         else:
             match = self._run.store.verify(Bundle(prefix, self._directory.storage))
-            self._restore(Verified(None, match, Extras()))
+            # It is none of this directory's checkpoints, just as a hidden one is not.
+            self._restore(Verified(Entry(prefix, 0, 0.0, hidden=True), match, Extras()))
 
     def roll_back(self, reason: str, min_steps_back: int, adjust: Callable[[], None]) -> None:
         run, step = self._run, self._run.step
@@ -105,7 +106,7 @@ class DirectoryRestorer(Restorer):
             return far_enough[::-1] + earlier[len(far_enough) :]
 
         found = self._chooser.choose(candidates, with_input=True)
-        if found is None or found.entry is None:
+        if found is None:
             self.needs_restore = False
             cause = f" The last save failed: {self._saver.failure}" if self._saver.failure else ""
             raise RuntimeError(
@@ -135,7 +136,7 @@ class DirectoryRestorer(Restorer):
     def saved_weights(self, step: int) -> tuple[int, SavedWeights]:
         self._saver.report_writes(wait=True)
         found = self._chooser.choose(lambda directory: self._up_to(step, directory)[::-1], with_input=False)
-        if found is None or found.entry is None:
+        if found is None:
             return step, []
         trained = {id(weight) for weight in self._saver.watched_weights() if weight.trainable}
         by_key = {}
@@ -159,7 +160,7 @@ class DirectoryRestorer(Restorer):
             else:
                 run.store.restore(match, run.log.warn)
             run.registry.restore_from(extras, training=training)
-        self._saver.saved_at = None if entry is None or entry.hidden else run.step
+        self._saver.saved_at = None if entry.hidden else run.step
         self._saver.failure = None
         self.needs_restore = False
 
@@ -181,7 +182,7 @@ class _Chooser:
         verify = functools.partial(self.verify, with_input=with_input, graph=graph, is_resume=is_resume)
         if team.is_chief:
             found = self._choose_on_chief(candidates, verify, is_resume)
-            team.from_chief(found and found.entry and found.entry.name)
+            team.from_chief(found and found.entry.name)
             return found
         name = team.from_chief(None)
         directory.refresh()

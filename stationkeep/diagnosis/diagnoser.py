@@ -17,17 +17,23 @@ _STEPS_BETWEEN_SAMPLES = 50
 
 
 class Diagnoser:
-    """Is a loop's `Observer`, once an action has asked for incidents or for the last batch. Until then it is idle.
+    """Gives a loop an `Observer`, once an action has asked for incidents or for the last batch.
 
     Args:
-        loop: A `GuardedLoop`, or any other whose `can_replay` is False.
+        loop: Unless its `can_replay` is False, it has to be a `GuardedLoop`.
 
     Attributes:
         keeps_last_batch: Set it ahead of `prepare`, if `losses_on_last_batch` or `culprits` will be needed.
     """
 
-    def __init__(self, loop: Any, registry: StateRegistry, warn: Callable[[str], None]) -> None:
-        self._loop, self._registry, self._warn = loop, registry, warn
+    def __init__(
+        self,
+        loop: Any,
+        strategy: tf.distribute.Strategy,
+        registry: StateRegistry,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._loop, self._strategy, self._registry, self._warn = loop, strategy, registry, warn
         self.keeps_last_batch = False
         self._hooks: Sequence[Callable[[Incident], None]] = ()
         self._rehearsals: Any = None
@@ -38,12 +44,12 @@ class Diagnoser:
         loop = self._loop
         if not loop.can_replay:
             if hooks:
-                strategy = type(loop.setup.replicas.strategy).__name__
+                strategy = type(self._strategy).__name__
                 self._warn(f"No step can be diagnosed under {strategy}, which cannot run one eagerly.")
             return
         self._hooks = hooks
         if (hooks or self.keeps_last_batch) and self._rehearsals is None:
-            with loop.setup.replicas.strategy.scope():
+            with self._strategy.scope():
                 self._rehearsals = Rehearsals(loop, self._registry)
                 # For the step that was last skipped: whether its sums were finite, and this worker's terms.
                 self._was_finite = tf.Variable([True, True], trainable=False, name="was_finite")

@@ -1,6 +1,7 @@
 """What a session needs of a way in: an engine, and the loop that the engine runs."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -8,6 +9,8 @@ import tensorflow as tf
 
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import Rollback
+from stationkeep.optimization.adapters import emas_in, showing
+from stationkeep.step.evaluation import Evaluator
 from stationkeep.step.loop import GuardedLoop
 from stationkeep.step.protocol import Hooks, Pause, TrainResult
 
@@ -15,7 +18,7 @@ Watched = Callable[[], list[tf.Variable]]
 
 
 class Loop(Protocol):
-    """Whatever takes the steps. `GuardedLoop` is one, and the defaults suit a loop that is the user's own.
+    """Whatever takes the steps. `GuardedLoop` is one, and one that is the user's own needs only `pulse`.
 
     Attributes:
         can_replay: Whether a step can be run again, for a diagnosis.
@@ -25,10 +28,6 @@ class Loop(Protocol):
     batches_per_step: int = 1
     can_replay: bool = False
     can_snapshot: bool = False
-
-    def prepare(self, hooks: Hooks, watched: Watched) -> None:
-        """Sets the hooks for the coming steps. `watched` gives the weights that a loop may check at its end."""
-        return None
 
     def training(self) -> contextlib.AbstractContextManager[Any]:
         """Returns the context for all loops and boundaries of a training call."""
@@ -74,15 +73,18 @@ class Engine(Protocol):
         return None
 
     def prepare_training(self, hooks: Hooks, watched: Watched) -> None:
-        """Runs after the restore of a training call, and again if its actions change."""
-        self.loop.prepare(hooks, watched)
+        """Runs after the restore of a training call, and again if its actions change.
+
+        Args:
+            watched: Gives the weights that a loop may check at its end.
+        """
+        return None
 
     def train(self, step: int, steps: int, *, is_new_loop: bool, pause: Pause | None) -> TrainResult:
         """Takes up to `steps` steps after `step`. Unless it `is_new_loop`, it finishes one that was cut short."""
 
     def evaluate(self, steps: int, *, interruptible: bool) -> Output | None:
         """Scores `steps` batches, or all with -1. Returns None if a signal has cut that short."""
-        raise ValueError("This run has no data to evaluate on.")
 
     def averaged_weights(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a context that puts into the model the weights that an evaluation scores."""
@@ -108,7 +110,7 @@ class Engine(Protocol):
 
 
 class LoopEngine(Engine):
-    """The simplest engine for a guarded loop: it trains, and does nothing else."""
+    """The engine of a guarded loop with nothing around it. Its evaluations score the weight averages, if any."""
 
     loop: GuardedLoop
 
@@ -126,3 +128,24 @@ class LoopEngine(Engine):
 
     def leave_out(self, request: Rollback, culprits: list[range]) -> None:
         self.loop.position.leave_out(request.skip_batches, culprits, replay=request.replay)
+
+    @functools.cached_property
+    def _evaluator(self) -> Evaluator:
+        variables = self.loop.variables
+        # A metric that the user keeps outside the step is there to be read after an evaluation.
+        totals = {id(v) for v in variables.found if v.aggregation == tf.VariableAggregation.SUM}
+        return Evaluator(
+            variables, [v for v in variables.of_step if id(v) not in totals], self.loop.cautions.warn
+        )
+
+    def evaluate(self, steps: int, *, interruptible: bool) -> Output | None:
+        if not interruptible:  # A training call has looked already.
+            self.loop.variables.constants.look()
+        with self._evaluator.one_pass(steps) as score:
+            scored = score(steps, interruptible=interruptible)
+        if not scored.batches:
+            raise self.loop.setup.required_eval_stream(steps).empty_error()
+        return None if scored.interrupted else scored.output
+
+    def averaged_weights(self) -> contextlib.AbstractContextManager[Any]:
+        return showing(emas_in(self.optimizer))

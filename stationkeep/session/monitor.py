@@ -55,17 +55,19 @@ class Monitor:
         has_stepped = first is not None and pulse > first
         return Activity(phase, (self._phases.changes, pulse + replayed), has_stepped, is_unseen)
 
-    def seconds_to_pause(self) -> float:
-        """Estimates it generously, since the save may have to wait for another, and storage is uneven."""
-        interruptible, longest = self._parts.engine.interruptible, self._phases.longest
+    def _seconds_for_a_step(self) -> float:
+        """Goes by the last loop, or by the present one if none has ended yet."""
         pulse, replayed = self._loop.pulse()
         if replayed != self._replayed:  # A replay says nothing of how long a step takes.
             self._loop_began, self._replayed = time.perf_counter(), replayed
-        step = self._seconds_per_step
-        if "step" not in interruptible:
-            step = longest.get("steps", 0.0)
-        elif self._phases.current == "step" and not step:
-            step = (time.perf_counter() - self._loop_began) / max(self._steps_in_loop(pulse), 1)
+        if self._seconds_per_step or self._phases.current != "step":
+            return self._seconds_per_step
+        return (time.perf_counter() - self._loop_began) / max(self._steps_in_loop(pulse), 1)
+
+    def seconds_to_pause(self) -> float:
+        """Estimates it generously, since the save may have to wait for another, and storage is uneven."""
+        interruptible, longest = self._parts.engine.interruptible, self._phases.longest
+        step = self._seconds_for_a_step() if "step" in interruptible else longest.get("steps", 0.0)
         evaluation = 0.0 if "evaluation" in interruptible else longest.get("evaluation", 0.0)
         save = self._parts.checkpointer.saver.seconds_to_save
         return 2 * step + evaluation + longest.get("actions", 0.0) + 3 * save

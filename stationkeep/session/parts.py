@@ -30,7 +30,7 @@ class Parts:
         self.state = RunState()
         self.phases = Phases()
         self.team = team_of(self.engine.strategy)
-        self.diagnoser = Diagnoser(self.engine.loop, self.registry, self.log.warn)
+        self.diagnoser = Diagnoser(self.engine.loop, self.engine.strategy, self.registry, self.log.warn)
         self.registry.register("boundary", self.state, Stage.ACTIONS | Stage.EVALUATION)
         self.log.current_step = lambda: self.state.step
         self.log.seconds_spent = self.phases.totals

@@ -18,7 +18,7 @@ class Cautions:
     """
 
     def __init__(self, traced: TracedStep, warn: Callable[[str], None], *, is_resumable: bool) -> None:
-        self._setup, self._warn = traced.setup, warn
+        self._setup, self.warn = traced.setup, warn
         self._random_ops = traced.dry_runs.random_ops if is_resumable else set()
         self._trainable: set[int] | None = None
         dtypes = {layer.compute_dtype for layer in layers.layers_in(tf.nest.flatten(self._setup.model))}
@@ -37,14 +37,14 @@ class Cautions:
                 ". For dropout and other built-in layers, call "
                 "`tf_keras.backend.experimental.enable_tf_random_generator()` before building the model"
             )
-        self._warn(
+        self.warn(
             "A resumed run will not repeat an unbroken one bit for bit, because the step uses random ops "
             f"whose state cannot be saved ({', '.join(sorted(self._random_ops))}). {cure}."
         )
 
     def before_save(self) -> None:
         if self._trainable not in (None, self._setup.trainable_ids()):
-            self._warn(
+            self.warn(
                 "An action has frozen or unfrozen layers, which has no effect on a step that is traced already."
             )
 
@@ -53,7 +53,7 @@ class Cautions:
         if not self._setup.compiles_whole_step:
             return None
         if ops := effects.beyond_xla():
-            self._warn(
+            self.warn(
                 f"`jit_compile` cannot take in the whole step, since an action's hook or the learning rate uses "
                 f"{', '.join(ops)}. Move that to an action's `__call__`."
             )

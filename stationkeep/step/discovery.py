@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep._compat import graphs, variable_use
+from stationkeep._compat.layers import keras_of
 from stationkeep._compat.tracing import traced
 from stationkeep._compat.variables import copies
 from stationkeep.data.stream import Stream
@@ -44,7 +45,7 @@ class DryRuns:
     """
 
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+        self.setup = setup
         self.calls: list[Call] = []
         self.reported: list[str] = []
         self.written: list[tf.Variable] = []
@@ -69,7 +70,7 @@ class DryRuns:
             keeps_changes: Counts what an evaluation changes as state too.
             on_trace: Is called before each trace. A step that makes variables is traced twice.
         """
-        setup = self._setup
+        setup = self.setup
         stream = setup.eval_stream if phase == "eval" else setup.train_stream or setup.eval_stream
         assert stream is not None
 
@@ -106,10 +107,14 @@ class DryRuns:
 
 
 class Step(Protocol):
-    """The code that one replica runs on a batch. Each way in has its own, and needs only `build` and `train`."""
+    """The code that one replica runs on a batch. Each way in has its own, and needs only `train`."""
 
     def build(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> list[Call]:
         """Creates every variable, by dry runs. Returns the `apply_gradients` calls that `train` makes."""
+        dry_runs.run(self.train, "train")
+        if dry_runs.setup.eval_stream:
+            dry_runs.run(self.evaluate, "eval")
+        return dry_runs.calls
 
     def train(self, batch: Any) -> Any:
         """Computes gradients, and hands them to `ReplicaScope.submit`. It may return a dict of scalars."""
@@ -131,8 +136,11 @@ class Step(Protocol):
         return {}
 
     def settings(self) -> dict[str, Any]:
-        """Returns by name what decides its result besides the model and the optimizer, such as the loss."""
-        return {}
+        """Returns by name what decides its result besides the model and the optimizer, such as the loss.
+
+        By default these are the layers and models among its attributes, such as a teacher.
+        """
+        return {name: value for name, value in vars(self).items() if keras_of(value, "Layer")}
 
     def untraced_settings(self) -> dict[str, Any]:
         """Returns by name what else decides its result, and takes no part in its dry runs."""

@@ -1,4 +1,4 @@
-"""The inner loop that evaluates. It leaves seeds, statistics and metrics as it found them."""
+"""The inner loop that evaluates. It puts back the variables that it is told to, such as seeds and statistics."""
 
 import contextlib
 import functools

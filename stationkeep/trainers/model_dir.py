@@ -23,6 +23,7 @@ from stationkeep.reporting.reading.time_spent import TimeReport
 from stationkeep.reporting.reporter import Sink
 from stationkeep.reporting.run_log import RunLog
 from stationkeep.session.engine import Engine
+from stationkeep.session.experiment.data import of_streams
 from stationkeep.session.experiment.experiment import ComparedExperiment, checked_on_change
 from stationkeep.session.experiment.part import Part
 from stationkeep.session.experiment.present import Present
@@ -30,14 +31,21 @@ from stationkeep.session.parts import Parts
 from stationkeep.session.session import Session
 from stationkeep.session.signals import Signals, checked_signals
 from stationkeep.step.discovery import TracedStep
+from stationkeep.step.setup import Setup
 from stationkeep.step.variables import RunVariables
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 from stationkeep.trainers.result import Result
 
 
+def described_data(setup: Setup) -> Part:
+    """Describes the datasets of a run that trains for a number of steps."""
+    training = of_streams([setup.train_stream], is_cut_by_steps=True)
+    return training | of_streams([setup.eval_stream], is_cut_by_steps=False)
+
+
 class ModelDir:
-    """Makes the parts of a session that depend on the directory. It checks its arguments at once, and writes nothing.
+    """Makes the parts of a session that depend on the directory. It checks its arguments, and writes no file.
 
     Args:
         path: With None, the run lives in a temporary directory.
@@ -90,7 +98,7 @@ class ModelDir:
     def describe(
         self,
         traced: TracedStep,
-        data: Callable[[], Part],
+        data: Callable[[], Part] | None = None,
         callbacks: Iterable[Any] = (),
         *,
         trains: bool = True,
@@ -99,12 +107,15 @@ class ModelDir:
 
         Call it before the loop is made, which builds the optimizers. On the chief, it returns the JSON state of the
         checkpoint that the call will go on from.
+
+        Args:
+            data: Describes the data, if there is more to it than the setup's datasets.
         """
         self._callbacks = list(callbacks)
         if self._experiment is None:
             return {}
         with traced.setup.replicas.strategy.scope():
-            self.present.add_step(traced, data(), self._callbacks)
+            self.present.add_step(traced, data() if data else described_data(traced.setup), self._callbacks)
             if not trains:
                 return {}
             self._experiment.begin_call()

@@ -37,8 +37,7 @@ class ControllerParts:
     def __init__(self, controller: Any, signals: Signals | None = None) -> None:
         self._controller = controller
         self._log, self._actions, self._registry = RunLog(), Registry(keeps_unclaimed=True), StateRegistry()
-        if controller.trainer is not None:  # An evaluation job's actions keep their own state.
-            self._registry.register("actions", self._actions.states)
+        self._registry.register("actions", self._actions.states)
         self._registered: dict[ActionKey, Registration] = {}
         self._runners = RunnerEngine(controller, self._log.warn)
         self._parts = Parts(
@@ -72,6 +71,10 @@ class ControllerParts:
         parts, policy = self._parts, None
         if manager is not None:
             trains = self._controller.trainer is not None
+            if trains:
+                self._registry.register("actions", self._actions.states)
+            else:  # An evaluation job's actions keep their own state.
+                self._registry.unregister("actions")
             with parts.engine.strategy.scope():
                 policy = ManagerPolicy(manager, parts, trains=trains, describe=self._describe)
         self.policy = policy

@@ -28,7 +28,7 @@ from stationkeep.distribute.team import team_of
 from stationkeep.distribute.tpu import is_tpu
 from stationkeep.reporting.notices import Notices
 from stationkeep.reporting.run_log import RunLog
-from stationkeep.session.session import Session
+from stationkeep.session.state import RunState
 from stationkeep.step.discovery import TracedStep
 from stationkeep.step.foreign_updates import optimizers_on
 from stationkeep.step.loop import GuardedLoop
@@ -112,17 +112,17 @@ class FitRun:
         if compiles := self._team.from_chief(compiles_in(resumed)):
             engine.fit.callbacks.compiles.repeat(compiles)
             engine = self._next_engine(engine)
-        session = self._train_with(engine)
+        self._train_with(engine)
         while engine.is_outdated:
             engine = self._next_engine(engine)
-            self._go_on_from_memory(session)
-            session = self._train_with(engine)
-        if session.outcome not in ("preempted", "paused"):
-            self._finish(engine, session)
-        self._model.history.result = self._directory.result(session)
+            self._go_on_from_memory(self._session.state)
+            self._train_with(engine)
+        if self._session.outcome not in ("preempted", "paused"):
+            self._finish(engine)
+        self._model.history.result = self._directory.result(self._session)
         return self._model.history
 
-    def _train_with(self, engine: KerasEngine) -> Session:
+    def _train_with(self, engine: KerasEngine) -> None:
         """Trains until the call ends, or until a callback compiles the model again."""
         with self._team.together():
             self._session = session = self._directory.session(engine, engine.loop.variables)
@@ -132,7 +132,6 @@ class FitRun:
                 if not engine.is_outdated:
                     session.advance()
                 session.boundary()
-        return session
 
     def _first_engine(self) -> tuple[KerasEngine, dict[str, Any]]:
         """Returns it, with the JSON state of the checkpoint to go on from. Its step is that of the experiment."""
@@ -146,7 +145,7 @@ class FitRun:
         resumed = directory.describe(traced, lambda: self._described.part(setup), listed)
         state = EpochState()
         directory.ending = lambda _: f"after epoch {state.epoch}"
-        # It comes first, since it refuses a checkpoint that `fit` has not written.
+        # It comes before the data, since it refuses a checkpoint that `fit` has not written.
         directory.registry.register("epoch", state, Stage.EVALUATION)
         loop = self._loop_for(traced, None)
         loop.position.passes.leave_to_the_caller()
@@ -180,17 +179,17 @@ class FitRun:
             position=position,
         )
 
-    def _go_on_from_memory(self, earlier: Session) -> None:
-        """Has the next session take over the state of `earlier` and of its actions, and save at once."""
+    def _go_on_from_memory(self, earlier: RunState) -> None:
+        """Has the next session take over an earlier one's state and that of its actions, and save at once."""
         directory = self._directory
         put_actions_back = directory.actions.states.snapshot()
         directory.actions.states.forget_builds()
 
         def take_over() -> None:
             directory.policy.restorer.refresh()
-            self._session.state.boundary = earlier.state.boundary
+            self._session.state.boundary = earlier.boundary
             put_actions_back()
-            if earlier.state.step:
+            if earlier.step:
                 self._session.parts.checkpointer.saver.save()
 
         directory.policy.instead_of_restore = take_over
@@ -206,8 +205,8 @@ class FitRun:
         self._cleanup.enter_context(made.compiles.watching())
         return made
 
-    def _finish(self, engine: KerasEngine, session: Session) -> None:
-        checkpointer = session.parts.checkpointer
+    def _finish(self, engine: KerasEngine) -> None:
+        checkpointer = self._session.parts.checkpointer
         try:
             if self._team.from_chief(engine.end_training()) and self._own.model_dir is not None:
                 directory = self._directory.directory

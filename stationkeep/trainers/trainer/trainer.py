@@ -27,7 +27,7 @@ from stationkeep.step.loop import GuardedLoop
 from stationkeep.step.setup import Setup
 from stationkeep.storage import paths
 from stationkeep.trainers.common import create_global_step
-from stationkeep.trainers.model_dir import ModelDir
+from stationkeep.trainers.model_dir import ModelDir, described_data
 from stationkeep.trainers.result import Result
 from stationkeep.trainers.trainer.as_orbit import runner_for
 from stationkeep.trainers.trainer.engine import TrainerEngine
@@ -173,13 +173,11 @@ class Trainer:
             directory.describe(traced, self._data, trains=self._has_begun_to_fit)
             is_kept = self.model_dir is not None
             loop = GuardedLoop(traced, directory.registry, warn, is_resumable=is_kept, kept=self._kept)
-            self._engine = TrainerEngine(loop, warn)
+            self._engine = TrainerEngine(loop)
             return directory.session(self._engine, loop.variables)
 
     def _data(self) -> Part:
-        setup = self._setup
-        training = data.of_streams([setup.train_stream], is_cut_by_steps=True)
-        return training | data.of_streams([setup.eval_stream], is_cut_by_steps=False) | self._python_data
+        return described_data(self._setup) | self._python_data
 
     def add_action(
         self,

@@ -66,6 +66,7 @@ class _MetricsBeforeLoopEnd(Saveable):
         self.put_back = None
 
     def snapshot(self) -> PutBack:
+        """Hands over the snapshot that the loop has taken, and lets go of it."""
         put_back, self.put_back = self.put_back, None
         return put_back or (lambda: None)
 
@@ -95,6 +96,7 @@ class GuardedRunnerEngine(LoopEngine):
             warn,
         )
         self.model = self.model or None
+        loop.can_snapshot = True  # Even on a TPU, since an evaluator that fails may have swapped the weights.
         runners.optimizer, runners.on_eval_batch = self.optimizer, loop.setup.pulse.note_batch
         self.evaluations, self._metrics = Evaluations(), _MetricsBeforeLoopEnd()
         registry.register("evaluations", self.evaluations, Stage.NONE)
@@ -164,12 +166,15 @@ class GuardedRunnerEngine(LoopEngine):
         super().leave_out(request, culprits)
 
     def evaluate(self, steps: int, *, interruptible: bool) -> Output:
-        """Calls the evaluator, which chooses the weights that it scores, as under Orbit."""
         is_chosen = any(map(shown_average, emas_in(self.optimizer)))  # By an action, within an evaluation.
         output = self._runners.evaluate(steps, interruptible=interruptible)
         if not is_chosen:
             self.scored_average = self._runners.swapped_in
         return output
+
+    def averaged_weights(self) -> contextlib.AbstractContextManager[Any]:
+        """Changes nothing, since the evaluator chooses the weights that it scores, as under Orbit."""
+        return contextlib.nullcontext()
 
     def report(self, phase: str, output: Output, rate: float | None) -> Output:
         self._metrics.put_back = None
