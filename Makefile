@@ -35,8 +35,9 @@ sweep: .venv/.test
 differential: .venv/.test
 	DRAWS=$(DRAWS) .venv/bin/python -m pytest -n 2 tests/trainers/keras_fit/test_drawn_scripts.py
 
-divergence: .venv/.test
+divergence: .venv/.test .venv-interop/.orbit
 	.venv/bin/python -m benchmarks.divergence
+	.venv-interop/bin/python -m benchmarks.divergence_real
 
 chaos: .venv/.examples
 	.venv/bin/python benchmarks/chaos.py --faults $(FAULTS)

@@ -22,20 +22,28 @@ def _model():
     return model
 
 
-def _fit(way, root, *arguments, **named):
+def _resnet():
+    model = keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3), classes=10)
+    model.compile("adam", "sparse_categorical_crossentropy")
+    return model
+
+
+def _fit(way, root, *arguments, model=None, **named):
+    model = model or _model()
     if way == "ours":
-        return sk.fit(_model(), *arguments, **named, verbose=0, model_dir=tempfile.mkdtemp(dir=root))
-    return _model().fit(*arguments, **named, verbose=0)
+        return sk.fit(model, *arguments, **named, verbose=0, model_dir=tempfile.mkdtemp(dir=root))
+    return model.fit(*arguments, **named, verbose=0)
 
 
-def _first_step(way, root, buffer):
+def _first_step(way, root, buffer, is_resnet=False):
     ends = []
     stop = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
     )
-    rows = tf.data.Dataset.from_tensor_slices((np.ones((1000, 16), "f"), np.ones(1000, "f")))
-    data, began = untuned(rows.shuffle(buffer, seed=0).batch(500)), time.perf_counter()
-    _fit(way, root, data, callbacks=[stop], shuffle=False)
+    x, model = (np.ones((16, 32, 32, 3), "f"), _resnet()) if is_resnet else (np.ones((1000, 16), "f"), None)
+    rows = tf.data.Dataset.from_tensor_slices((x, np.ones(len(x), "f")))
+    data, began = untuned(rows.shuffle(buffer, seed=0).batch(len(x) // 2)), time.perf_counter()
+    _fit(way, root, data, model=model, callbacks=[stop], shuffle=False)
     return ends[0] - began
 
 
@@ -90,8 +98,15 @@ def first_call_row(root, rounds):
     row(title, milliseconds(seconds, "ours"), ratio(seconds, "ours", "keras"))
 
 
+def resnet_row(root, rounds):
+    seconds = _in_new_processes(_first_step, rounds, root, 10_000_000, True)
+    title = "The same for ResNet50, under `shuffle(10_000_000)`"
+    row(title, milliseconds(seconds, "ours"), ratio(seconds, "ours", "keras"))
+
+
 def other_rows(root, rounds):
     first_call_row(root, rounds)
+    resnet_row(root, rounds)
     for buffer in (1_000, 100_000, 10_000_000):
         contenders = {way: lambda way=way: _first_step(way, root, buffer) for way in ("ours", "keras")}  # noqa: B023
         seconds = race(contenders, min(rounds, 11))

@@ -50,7 +50,7 @@ class BackgroundWriter:
         self._finished: list[Written] = []
 
     def write(self, name: str, step: int, snapshot: Snapshot, extras: Extras, frozen: set[str]) -> None:
-        """Starts a write, whose outcome `finished` tells. Tensors with `frozen` keys are shared if they are unchanged."""
+        """Starts a write, whose outcome `finished` tells. Unchanged tensors with `frozen` keys are shared."""
         self.wait()
         entry = Entry(name, step, time.time(), has_extras=True, hidden=name == START)
         # The interpreter waits for this thread at exit, so a script's last checkpoint is not cut off.
