@@ -55,8 +55,10 @@ class ExportingAction(Action):
         self._tidy(run)
 
     def _tidy(self, run: Run) -> None:
+        if not run.is_chief:
+            return
         with self._warning_of_failure():
-            for fault in self._exports().tidy(self._lineage()) if run.is_chief else ():
+            for fault in self._exports().tidy(self._lineage()):
                 run.warn(f"Discarding the damaged export {fault}.")
 
     def _lineage(self) -> Lineage:

@@ -67,7 +67,7 @@ class PostHocSnapshots(ExportingAction):
         return Exports(self._path, self._reached)
 
     def _reached(self, entries: list[Entry]) -> list[Entry]:
-        """A run that resumes from before a snapshot need not take the same course again."""
+        """Drops the snapshots after this step, since a run that resumes before one may take another course."""
         return sorted(
             (entry for entry in entries if entry.step <= self.run.step), key=lambda entry: entry.step
         )

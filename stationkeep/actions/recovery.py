@@ -107,8 +107,8 @@ class Recovery(Action):
         """Lowers the restored learning rates by the rollbacks that have come since their checkpoint."""
         wanted, applied = self.state["rate_scale"], self._course.state["rate_scale"]
         self._schedule_scale.assign(wanted)
-        for adapter in self._adapters if wanted != applied else ():
-            if (rate := adapter.learning_rate.variable) is not None:
+        for adapter in self._adapters:
+            if wanted != applied and (rate := adapter.learning_rate.variable) is not None:
                 rate.assign(rate * (wanted / applied))
         self._course.state["rate_scale"] = wanted
 

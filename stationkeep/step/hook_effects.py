@@ -41,7 +41,8 @@ class HookEffects:
 
     def _run(self) -> None:
         stand_in = tf.compat.v1.placeholder_with_default
-        for call in self._calls if self._hooks.before_update else ():
+        judged = self._calls if self._hooks.before_update else []
+        for call in judged:
             variables = [variable for variable in call.variables if not takes_gradient_as_value(variable)]
             gradients = [self._gradient(plain(variable)) for variable in variables]
             update = Update(call.name, stand_in(0.0, []) if call.has_loss else None, gradients, variables)

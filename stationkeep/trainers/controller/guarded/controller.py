@@ -72,7 +72,7 @@ class GuardedController(Controller):
         return GuardedParts(self, self._guarding)
 
     def _loop_end(self, step: int) -> int:
-        """Also serves a loop that began at an earlier step, and that a signal has cut short."""
+        """Returns where the loop from `step` ends. That step may be past, if a signal has cut the loop short."""
         if step == int(self.global_step.numpy()) or not callable(self._steps_per_loop):
             return super()._loop_end(step)
         return step + int(get_value(self._steps_per_loop(step)))
