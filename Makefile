@@ -5,21 +5,25 @@ CASES ?= 150
 DRAWS ?= 500
 FORTUNES ?= /usr/share/games/fortunes
 
-.PHONY: demo test test-all test-interop test-oldest-keras test-wheel lint sweep differential divergence chaos bench fine-tune docs
+.PHONY: demo check test test-all test-interop test-oldest-keras test-wheel lint sweep differential divergence chaos bench fine-tune docs
 
 demo: .venv/.examples
 	.venv/bin/python examples/quickstart.py
 	@echo "(That command is in .venv/bin; \`source .venv/bin/activate\` puts it on your path.)"
 
-test: .venv/.test
-	.venv/bin/python -m pytest tests -n 2 --dist loadfile --halved
+check: lint
+	.venv/bin/python -m pytest tests -n 2 --dist loadfile --quick
 
-test-all: .venv/.test
+test: .venv/.test
+	.venv/bin/python -m pytest tests -n 2 --dist loadfile --sample
+
+test-all: .venv/.test .venv-interop/.orbit
 	.venv/bin/python -m pytest -n 2 --dist loadfile
+	.venv-interop/bin/python -m pytest tests/interop
 
 # Model Garden pins an older TensorFlow, so it gets an environment of its own.
 test-interop: .venv-interop/.orbit
-	.venv-interop/bin/python -m pytest tests/interop
+	.venv-interop/bin/python -m pytest tests/interop --sample
 
 # Only that older TensorFlow accepts it.
 test-oldest-keras: .venv-interop/.oldest-keras

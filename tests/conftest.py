@@ -1,7 +1,6 @@
 import collections
 import gc
 import os
-import zlib
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -38,39 +37,81 @@ def keras(request):
     return request.param
 
 
-# The files whose tables take longest. `make test` runs every other case of each test there, and `make test-all` all.
-HALVED = {
-    *(f"faults/test_{name}.py" for name in ("table", "long_runs")),
-    *(f"trainers/keras_fit/test_{name}.py" for name in ("resume", "as_model_fit", "callbacks")),
-    "trainers/test_same_as_fit.py",
-    "trainers/guarded_controller/test_runners.py",
-    "accelerators/test_tpu.py",
-    "actions/test_pruning_structured.py",
-    "data/test_ways_in.py",
-    "experiment/test_each_way.py",
-    "storage/test_outages.py",
-}
+@pytest.fixture(autouse=True, scope="module")
+def earlier_graphs_are_left_alone():
+    """A full collection would take minutes to free the functions that hundreds of tests have traced."""
+    yield
+    gc.collect(1)
+    gc.freeze()
+
+
+# The tests in these files and folders take a fraction of a second each.
+QUICK = (
+    "actions/test_early_stopping",
+    "actions/test_ema_checkpointing",
+    "actions/test_export_best",
+    "actions/test_orbit_actions",
+    "actions/test_pruning_masks",
+    "actions/test_update_rules",
+    "checkpoints/test_init_checkpoint",
+    "checkpoints/test_registry",
+    "compat/test_model_graphs",
+    "compat/test_private_names",
+    "distribute/test_cluster_config",
+    "distribute/test_placement",
+    "distribute/test_pmap",
+    "distribute/test_spmd.py",
+    "distribute/test_tpu_wiring",
+    "optimization/test_adapters",
+    "optimization/test_averages",
+    "optimization/test_batch_norm",
+    "optimization/test_decay",
+    "optimization/test_in_place",
+    "optimization/test_shrink_layers",
+    "reporting/",
+    "session/",
+    "trainers/controller/test_faults",
+    "trainers/controller/test_loops",
+    "trainers/controller/test_manager",
+    "trainers/test_bad_input",
+    "trainers/test_runners",
+)
+# These have a case for each page or action, and a sample would leave some without a test.
+NEVER_SAMPLED = ("test_docs", "actions/test_contract", "faults/test_stored_runs")
+CASES_PER_SAMPLE = 4
 
 
 def pytest_addoption(parser):
-    parser.addoption("--halved", action="store_true", help="run half of the cases in the longest tables")
+    parser.addoption("--quick", action="store_true", help="run only the quick tests")
+    parser.addoption("--sample", action="store_true", help="run one in four cases of each slow test")
+
+
+def is_in(item, files):
+    return item.nodeid.removeprefix("tests/").startswith(files)
+
+
+def sample_of(cases, uses):
+    """Prefers the cases whose parameters the file's tests have used least. `uses` counts those."""
+
+    def parameters(case):
+        return [(name, id(value)) for name, value in case.callspec.params.items()]
+
+    for _ in range(max(1, round(len(cases) / CASES_PER_SAMPLE))):
+        chosen = min(cases, key=lambda case: sum(uses[each] for each in parameters(case)))
+        cases.remove(chosen)
+        uses.update(parameters(chosen))
+        yield chosen
 
 
 def pytest_collection_modifyitems(config, items):
-    """Takes the cases as the squares of one colour on a chessboard, which one differing from test to test."""
-    if not config.getoption("--halved"):
-        return
-    numbers, kept, first = collections.defaultdict(dict), [], {}
-    for item in items:
-        test, chosen = item.nodeid.partition("[")[0], getattr(item, "callspec", None)
-        if chosen and test.partition("::")[0].removeprefix("tests/") in HALVED:
-            places = ((numbers[test, name], id(value)) for name, value in chosen.params.items())
-            square = sum(known.setdefault(value, len(known)) for known, value in places)
-            first.setdefault(test, item)
-            if (square + zlib.crc32(test.encode())) % 2:
-                continue
-            first[test] = None
-        kept.append(item)
-    kept = {*kept, *filter(None, first.values())}  # No test is left without a case.
+    kept = {item for item in items if is_in(item, QUICK) or not config.getoption("--quick")}
+    if config.getoption("--sample"):
+        tables, uses = collections.defaultdict(list), collections.defaultdict(collections.Counter)
+        for item in items:
+            if item in kept and hasattr(item, "callspec") and not is_in(item, QUICK + NEVER_SAMPLED):
+                tables[item.path, item.originalname].append(item)
+                kept.remove(item)
+        for (path, _), cases in tables.items():
+            kept.update(sample_of(cases, uses[path]))
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]

@@ -10,7 +10,8 @@ import sys
 import numpy as np
 import pytest
 
-from stationkeep import cli, reporting
+from stationkeep import cli
+from stationkeep.reporting import reading
 from stationkeep.reporting.history import read_history
 from stationkeep.reporting.reading.charts import thinned
 from stationkeep.reporting.reading.curves import read_course
@@ -144,7 +145,7 @@ def test_the_output_cannot_replace_the_log(tmp_path, capsys):
 def test_a_missing_extra_is_named(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "jinja2", None)
     monkeypatch.delitem(sys.modules, "stationkeep.reporting.reading.page", raising=False)
-    monkeypatch.delattr(reporting, "page", raising=False)
+    monkeypatch.delattr(reading, "page", raising=False)
     assert cli.main(["report", str(write_run(tmp_path, EVENTFUL)), "-o", str(tmp_path / "x.html")]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert 'pip install "stationkeep[report]"' in line
