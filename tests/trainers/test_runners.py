@@ -12,13 +12,10 @@ from tests import toy
 from tests.trainers.controller.jobs import summaries
 
 WITH_EXAMPLES = [
+    "trainers.common",
     *(
-        f"trainers.{n}"
-        for n in ("common", "epoch_helper", "loop_fns", "optional_summaries", "standard_runner")
-    ),
-    *(
-        f"actions.{n}"
-        for n in ("conditional_action", "export_saved_model", "new_best_metric", "recovery_condition")
+        f"trainers.controller.{name}"
+        for name in ("epoch_helper", "loop_fns", "optional_summaries", "standard_runner")
     ),
     "reporting.summary_manager",
 ]
