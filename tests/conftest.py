@@ -73,8 +73,8 @@ QUICK = (
     "trainers/controller/test_faults",
     "trainers/controller/test_loops",
     "trainers/controller/test_manager",
-    "trainers/test_bad_input",
-    "trainers/test_runners",
+    "trainers/controller/test_standard_runners",
+    "trainers/trainer/test_bad_input",
 )
 # These have a case for each page or action, and a sample would leave some without a test.
 NEVER_SAMPLED = ("test_docs", "actions/test_contract", "faults/test_stored_runs")

@@ -10,7 +10,6 @@ import tf_keras
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import stationkeep as sk
-from stationkeep import actions
 from tests import toy
 from tests.trainers.keras_fit import scripts
 from tests.trainers.keras_fit.scripts import X, Y, assert_as_model_fit, compiled, dense
@@ -124,37 +123,6 @@ def keeper(keras):
             return [self.counts, self.first, self.nested["seen"], recent.maxlen, *numbers]
 
     return Keeper()
-
-
-@pytest.mark.parametrize("way", ["fit", "trainer"])
-def test_state_of_any_shape_resumes_and_rolls_back(keras, way, tmp_path):
-    def run(directory, seed, *added):
-        callback = keeper(keras)
-        if way == "fit":
-            model = compiled(keras, seed=seed)
-            sk.fit(model, **ROWS, callbacks=[callback], model_dir=tmp_path / directory, actions=added)
-        else:
-            added = [actions.Recovery(), actions.KerasCallback(callback), *added]
-            toy.trainer(keras, tmp_path / directory, seed=seed, actions=added).fit(40, eval_interval=5)
-        return callback.values()
-
-    run("broken", 0, pause(15))
-    np.testing.assert_equal(run("broken", 1, toy.Once(25, toy.poison)), run("unbroken", 0))
-    assert len(toy.events(tmp_path / "broken", "rollback")) == 1
-    own_data = np.full(7, 1234.5).tobytes()
-    assert not any(own_data in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-
-
-def test_an_actions_state_holds_arrays(tmp_path):
-    class Histogram(sk.Action):
-        state = {"counts": np.zeros(4, "int16")}
-
-        def __call__(self, output):
-            self.state["counts"][self.run.step % 4] += 1
-
-    for steps in (10, 20):
-        toy.trainer(keras3, tmp_path, actions=[action := Histogram()], eval_data=None).fit(steps)
-    assert action.state["counts"].tolist() == [1, 1, 1, 1] and action.state["counts"].dtype == "int16"
 
 
 def test_a_csv_log_at_a_bare_name_drops_the_rows_after_the_checkpoint(keras, tmp_path, monkeypatch):

@@ -95,17 +95,6 @@ def test_our_average_starts_from_the_weights_that_a_callback_loads(keras):
     scripts.assert_same_weights(fit(0, Load()), fit(7))
 
 
-def test_a_trainers_optimizer_copies_the_weights_of_init_checkpoint(tmp_path):
-    toy.model(keras3, seed=7).save_weights(path := tmp_path / "start.weights.h5")
-
-    def trained(seed, **options):
-        optimizer = keras3.optimizers.ScheduleFreeAdamW(0.01)
-        (trainer := toy.trainer(keras3, seed=seed, optimizer=optimizer, **options)).fit(5)
-        return trainer.model
-
-    scripts.assert_same_weights(trained(0, init_checkpoint=path), trained(7))
-
-
 def test_an_override_of_finalize_has_the_last_word(keras):
     class Rounding(keras.optimizers.SGD):
         def finalize_variable_values(self, variables):

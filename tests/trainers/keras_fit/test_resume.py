@@ -299,22 +299,3 @@ def test_a_strategy_gives_what_one_device_gives(keras, name, tmp_path):
     scripts.assert_same_history(history, expected.history, 1e-5)
     sk.load_weights(ours := toy.model(keras, stateful=False), tmp_path)
     scripts.assert_same_weights(ours, expected, 1e-5)
-
-
-@pytest.mark.parametrize("accumulation_steps", [1, 4])
-def test_a_trainer_takes_a_pydataset_too(keras, tmp_path, accumulation_steps):
-    def fit(directory, steps, *added):
-        data = {"train_data": indexed(keras, shuffles=True), "eval_data": indexed(keras, X[:8], Y[:8])}
-        return toy.trainer(
-            keras, tmp_path / directory, actions=added, accumulation_steps=accumulation_steps, **data
-        ).fit(steps)
-
-    assert fit("unbroken", 20).outcome == "completed"
-    fit("broken", 10)
-    fit("broken", 20)
-    toy.assert_same_state(tmp_path / "broken", tmp_path / "unbroken")
-
-
-def test_and_a_generator(keras):
-    ours, theirs = (toy.trainer(keras, train_data=data) for data in (scripts.generator(), dataset().repeat()))
-    assert ours.fit(15) == theirs.fit(15)

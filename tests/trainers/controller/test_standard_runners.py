@@ -17,6 +17,10 @@ WITH_EXAMPLES = [
         f"trainers.controller.{name}"
         for name in ("epoch_helper", "loop_fns", "optional_summaries", "standard_runner")
     ),
+    *(
+        f"actions.{name}"
+        for name in ("conditional_action", "export_saved_model", "new_best_metric", "recovery_condition")
+    ),
     "reporting.summary_manager",
 ]
 
