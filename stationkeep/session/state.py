@@ -14,7 +14,7 @@ from stationkeep.distribute.team import Team
 from stationkeep.step.protocol import TrainResult
 
 _REPLAY_LIMIT = 100
-_STEPS_PER_LOOP = 100
+STEPS_PER_LOOP = 100
 
 
 class EndedLoop(NamedTuple):
@@ -65,7 +65,7 @@ class StepPlan(Plan):
     """A call that trains up to a step, and may evaluate at an interval."""
 
     target: int
-    next_boundary: Callable[[int], int] = lambda step: next_multiple(step, _STEPS_PER_LOOP)
+    next_boundary: Callable[[int], int] = lambda step: next_multiple(step, STEPS_PER_LOOP)
     eval_steps: int | None = None
     eval_interval: int | None = None
     # Evaluations fall on multiples of the interval after this step.

@@ -55,6 +55,14 @@ class DryRuns:
         self.function: Any = None
         self.nodes: list[Any] = []
 
+    @property
+    def counting(self) -> Counting:
+        """When the training step advances the global step by itself, as an Orbit runner's does."""
+        global_step = self.setup.global_step
+        if any(call.adapter.iterations is global_step for call in self.calls):
+            return "if applied"
+        return "always" if any(variable is global_step for variable in self.written) else "never"
+
     def run(
         self,
         step: Callable[[Any], Any],
@@ -166,14 +174,6 @@ class TracedStep:
         dry_runs = DryRuns(setup)
         with setup.replicas.strategy.scope():
             return cls(setup, step, dry_runs, step.build(dry_runs, warn))
-
-    @property
-    def counting(self) -> Counting:
-        """When the step advances the global step by itself, as an Orbit runner's does."""
-        global_step = self.setup.global_step
-        if any(call.adapter.iterations is global_step for call in self.calls):
-            return "if applied"
-        return "always" if any(variable is global_step for variable in self.dry_runs.written) else "never"
 
 
 def _traced(

@@ -215,7 +215,7 @@ def _guarded(variables: RunVariables) -> GuardedStep:
         scope=setup.scope,
         replicas=setup.replicas,
         global_step=setup.global_step,
-        counting=traced.counting,
+        counting=traced.dry_runs.counting,
         sums=variables.sums,
     )
 

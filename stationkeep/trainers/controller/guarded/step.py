@@ -56,9 +56,7 @@ class RunnerStep(Step):
                 )
             self._setup.jit_compile = self._setup.compiles_whole_step = wants_xla and not obstacle
         self.updates.keep_used_optimizers(dry_runs, warn)
-        step = self._setup.global_step
-        is_iterations = any(call.adapter.iterations is step for call in dry_runs.calls)
-        if not is_iterations and not any(variable is step for variable in dry_runs.written):
+        if dry_runs.counting == "never":
             raise Unguardable("`train_step` does not advance `global_step`")
         if not self.updates.has_seen_losses:
             warn(f"The guard checks the gradients, but not the loss. {HOW_TO_SHOW_THE_LOSS}")

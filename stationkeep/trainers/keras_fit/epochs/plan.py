@@ -6,10 +6,8 @@ from stationkeep._compat.keras_fit import steps_per_execution
 from stationkeep.actions.base import Output
 from stationkeep.actions.triggers import next_multiple
 from stationkeep.checkpoints.extras import Extras
-from stationkeep.session.state import Plan, RunState
+from stationkeep.session.state import STEPS_PER_LOOP, Plan, RunState
 from stationkeep.trainers.keras_fit.epochs.engine import KerasEngine
-
-_STEPS_PER_LOOP = 100
 
 
 class EpochPlan(Plan):
@@ -18,7 +16,7 @@ class EpochPlan(Plan):
     def __init__(self, engine: KerasEngine, *, saves_each_epoch: bool) -> None:
         self._engine, self._saves_each_epoch = engine, saves_each_epoch
         self._state, self._epochs = engine.fit.state, engine.fit.epochs
-        self._loop = next_multiple(_STEPS_PER_LOOP - 1, steps_per_execution(engine.model))
+        self._loop = next_multiple(STEPS_PER_LOOP - 1, steps_per_execution(engine.model))
         self.target = self._epochs.end
         self.eval_steps = (self._epochs.validation_steps or -1) if engine.loop.setup.eval_stream else None
         steps = self._epochs.steps or engine.loop.position.source.length()
