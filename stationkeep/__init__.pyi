@@ -16,6 +16,7 @@ from .trainers.controller.standard_runner import StandardEvaluator as StandardEv
 from .trainers.controller.standard_runner import StandardEvaluatorOptions as StandardEvaluatorOptions
 from .trainers.controller.standard_runner import StandardTrainer as StandardTrainer
 from .trainers.controller.standard_runner import StandardTrainerOptions as StandardTrainerOptions
+from .trainers.custom_loop.loop import CustomLoop as CustomLoop
 from .trainers.keras_fit.fit import fit as fit
 from .trainers.result import Result as Result
 from .trainers.runner import AbstractEvaluator as AbstractEvaluator

@@ -7,12 +7,13 @@ import tempfile
 
 import tensorflow as tf
 
-from benchmarks.speed import comparing, data, diagnosis, fit, large, scaling, steps, weights
+from benchmarks.speed import comparing, data, diagnosis, fit, large, loop, scaling, steps, weights
 from benchmarks.speed.rounds import table
 
 PARTS = {
     "steps": steps,
     "fit": fit,
+    "loop": loop,
     "comparing": comparing,
     "data": data,
     "diagnosis": diagnosis,

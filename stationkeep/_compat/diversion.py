@@ -26,6 +26,22 @@ class _Thread(threading.local):
         self.losses: dict[int, Any] = {}
 
 
+@contextlib.contextmanager
+def checking_updates(optimizer: Any, check: Callable[[], None]) -> Iterator[None]:
+    """Calls `check`, which may raise, before each update that the optimizer is asked for in the block."""
+
+    def checked(own: Any, *args: Any, **kwargs: Any) -> Any:
+        check()
+        return own(*args, **kwargs)
+
+    names = (
+        ("apply_gradients", "apply") if compat.family_of(optimizer) is compat.KERAS3 else ("apply_gradients",)
+    )
+    bound = {name: _as_written(functools.partial(checked, getattr(optimizer, name))) for name in names}
+    with replaced(optimizer, **bound, **{compat.DIVERTED: names}):
+        yield
+
+
 class Diversion:
     """Offers each call of these optimizers' `apply_gradients` or `apply` to `receive` first.
 

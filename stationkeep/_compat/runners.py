@@ -58,3 +58,8 @@ def empty_batch(spec: Any) -> Any:
 def per_replica(batches: list[Any], strategy: tf.distribute.Strategy) -> Any:
     """Combines one batch for each replica into the value that a distributed iterator would return."""
     return input_lib._create_per_replica(batches, strategy)
+
+
+def specs_by_replica(spec: Any) -> tuple[Any, ...]:
+    """Returns each replica's spec from that of a per-replica value, and nothing from any other."""
+    return getattr(spec, "_value_specs", ())

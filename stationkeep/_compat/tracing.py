@@ -72,30 +72,26 @@ def is_plain_graph() -> bool:
     return not (tf.executing_eagerly() or is_traced_for_xla())
 
 
-def direct_call(function: Any) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Returns a faster callable for a concrete function that takes one tensor and returns one.
+def direct_call(function: Any) -> Callable[..., list[tf.Tensor]]:
+    """Returns a faster callable for a concrete function, which takes its tensors and returns a flat list of them.
 
     The callable skips the checks that take 0.2 ms a call, and has no gradient.
     """
-    if any(map(callable, function._captured_inputs)):  # Such captures are looked up at each call.
-        return function
-    name = function.inference_fn.name
-    captured = function.captured_inputs
+    inner, outputs = function.inference_fn, len(function.outputs)
+    name, is_fixed = inner.name, not any(map(callable, function._captured_inputs))
+    captured = function.captured_inputs if is_fixed else None  # Others are looked up at each call.
 
-    def call(argument: tf.Tensor) -> tf.Tensor:
-        with InterpolateRuntimeError(function.inference_fn):
-            return context.context().call_function(name, [argument, *captured], 1)[0]
+    def call(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        with InterpolateRuntimeError(inner):
+            inputs = [*arguments, *(function.captured_inputs if captured is None else captured)]
+            return context.context().call_function(name, inputs, outputs) or []
 
     return call
 
 
-def direct_read(function: Any) -> Callable[[], list[tf.Tensor]]:
-    """Returns a callable that skips the checks of a concrete function that takes nothing and returns a list."""
-    if not function.outputs or any(map(callable, function._captured_inputs)):
-        return function
-    return lambda: context.context().call_function(
-        function.inference_fn.name, function.captured_inputs, len(function.outputs)
-    )
+def options_of(function: Any) -> dict[str, Any]:
+    """Returns the arguments that a `tf.function` was made with, as far as they decide how it is traced."""
+    return {name: getattr(function, f"_{name}") for name in ("autograph", "jit_compile", "reduce_retracing")}
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
 from tensorflow.python.framework.auto_control_deps_utils import (
     get_read_only_resource_input_indices_graph,
     get_read_write_resource_inputs,
@@ -40,6 +41,22 @@ def noting_use(
 
     with wrapped_for_all(BaseResourceVariable, "handle", on_this_thread(handle)):
         yield used
+
+
+@contextlib.contextmanager
+def noting_writes() -> Iterator[set[int]]:
+    """Yields a set that collects the ids of the handles of the variables that eager code assigns in the block."""
+    assigned: set[int] = set()
+
+    def note(op_type: str, inputs: Any, *_: Any, **__: Any) -> None:
+        if tf.compat.as_str(op_type).startswith(("Assign", "ResourceScatter")):
+            assigned.add(id(inputs[0]))
+
+    op_callbacks.add_op_callback(note)
+    try:
+        yield assigned
+    finally:
+        op_callbacks.remove_op_callback(note)
 
 
 def whole(variable: tf.Variable) -> tf.Variable:

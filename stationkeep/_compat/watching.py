@@ -53,11 +53,16 @@ def own_copy(tensor: tf.Tensor) -> tf.Tensor:
     return copy
 
 
+def op_seed_generators() -> list[random.Random]:
+    """Returns the generator that seeds eager random ops, if `tf.random.set_seed` has created it."""
+    generator = getattr(context.context(), "_rng", None)
+    return [] if generator is None else [generator]
+
+
 @contextlib.contextmanager
 def host_seeds_kept(layers: list[Any]) -> Iterator[None]:
     """Restores, after the block, the random state that lives in Python, which a trace or an eager step advances."""
-    op_seeds = getattr(context.context(), "_rng", None)  # `tf.random.set_seed` creates this.
-    generators = [random] if op_seeds is None else [random, op_seeds]
+    generators: list[Any] = [random, *op_seed_generators()]
     states = [each.getstate() for each in generators]
     numpy_state = np.random.get_state()
     legacy = legacy_seeds(layers)

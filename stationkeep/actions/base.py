@@ -62,8 +62,8 @@ class Action:
         """The handle on the run. It is set before `build`."""
         raise NoRun(
             f"`{type(self).__name__}` needs the `run` handle, which only `stationkeep.Trainer`, "
-            "`stationkeep.Controller`, `GuardedController` and `fit` offer, from `build` on. Register it with "
-            "one of them."
+            "`stationkeep.Controller`, `GuardedController`, `CustomLoop` and `fit` offer, from `build` on. "
+            "Register it with one of them."
         )
 
     def __call__(self, output: Output) -> Any:

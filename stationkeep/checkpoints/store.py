@@ -38,6 +38,12 @@ class CheckpointStore:
         self._began_finite: dict[str, bool] = {}
         self._weights_are_finite: Callable[[], Any] | None = None
 
+    def use(self, checkpoint: tf.train.Checkpoint) -> None:
+        """Goes on with a checkpoint that has more variables."""
+        self.writer.wait()
+        self.checkpoint, self._graph, self._weights_are_finite = checkpoint, None, None
+        self.note_what_is_finite()
+
     def graph(self) -> LiveGraph:
         if self._graph is None or not (self._complete and self._graph.only_variables):
             self._graph = LiveGraph(self.checkpoint)

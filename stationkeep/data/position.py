@@ -46,15 +46,19 @@ class Position(Saveable):
         self.use(stream)
 
     def use(self, stream: Stream) -> None:
-        """Starts at the beginning of other data."""
+        """Starts at the beginning of other data, and counts from 0."""
+        self.drawn = self._drawn_before_rollback = 0
+        self._left_out: list[list[int]] = []  # From, and up to.
+        self.go_on_in(stream)
+
+    def go_on_in(self, stream: Stream) -> None:
+        """Starts at the beginning of other data, whose batches count on from those that have been drawn."""
         self._readers = stream.readers
         self.source = stream.readers[0].source
         self.passes = Passes(stream.readers)
-        self.drawn = self._drawn_before_rollback = 0
         # The number of the pass in which every worker's readers are known to be at the position.
         self._arrived_in: int | None = None
-        self._left_out: list[list[int]] = []  # From, and up to.
-        self._drop = self.replay.dropping(stream.drop_batch, is_watched=False)
+        self._drop = stream.dropping(self.replay)
         self._inexact: list[str] = []
         for reader in self._readers:
             source = reader.source
@@ -157,6 +161,11 @@ class Position(Saveable):
             extras.values |= {f"input/{index}": {"input": record}} if index else {"input": record}
             if self._kept != "nothing":
                 reader.save_to(extras, _prefix(index, worker), self.passes.batch)
+
+    def restore_count_from(self, extras: Extras) -> None:
+        """Goes back in the count of batches alone, since the checkpoint is in other data than the present."""
+        self._drawn_before_rollback = self.drawn
+        self.drawn, self._left_out = extras.values["input"]["drawn"], list(extras.values["input"]["left_out"])
 
     def restore_from(self, extras: Extras) -> None:
         record = extras.values.get("input")

@@ -84,6 +84,12 @@ class Replay:
 
         return lambda count: int(loop(tf.constant(count, tf.int64)))
 
+    def read_python(self, batches: Iterator[Any], count: int) -> None:
+        """Reads up to `count` batches of a Python iterator."""
+        for done, _ in zip(range(count), batches, strict=False):
+            if not self._goes_on(tf.constant(done), count):
+                return
+
     @contextlib.contextmanager
     def shown(self, name: str) -> Iterator[None]:
         """Shows a notice and a progress bar on standard error, if the replay inside is not over soon."""

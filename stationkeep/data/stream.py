@@ -14,6 +14,7 @@ from stationkeep._compat.variables import HOST
 from stationkeep.data.pulse import Pulse
 from stationkeep.data.reader import Reader
 from stationkeep.data.release import release
+from stationkeep.data.replay import Replay
 from stationkeep.data.sources.dataset_source import DatasetSource
 from stationkeep.data.sources.python_source import python_source
 from stationkeep.data.sources.shuffles import seeded
@@ -163,6 +164,10 @@ class Stream:
     def held(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a context for a step that is run again, and so must draw nothing."""
         return contextlib.nullcontext()
+
+    def dropping(self, replay: Replay) -> Callable[[int], int]:
+        """Returns a function that passes over the data of up to a number of steps, and returns of how many."""
+        return replay.dropping(self.drop_batch, is_watched=False)
 
     def drop_batch(self) -> tf.Tensor:
         """Draws what a step would, and returns whether there was any."""

@@ -20,7 +20,7 @@ class Diagnoser:
     """Gives a loop an `Observer`, once an action has asked for incidents or for the last batch.
 
     Args:
-        loop: Unless its `can_replay` is False, it has to be a `GuardedLoop`.
+        loop: Unless its `can_replay` is False, it needs a `GuardedLoop`'s variables, position, observer and rehearsals.
 
     Attributes:
         keeps_last_batch: Set it ahead of `prepare`, if `losses_on_last_batch` or `culprits` will be needed.
@@ -48,7 +48,8 @@ class Diagnoser:
                 self._warn(f"No step can be diagnosed under {strategy}, which cannot run one eagerly.")
             return
         self._hooks = hooks
-        if (hooks or self.keeps_last_batch) and self._rehearsals is None:
+        is_outdated = self._rehearsals is None or self._rehearsals.variables is not loop.variables
+        if (hooks or self.keeps_last_batch) and is_outdated:
             with self._strategy.scope():
                 self._rehearsals = Rehearsals(loop, self._registry)
                 # For the step that was last skipped: whether its sums were finite, and this worker's terms.

@@ -35,6 +35,7 @@ class Rehearsals:
 
     def __init__(self, loop: GuardedLoop, registry: StateRegistry) -> None:
         self._loop, self._registry = loop, registry
+        self.variables = loop.variables
         self.examiner = Examiner(loop.variables)
         self.recent = RecentBatches(loop.batches_per_step)
         self.healthy: list[Shards] | None = None
@@ -48,8 +49,8 @@ class Rehearsals:
     def _step(self) -> int:
         return int(self._loop.setup.global_step.numpy())
 
-    def _is_data_gone(self) -> bool:
-        return self.examiner.team.any(not self._loop.position.can_return)
+    def _obstacle(self) -> str | None:
+        return next(filter(None, self.examiner.team.share(self._loop.obstacle_to_rehearsal())), None)
 
     @contextlib.contextmanager
     def _undoing_steps(self) -> Iterator[None]:
@@ -102,7 +103,7 @@ class Rehearsals:
 
         Each step is undone, so that a ruinous rate, or an earlier culprit, puts no blame on the batches after it.
         """
-        if self._is_data_gone():
+        if self._obstacle():
             return None
         by_last_batch = {}
         with self._undoing_steps():
@@ -117,8 +118,8 @@ class Rehearsals:
 
     def why_it_diverged(self, end: int, failed: float | None) -> Diagnosis | None:
         """Diagnoses the steps from the restored one to `end`, after which the weights had the fingerprint `failed`."""
-        if self._is_data_gone():
-            raise RuntimeError("The steps before the rollback cannot be replayed, since their data is gone.")
+        if obstacle := self._obstacle():
+            raise RuntimeError(f"The steps before the rollback cannot be replayed, since {obstacle}.")
         team, start = self.examiner.team, self._step
         steps, broken = [], None
         with self._undoing_steps():
@@ -132,7 +133,7 @@ class Rehearsals:
                 if broken or result.skipped_in_a_row >= SKIP_LIMIT or not result.has_data:
                     break
             recurs = True
-            if not broken and failed is not None:
+            if not broken and failed is not None and self._loop.rehearses_exactly:
                 recurs = not team.any(not math.isclose(self.fingerprint(), failed, rel_tol=1e-3))
         if not steps:
             return None  # Each of them was skipped, and is an incident of its own.

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stationkeep._compat.tracing import direct_read, traced
+from stationkeep._compat.tracing import direct_call, traced
 from stationkeep._compat.variables import copies, plain, reader_of, strategy_of
 
 # Reading them in one call is quicker, but tracing it takes as long as this many reads one by one.
@@ -49,7 +49,7 @@ class Undo:
 
     @functools.cached_property
     def _read_at_once(self) -> Callable[[], list[tf.Tensor]]:
-        return direct_read(traced(lambda: [read() for read in self._reads]))
+        return direct_call(traced(lambda: [read() for read in self._reads]))
 
     def read(self) -> list[tf.Tensor]:
         return [copy.read_value() for copy in self.copies]

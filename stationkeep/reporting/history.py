@@ -39,7 +39,7 @@ def columns(event: Event) -> dict[str, Any]:
     prefix = "validation_" if event["kind"] == "eval" else ""
     named = {}
     for name, value in metrics.items():
-        if name == "step" or not name.startswith(prefix):
+        if name == "step" or not name.startswith((prefix, "val_")):
             name = values.free_name(prefix + name, metrics)
         named[name] = value if type(value) is float else with_floats(value)
     return named

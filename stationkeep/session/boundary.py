@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from stationkeep.actions.base import Output
 from stationkeep.actions.run import Run
@@ -35,43 +35,76 @@ class Boundary:
 
     def cross(self, ended: EndedLoop | None) -> str | None:
         """Does what is due after a loop, or after a restore. Returns the outcome if the call ends here."""
-        parts, state = self._parts, self._parts.state
-        try:
-            has_data = self._run_train_actions(*ended) if ended else True  # Guards first.
-            if state.boundary.evaluation_owed and not agree(parts).interrupts:
-                self._run_evaluation()  # With the eval actions.
-            if (reason := agree(parts).stop) is not None:
-                state.boundary.stopped_short_of, state.boundary.stop_reason = self._plan.target, reason
-                parts.checkpointer.saver.note_change()
-            self._rescue.way_back = None
-            if obstacle := parts.engine.obstacle_to_saving():
-                state.pause_reason = obstacle
-                return "paused"
-            outcome = self._outcome(has_data)
-            with parts.phases("save"):
-                self._save_if_due(outcome)
+        with self._rolling_back():
+            outcome = self._settle(self._act(ended))
+            if outcome is None and self._place() == self._last_place:
+                step = self._parts.state.step
+                raise RuntimeError(f"The run makes no progress: a loop from step {step} took no step.")
             return outcome
-        except RollBack as rollback:  # From any action, once the workers have agreed.
+        return None
+
+    def act(self, ended: EndedLoop | None) -> None:
+        """Does the first half of `cross`, which saves nothing."""
+        with self._rolling_back():
+            self._act(ended)
+
+    def evaluate(self) -> None:
+        """Makes an evaluation that the plan does not know of, even after a signal."""
+        with self._rolling_back():
+            self._evaluate(-1)
+            self._note_requests()
+
+    def settle(self, *, has_data: bool) -> str | None:
+        """Does the second half of `cross`."""
+        with self._rolling_back():
+            return self._settle(has_data)
+        return None
+
+    def _act(self, ended: EndedLoop | None) -> bool:
+        """Runs the guards, the other actions and the evaluation. Returns whether the run has data to go on with."""
+        has_data = self._run_train_actions(*ended) if ended else True
+        if self._parts.state.boundary.evaluation_owed and not agree(self._parts).interrupts:
+            self._run_evaluation()  # With the eval actions.
+        self._note_requests()
+        return has_data
+
+    def _note_requests(self) -> None:
+        parts, boundary = self._parts, self._parts.state.boundary
+        if (reason := agree(parts).stop) is not None:
+            boundary.stopped_short_of, boundary.stop_reason = self._plan.target, reason
+            parts.checkpointer.saver.note_change()
+        self._rescue.way_back = None
+
+    def _settle(self, has_data: bool) -> str | None:
+        """Saves if that is due, and returns the outcome if the call ends here."""
+        parts, state = self._parts, self._parts.state
+        if obstacle := parts.engine.obstacle_to_saving():
+            state.pause_reason = obstacle
+            return "paused"
+        outcome = state.outcome(self._plan, has_data)
+        state.pause_reason = state.requests.pause
+        with parts.phases("save"):
+            self._save_if_due(outcome)
+        return outcome
+
+    @contextlib.contextmanager
+    def _rolling_back(self) -> Iterator[None]:
+        """Has a rollback take the place of the rest of the block. Any action may ask for one."""
+        parts = self._parts
+        try:
+            yield
+        except RollBack as rollback:
             self._rescue.way_back = None
             with parts.phases("rollback"):
                 roll_back(parts, self._run, rollback.request, is_divergence=rollback.is_divergence)
-            state.adapt_to(self._plan)
-            return None
+            parts.state.adapt_to(self._plan)
         finally:
-            state.non_finite = None
+            parts.state.non_finite = None
             self._last_place = self._place()
 
     def _place(self) -> tuple[object, ...]:
         state = self._parts.state
         return state.step, self._plan.progress(state.step), dict(vars(state.boundary))
-
-    def _outcome(self, has_data: bool) -> str | None:
-        state = self._parts.state
-        outcome = state.outcome(self._plan, has_data)
-        state.pause_reason = state.requests.pause
-        if outcome is None and self._place() == self._last_place:
-            raise RuntimeError(f"The run makes no progress: a loop from step {state.step} took no step.")
-        return outcome
 
     def _run_train_actions(self, result: TrainResult, rate: float) -> bool:
         """Notes whether an evaluation is due, and returns whether the run has data to go on with."""

@@ -22,7 +22,7 @@ class Session:
     """Restores a run, and between its loops runs the actions, evaluates, saves and rolls back.
 
     `train` shows how to drive it. A caller that takes the steps by itself calls `begin_loop` and `end_loop` in place of
-    `advance`.
+    `advance`. One that can be saved only at some boundaries calls `act` at each, and `settle` at those.
 
     Args:
         sinks: Opens the places that a training call's events go to.
@@ -124,11 +124,27 @@ class Session:
         """Runs the actions, evaluates, and saves or rolls back, as far as each is due. It may set `outcome`."""
         ended, self._ended = self._ended, None
         self.outcome = self._boundary.cross(ended)
+        self._check_state()
+
+    def act(self) -> None:
+        """Runs the actions that are due, or rolls back. What they request waits for `settle`."""
+        ended, self._ended = self._ended, None
+        self._boundary.act(ended)
+        self._check_state()
+
+    def act_on_scores(self) -> None:
+        """Runs the eval actions on the engine's scores now, and rolls back if one of them asks for it."""
+        self._boundary.evaluate()
+
+    def settle(self, *, has_data: bool = True) -> None:
+        """Saves if that is due. It may set `outcome`, or roll back."""
+        self.outcome = self._boundary.settle(has_data=has_data)
+
+    def _check_state(self) -> None:
+        """Has the actions' state fail at the first boundary if it cannot be saved, and not at the first save."""
         if not self._is_state_checked:
             self._is_state_checked = True
-            self.parts.actions.states.save_to(
-                Extras()
-            )  # State that cannot be saved fails now, and not at a save.
+            self.parts.actions.states.save_to(Extras())
 
     def evaluate(self, steps: int) -> Output:
         """Scores the model and runs the eval actions."""

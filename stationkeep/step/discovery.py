@@ -12,7 +12,7 @@ from stationkeep._compat import graphs, variable_use
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.tracing import traced
 from stationkeep._compat.variables import copies
-from stationkeep.data.stream import Stream
+from stationkeep.distribute.replicas import Replicas
 from stationkeep.optimization.variables import distinct
 from stationkeep.step.calls import Call, reported_scalars
 from stationkeep.step.guard import Counting
@@ -32,6 +32,19 @@ class Trace:
     results: list[tf.Tensor]
 
 
+@dataclasses.dataclass
+class Sample:
+    """What a dry run gives a step that reads no stream.
+
+    Attributes:
+        first_batch: Makes the batch for a step that runs eagerly. Without it, the step is traced.
+    """
+
+    replicas: Replicas
+    element_spec: Any
+    first_batch: Callable[[], Any] | None
+
+
 class DryRuns:
     """Traces a step without changing anything, and notes what it would do.
 
@@ -44,8 +57,8 @@ class DryRuns:
         function, nodes: Its concrete function and that one's operations, unless it ran eagerly.
     """
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+    def __init__(self, setup: Setup, sample: Sample | None = None) -> None:
+        self.setup, self._sample = setup, sample
         self.calls: list[Call] = []
         self.reported: list[str] = []
         self.written: list[tf.Variable] = []
@@ -81,7 +94,8 @@ class DryRuns:
         setup = self.setup
         stream = setup.eval_stream if phase == "eval" else setup.train_stream or setup.eval_stream
         assert stream is not None
-
+        first_batch = stream.first_batch if setup.run_eagerly else None
+        sample = self._sample or Sample(stream.replicas, stream.element_spec, first_batch)
         results: list[Any] = []
 
         def on_replica(batch: Any, share: Any) -> None:
@@ -99,10 +113,10 @@ class DryRuns:
                 self.calls, self.reported = calls, list(reported_scalars(returned))
 
         with setup.driver.dry_run():
-            if setup.run_eagerly:
-                used, written, function = _executed(on_replica, stream)
+            if sample.first_batch:
+                used, written, function = _executed(on_replica, sample.replicas, sample.first_batch())
             else:
-                used, written, function = _traced(on_replica, stream, on_trace)
+                used, written, function = _traced(on_replica, sample, on_trace)
         nodes = graphs.nodes_of(function) if function else []
         self.random_ops |= {node.op for node in nodes if _STATEFUL_RANDOM.fullmatch(node.op)}
         if function is not None:
@@ -177,17 +191,17 @@ class TracedStep:
 
 
 def _traced(
-    step: Callable[[Any, Any], Any], stream: Stream, on_trace: Callable[[], Any]
+    step: Callable[[Any, Any], Any], sample: Sample, on_trace: Callable[[], Any]
 ) -> tuple[list[tf.Variable], list[tf.Variable], Any]:
     """Traces `step(batch, share)` on every replica. Returns what it uses, what it writes, and the concrete function."""
-    replicas = stream.replicas
+    replicas = sample.replicas
 
     def on_replicas(batch: Any) -> None:
         on_trace()
         replicas.run(step, replicas.split(batch), ())
 
     with variable_use.noting_use() as used:
-        function = traced(on_replicas, stream.element_spec)
+        function = traced(on_replicas, sample.element_spec)
     used = {id(copy.handle): v for v in function.graph.variables for copy in copies(v)} | used
     written = (
         used[id(handle)] if id(handle) in used else variable_use.variable_of(handle)
@@ -198,9 +212,9 @@ def _traced(
 
 
 def _executed(
-    step: Callable[[Any, Any], Any], stream: Stream
+    step: Callable[[Any, Any], Any], replicas: Replicas, batch: Any
 ) -> tuple[list[tf.Variable], list[tf.Variable], None]:
-    """Runs a step that cannot be traced on the first batch, and puts back what it has changed."""
+    """Runs a step that cannot be traced on a batch, and puts back what it has changed."""
     before: list[tuple[tf.Variable, tf.Tensor]] = []
 
     def remember(variable: tf.Variable) -> None:
@@ -208,14 +222,14 @@ def _executed(
             with tf.init_scope():
                 before.append((variable, variable.read_value()))
 
-    shards = stream.replicas.split(stream.first_batch())
     written = []
     try:
-        with variable_use.noting_use(remember):
-            stream.replicas.run(step, shards, ())
+        with variable_use.noting_writes() as assigned, variable_use.noting_use(remember):
+            replicas.run(step, replicas.split(batch), ())
     finally:
         for variable, value in before:
-            if not _same_bits(variable.read_value(), value):
+            # One batch may leave a variable as it was, such as a count of right answers.
+            if id(variable.handle) in assigned or not _same_bits(variable.read_value(), value):
                 variable.assign(value)
                 written.append(variable_use.whole(variable))
     return distinct(variable_use.whole(variable) for variable, _ in before), distinct(written), None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,6 +16,8 @@ from stationkeep.optimization.adapters import is_optimizer
 from stationkeep.optimization.update import scaled
 from stationkeep.step.discovery import DryRuns
 from stationkeep.step.setup import Setup
+
+_OPTIMIZERS_COUNTER = re.compile(r"(^|/)iter(ation)?(:\d+)?$")
 
 
 def optimizers_on(holders: Iterable[Any]) -> dict[str, Any]:
@@ -110,6 +113,11 @@ class ForeignUpdates:
             for v in others
             if self._setup.replicas.count == 1 or not is_undistributed(v)
         ]
+
+    def hides_an_update(self, dry_runs: DryRuns) -> bool:
+        """Returns whether an optimizer has changed weights out of the guard's sight."""
+        has_counter = any(_OPTIMIZERS_COUNTER.search(variable.name) for variable in dry_runs.written)
+        return has_counter and bool(self.unguarded(dry_runs))
 
     def keep_used_optimizers(self, dry_runs: DryRuns, warn: Callable[[str], None]) -> None:
         """Drops the optimizers that the dry run has not called, and warns of updates that cannot be guarded."""

@@ -98,7 +98,8 @@ class GuardedStep:
             with self.scope.entered(share, receive):
                 return _weighted(list(reported_scalars(self.step(batch)).values()), share)
 
-        attempt.reported = self.totals(self.replicas.run(on_replica, shards, self.state))
+        reported = self.replicas.run(on_replica, shards, self.state)
+        attempt.reported = self.totals(reported) if self.replicas.calls_step_on_each else reported
         return self.finish(attempt)
 
     @property
@@ -188,6 +189,8 @@ class GuardedStep:
         """Commits or undoes the step, and adjusts the loss scale. Returns 1 if it was skipped, and else 0."""
         if [call.name for call, _, _ in attempt.results] != [call.name for call in self.calls]:
             raise RuntimeError("`train_step` must make the same `apply_gradients` calls at every step.")
+        if attempt.applied is None and attempt.reported:  # A step without an update has only these to go by.
+            attempt.applied = tf.cast(all_finite(attempt.reported), tf.int32)
         if attempt.applied is None:
             self._commit(attempt)
         elif not attempt.has_ended:

@@ -40,6 +40,9 @@ class GuardedLoop:
         observer: Follows the steps from the next `prepare` on.
     """
 
+    # Whether a rehearsal of steps that were sound ends where they did.
+    rehearses_exactly = True
+
     def __init__(
         self,
         traced: TracedStep,
@@ -114,6 +117,9 @@ class GuardedLoop:
     def train(self, step: int, steps: int, *, is_new_loop: bool, pause: Pause | None = None) -> TrainResult:
         """Takes up to `steps` steps after `step`. Unless it `is_new_loop`, they add to the last call's output."""
         return self._take_steps(self._loop, step, steps, is_new_loop, pause)
+
+    def obstacle_to_rehearsal(self) -> str | None:
+        return None if self.position.can_return else "their data is gone"
 
     def rehearse(self, steps: int, rule: Callable[[Update], None]) -> TrainResult:
         """Takes steps with a further rule, for a caller that will undo them.

@@ -72,8 +72,7 @@ class RunVariables(Saveable):
             **_left_out(traced, self.checkpoint),
         }
         self._extra = ExtraVariables(extra, statistics, setup.replicas, warn)
-        # Each update is applied at once, so that the next one sees it. So all but the last may have to be undone.
-        self.undo_step = Undo([*self.of_step, *(v for call in calls[:-1] for v in _changed_by(call))])
+        self.undo_step = undo_of(self.of_step, calls)
         self.untouched = Untouched(setup, calls, traced.dry_runs.function, self.of_step)
         # A table's own variables come last, since assigning its weight or its average changes them.
         self.all = distinct(
@@ -143,7 +142,7 @@ def _checkpoint_of(traced: TracedStep) -> tf.train.Checkpoint:
         if id(plain(variable)) not in known:
             raise ValueError(
                 f"`train_step` updates {getattr(variable, 'path', variable.name)}, which no checkpoint would "
-                "hold. Make it part of the model, or an attribute of the trainer."
+                "hold. Make it part of the model, or an attribute of the trainer, or give it to `loop.track`."
             )
     return checkpoint
 
@@ -154,6 +153,12 @@ def _written(traced: TracedStep, known: list[tf.Variable]) -> list[tf.Variable]:
     by_handle = {id(copies(variable)[0].handle): variable for variable in known}
     written = [by_handle.get(id(copies(v)[0].handle), v) for v in distinct(traced.dry_runs.written)]
     return [variable for variable in written if variable is not traced.setup.global_step]
+
+
+def undo_of(state: list[tf.Variable], calls: list[Call]) -> Undo:
+    """Returns what puts back a skipped step, whose forward pass changes `state`."""
+    # Each update is applied at once, so that the next one sees it. So all but the last may have to be undone.
+    return Undo([*state, *(variable for call in calls[:-1] for variable in _changed_by(call))])
 
 
 def _changed_by(call: Call) -> list[tf.Variable]:

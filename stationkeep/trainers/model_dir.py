@@ -1,5 +1,6 @@
 """A run that has a directory to itself: its session, and when it saves and restores."""
 
+import contextlib
 import os
 import tempfile
 import weakref
@@ -8,7 +9,11 @@ from typing import Any
 
 from stationkeep._compat.layers import keras_of
 from stationkeep.actions.registry import Registry
+from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.files.bundles import Bundle, Damaged
+from stationkeep.checkpoints.files.choosing import newest_first
 from stationkeep.checkpoints.files.directory import CheckpointDirectory
+from stationkeep.checkpoints.files.ledger import Entry
 from stationkeep.checkpoints.protocols import Checkpointer, Experiment, Policy
 from stationkeep.checkpoints.registry import StateRegistry
 from stationkeep.checkpoints.restorer import DirectoryRestorer
@@ -54,6 +59,7 @@ class ModelDir:
     Attributes:
         path: The absolute path, which is the chief's; or None.
         present: The experiment that the code asks for.
+        experiment: Compares that with the stored one. It is None without a `path`.
         ending: Words where a finished run has ended, from its last step. With None, nothing is said of that.
     """
 
@@ -71,7 +77,7 @@ class ModelDir:
         init_checkpoint: paths.PathLike | None = None,
         storage: Storage = DEFAULT_STORAGE,
     ) -> None:
-        self._team, self._display, self._max_to_keep = team, display, max_to_keep
+        self.team, self._display, self._max_to_keep = team, display, max_to_keep
         self._signals = Signals(checked_signals(signals))
         self._on_change = checked_on_change(on_change)
         self.path = None if path is None else team.from_chief(paths.normalize(path))
@@ -89,11 +95,23 @@ class ModelDir:
         load_start = self.policy.load_start if init_checkpoint else None
         self.present = Present(home, lambda: self.actions.registrations, load_start)
         # Nothing outlasts a run with no directory, so there is nothing to compare it with.
-        self._experiment = (
+        self.experiment: Any = (
             None if self.path is None else ComparedExperiment(self.present, self._on_change, self.log)
         )
         self._callbacks: list[Any] = []
         self.ending: Callable[[int], str] | None = "at step {}".format
+
+    def saved_values(self) -> dict[str, Any]:
+        """Returns the JSON state of the newest checkpoint that has one to read, or {}. Every worker calls it."""
+
+        def read(entry: Entry) -> dict[str, Any]:
+            fingerprint = Bundle(self.directory.prefix(entry), self.directory.storage).fingerprint
+            return (Extras.read(self.directory, entry, fingerprint, with_input=False) or Extras()).values
+
+        for entry in newest_first(self.directory) if self.team.is_chief else ():
+            with contextlib.suppress(Damaged):  # The restore reports it.
+                return self.team.from_chief(read(entry))
+        return self.team.from_chief({})
 
     def describe(
         self,
@@ -112,26 +130,26 @@ class ModelDir:
             data: Describes the data, if there is more to it than the setup's datasets.
         """
         self._callbacks = list(callbacks)
-        if self._experiment is None:
+        if self.experiment is None:
             return {}
         with traced.setup.replicas.strategy.scope():
             self.present.add_step(traced, data() if data else described_data(traced.setup), self._callbacks)
             if not trains:
                 return {}
-            self._experiment.begin_call()
+            self.experiment.begin_call()
             self.policy.has_looked = True
-            return self._experiment.check_early(self.directory, self._team)
+            return self.experiment.check_early(self.directory, self.team)
 
     def session(self, engine: Engine, variables: RunVariables) -> Session:
         """Returns a session that keeps the engine's run here."""
         writer = BackgroundWriter(self.directory, self._max_to_keep)
-        stored = StoredRun(
+        self._stored = stored = StoredRun(
             store=CheckpointStore(variables.checkpoint, writer, complete=True),
             registry=self.registry,
             policy=self.policy,
-            experiment=self._experiment or Experiment(),
+            experiment=self.experiment or Experiment(),
             global_step=engine.global_step,
-            team=self._team,
+            team=self.team,
             log=self.log,
             optimizer_state=variables.optimizer_state(adapts=self._on_change == "apply"),
         )
@@ -141,6 +159,14 @@ class ModelDir:
         checkpointer = Checkpointer(saver, restorer, stored.experiment, self.path)
         parts = Parts(engine, checkpointer, self.registry, self.actions, self.log, self._signals)
         return Session(parts, self._sinks)
+
+    def extend(self, variables: RunVariables, trace: str) -> None:
+        """Has the session keep a step that has gained the trace of that name, and perhaps variables with it."""
+        self._stored.store.use(variables.checkpoint)
+        self._stored.optimizer_state = variables.optimizer_state(adapts=self._on_change == "apply")
+        if self.experiment is not None:
+            self.present.add_trace(variables.traced, trace)
+            self.experiment.note_addition()
 
     def result(self, session: Session) -> Result:
         """Returns how the session's last training call has ended, with the history of the whole run."""

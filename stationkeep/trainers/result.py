@@ -13,7 +13,7 @@ class Result:
         step: The steps taken, skipped ones included.
         metrics: The last evaluation's output; empty if there was none.
         history: One dict for each boundary of the whole run, across restarts and without what rollbacks
-            abandoned, ready for `pandas.DataFrame`. An evaluation's entries start with `validation_`.
+            abandoned, ready for `pandas.DataFrame`. An evaluation's entries start with `validation_` or `val_`.
     """
 
     outcome: str

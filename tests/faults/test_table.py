@@ -1,4 +1,4 @@
-"""The fault table over `fit` and `GuardedController`, on one and two workers, and under XLA. Others cover `Trainer`."""
+"""The fault table over `fit`, `CustomLoop` and `GuardedController`, on one and two workers. Others cover `Trainer`."""
 
 import os
 import shutil
@@ -20,9 +20,16 @@ MAIN = [
     Script("runner", "tf_keras"),
     Script("fit", "tf_keras", workers=2),
     Script("runner", "tf_keras", workers=2),
+    Script("loop", "keras3"),
+    Script("steps", "tf_keras", workers=2),
 ]
 # The Keras version matters to the rows about the step, and not to those about files.
-OTHERS = [Script("fit", "tf_keras"), Script("runner", "keras3")]
+OTHERS = [
+    Script("fit", "tf_keras"),
+    Script("runner", "keras3"),
+    Script("loop", "tf_keras"),
+    Script("steps", "keras3"),
+]
 COMPILED = [
     Script("trainer", "tf_keras", jit_compile=True),
     Script("fit", "keras3", jit_compile=True),
@@ -132,7 +139,9 @@ def test_another_model_is_named_and_nothing_is_deleted(way, tmp_path):
 def test_a_signal_in_a_loop_saves_and_is_passed_on(way, tmp_path):
     for name, step in (("SIGTERM", 13), ("SIGINT", 19)):
         endings = way.attempt(tmp_path, faults=((("step", step), name),))
-        assert {(each.outcome, each.step) for each in endings} == {("preempted", step + 1)}
+        # A loop in a graph has read its flag for the next step already.
+        last = step if way.script.way in ("loop", "steps") else step + 1
+        assert {(each.outcome, each.step) for each in endings} == {("preempted", last)}
         assert endings[-1].signals == [name]
     assert way.finish(tmp_path).losses == way.unbroken.losses[1:]
 

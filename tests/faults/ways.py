@@ -16,7 +16,7 @@ import stationkeep as sk
 from stationkeep import actions
 from stationkeep.checkpoints.files import bundles
 from stationkeep.step.drivers.xla import Compiler
-from tests import runners, toy
+from tests import loops, runners, toy
 from tests.clusters import scenarios
 from tests.trainers.keras_fit.scripts import dense
 
@@ -257,7 +257,44 @@ def _through_runner(script, directory, model, optimizer, added, faults):
         controller.train(script.steps)
 
 
-WAYS = {"trainer": _through_trainer, "fit": _through_fit, "runner": _through_runner}
+def _through_own_loop(script, directory, model, optimizer, added, faults):
+    """The way "loop" cuts each epoch out of the data, and the way "steps" reads it in one go."""
+    strategy, data = tf.distribute.get_strategy(), data_of(script)
+    train_step = loops.train_step_of(model, optimizer)
+
+    def report():
+        if script.evaluates:
+            loop.report(validation_loss=lambda: loops.validation_loss(model))
+
+    options = {
+        "checkpoint_interval": script.interval if script.way == "steps" else None,
+        **dict(script.options),
+    }
+    with sk.CustomLoop(
+        model, optimizer, model_dir=directory, actions=added, default_actions=False, verbose=0, **options
+    ) as loop:
+        train_step = loop.guard(train_step)
+        if script.way == "steps":
+            for x, y in loop.steps(script.steps, runners.spread(strategy, data)):
+                train_step(x, y)
+                if loop.step % script.interval == 0:
+                    report()
+            return
+        for epoch in loop.epochs(script.steps // script.interval):
+            for x, y in loop.batches(
+                runners.spread(strategy, data.skip(epoch * script.interval).take(script.interval))
+            ):
+                train_step(x, y)
+            report()
+
+
+WAYS = {
+    "trainer": _through_trainer,
+    "fit": _through_fit,
+    "runner": _through_runner,
+    "loop": _through_own_loop,
+    "steps": _through_own_loop,
+}
 
 
 @contextlib.contextmanager

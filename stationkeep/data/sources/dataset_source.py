@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import data as compat
-from stationkeep._compat import stages
+from stationkeep._compat import runners, stages
 from stationkeep.data import randomness
 from stationkeep.data.release import release
 from stationkeep.data.replay import Replay
@@ -133,3 +133,15 @@ class DatasetSource(Source):
     def _is_pure(self, is_inexact_anyway: bool, stage: Any) -> bool:
         states = (self._states.get(id(function)) for function in compat.functions_of(stage)[:1])
         return is_inexact_anyway or all(state is not None and state.is_pure for state in states)
+
+
+def dataset_source(name: str, data: Any, worker: int) -> DatasetSource | None:
+    """Returns the source for a dataset or a distributed dataset, and None for any other data."""
+    if not isinstance(data, tf.distribute.DistributedDataset):
+        return DatasetSource(data) if isinstance(data, tf.data.Dataset) else None
+    datasets, pipeline = runners.worker_datasets(data)
+    if len(datasets) > 1:
+        raise ValueError(f"`{name}` is read on {len(datasets)} hosts or devices, not by this process.")
+    source = DatasetSource(datasets[0], pipeline)
+    source.worker = worker
+    return source

@@ -1,7 +1,6 @@
 """The sources whose batches come from Python code: a generator, a `PyDataset` or a `Sequence`."""
 
 import collections
-import contextlib
 import functools
 import itertools
 import weakref
@@ -63,9 +62,28 @@ class _Progress:
     def oldest(self) -> int:
         return self.read - len(self.recent)
 
+    def batches(self, generator: Iterator[Any], start: int) -> Iterator[Any]:
+        """Yields the generator's batches from the index `start` on, or from the oldest one that is remembered."""
+        end = object()
+        for index in itertools.count(max(start, self.oldest)):
+            while self.read <= index:
+                if (batch := next(generator, end)) is end:
+                    return
+                self.recent.append(batch)
+                self.read += 1
+            self.given = index + 1
+            yield self.recent[index - self.oldest]
+
 
 # Progress is kept for each generator and not for each run, since a second call may be given the same generator.
 _PROGRESS: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
+
+
+def progress_of(generator: Iterator[Any]) -> _Progress:
+    try:
+        return _PROGRESS.setdefault(generator, _Progress())
+    except TypeError:  # Built-in iterators do not support weak references.
+        return _Progress()
 
 
 class GeneratorSource(PythonSource):
@@ -74,24 +92,11 @@ class GeneratorSource(PythonSource):
     can_seek = can_rewind = False
 
     def __init__(self, generator: Iterator[Any], prepare: Callable[[Any], Any], *, any_shape: bool) -> None:
-        self._generator, self._progress = generator, _Progress()
-        with contextlib.suppress(TypeError):  # Built-in iterators do not support weak references.
-            self._progress = _PROGRESS.setdefault(generator, self._progress)
+        self._generator, self._progress = generator, progress_of(generator)
         given = self._progress.given
-        first = list(itertools.islice(self._batches(given), 2))
+        first = list(itertools.islice(self._progress.batches(generator, given), 2))
         self._progress.given = given
         super().__init__(first, prepare, any_shape=any_shape)
-
-    def _batches(self, start: int) -> Iterator[Any]:
-        progress, end = self._progress, object()
-        for index in itertools.count(max(start, progress.oldest)):
-            while progress.read <= index:
-                if (batch := next(self._generator, end)) is end:
-                    return
-                progress.recent.append(batch)
-                progress.read += 1
-            progress.given = index + 1
-            yield progress.recent[index - progress.oldest]
 
     def origin(self, number: int) -> Origin:
         return {"index": self._progress.given}
@@ -103,7 +108,7 @@ class GeneratorSource(PythonSource):
         return 0 if self.can_reach(origin, 0) else start
 
     def open(self, number: int, start: int, origin: Origin, replay: Replay | None) -> tf.data.Dataset:
-        self._opened = self._batches(origin["index"] + start)
+        self._opened = self._progress.batches(self._generator, origin["index"] + start)
         return self.dataset
 
 
@@ -139,10 +144,14 @@ class IndexedSource(PythonSource):
     def length(self) -> int | None:
         return self._data.num_batches if keras_of(self._data, "PyDataset") else len(self._data)
 
-    def open(self, number: int, start: int, origin: Origin, replay: Replay | None) -> tf.data.Dataset:
+    def batches(self, number: int, start: int) -> Iterator[Any]:
+        """Returns the batches of the pass `number` from `start` on, as the data gives them."""
         length = self.length()
         indices = itertools.count(start) if length is None else self._order(number, length)[start:].tolist()
-        self._opened = self._workers.batches(indices, [self.seed, number])
+        return self._workers.batches(indices, [self.seed, number])
+
+    def open(self, number: int, start: int, origin: Origin, replay: Replay | None) -> tf.data.Dataset:
+        self._opened = self.batches(number, start)
         return self.dataset
 
     def call_hooks(self, count: int, *, is_restore: bool = False) -> None:

@@ -86,6 +86,12 @@ class Shuffles:
             self._count(stage, count) if has_read and np.isnan(uses) else count for stage, count, uses in each
         ]
 
+    def set_between_passes(self, counts: list[int]) -> None:
+        """Sets the counts of a pipeline that may not be read next."""
+        for stage, count in zip(self.stages, counts, strict=False):
+            stages.set_passes(stage, count)
+            vars(stage)[_PASSES_LEFT] = count
+
     def set(self, counts: list[int]) -> None:
         after_the_pass = self.after(counts, 1, has_read=False)
         for stage, count, left in zip(self.stages, counts, after_the_pass, strict=True):

@@ -72,7 +72,7 @@ def _paired(logged: dict[str, dict[str, Curve]]) -> dict[str, dict[str, Curve]]:
     paired: dict[str, dict[str, Curve]] = {}
     for phase, prefix in (("train", "training_"), ("eval", "validation_")):
         for name, curve in logged[phase].items():
-            short = name.removeprefix(prefix)
+            short = name.removeprefix("val_" if phase == "eval" and name.startswith("val_") else prefix)
             paired.setdefault(name if short in logged[phase] else short, {})[phase] = curve
     paired.pop("skipped_steps", None)  # Skips are marked as incidents.
     if "train" in paired.get("sparsity", ()):

@@ -151,7 +151,7 @@ class Overview:
         return found
 
     def _lowest_loss(self) -> list[Best]:
-        for name in ("validation_loss", "loss"):
+        for name in ("validation_loss", "val_loss", "loss"):
             losses = []
             for event in self._evaluations:
                 metrics = event.get("metrics")

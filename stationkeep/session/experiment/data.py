@@ -27,6 +27,11 @@ def of_python_data(name: str, data: Any) -> Part:
     )
     if not (is_stream or keras_of(data, "Sequence") or keras_of(data, "PyDataset")):
         return Part()
+    return of_object(name, data)
+
+
+def of_object(name: str, data: Any) -> Part:
+    """Describes any Python object that gives batches, such as a list of them."""
     values = Values(name, data, in_data=True, of_dataset=datasets.settings_of)
     return Part(values.settings, values=[values])
 

@@ -13,6 +13,9 @@ TRAINED_FURTHER = (
 CANNOT_RESTART = (
     '`on_change="restart"` needs a new trainer or runner: this one has been restored or has trained.'
 )
+TOO_LATE_TO_RESTART = (
+    '`on_change="restart"` needs the data before the loop begins. Assign it to a variable there.'
+)
 NOTHING_TO_APPLY = (
     '`on_change="apply"` has nothing to apply this to, since that run has no steps left. Ask for more.'
 )

@@ -81,6 +81,11 @@ class Present:
         models = [setup.model, traced.step.attributes(), referred_to]
         self.held = HeldVariables(self._part.variables, models, self.directory)
 
+    def add_trace(self, traced: TracedStep, name: str) -> None:
+        """Describes the trace of that name, which the step has gained since it was described."""
+        self._traced, own = traced, step.of_step(traced).settings
+        self._part.settings |= {key: each for key, each in own.items() if key.partition("/")[0] == name}
+
     def _share(self, data: Settings) -> None:
         """Leaves every worker with the chief's description, and the others' data under their numbers."""
         assert self._traced is not None

@@ -37,7 +37,7 @@ def of_step(traced: TracedStep) -> Part:
     }
     part = Part(environment=_environment(traced))
     for phase, trace in traced.dry_runs.traces.items():
-        part |= _of_trace(_TRACES[phase], trace, layers, by_path)
+        part |= _of_trace(_TRACES.get(phase, phase), trace, layers, by_path)
     part |= _of_layers(layers_in(tf.nest.flatten(setup.model)))
     modules = [each for each in tf.nest.flatten(setup.model) if not keras_of(each, "Layer")]
     for name, value in ({"model": modules or None} | step.settings()).items():

@@ -77,7 +77,10 @@ class GraphDriver(Driver):
 
     def loop(self, loop: Callable[..., tf.Tensor], *signature: Any) -> Callable[..., tf.Tensor]:
         function = traced(loop, *signature)
-        return direct_call(function) if len(signature) == 1 else function
+        if len(signature) > 1:
+            return function
+        call = direct_call(function)
+        return lambda arguments: call(arguments)[0]
 
 
 class TpuDriver(GraphDriver):

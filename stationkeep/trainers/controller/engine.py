@@ -15,7 +15,7 @@ from stationkeep.optimization.adapters import is_optimizer
 from stationkeep.session.engine import Engine, Loop, Watched
 from stationkeep.step.protocol import Hooks, Pause, TrainResult
 from stationkeep.trainers.controller.late_variables import LateVariables
-from stationkeep.trainers.controller.swaps import following_swaps
+from stationkeep.trainers.swaps import following_swaps
 
 
 class RunnersLoop(Loop):

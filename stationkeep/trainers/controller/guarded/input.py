@@ -13,7 +13,7 @@ from stationkeep._compat.layers import replaced
 from stationkeep._compat.variables import HOST, host_variable, is_on_tpu_core
 from stationkeep.data.pulse import Pulse
 from stationkeep.data.reader import Reader
-from stationkeep.data.sources.dataset_source import DatasetSource
+from stationkeep.data.sources.dataset_source import dataset_source
 from stationkeep.data.sources.python_source import python_source
 from stationkeep.data.sources.source import Source
 from stationkeep.data.stream import Stream, paths_in
@@ -24,14 +24,8 @@ _as_written = tf.autograph.experimental.do_not_convert
 
 
 def _source_of(name: str, data: Any, worker: int) -> Source:
-    if isinstance(data, tf.distribute.DistributedDataset):
-        datasets, pipeline = compat.worker_datasets(data)
-        if len(datasets) > 1:
-            raise ValueError(f"`{name}` is read on {len(datasets)} hosts or devices, not by this process.")
-        (own := DatasetSource(datasets[0], pipeline)).worker = worker
+    if own := dataset_source(name, data, worker):
         return own
-    if isinstance(data, tf.data.Dataset):
-        return DatasetSource(data)
     if isinstance(data, Iterable) and (source := python_source(iter(data))):
         return source
     raise ValueError(f"`{name}` is not a dataset or a generator. Received: {data!r}")

@@ -1,7 +1,6 @@
 """A runner's own `train_step`, with its optimizer calls led through the guard."""
 
 import contextlib
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +17,6 @@ from stationkeep.step.foreign_updates import ForeignUpdates
 from stationkeep.step.setup import Setup
 from stationkeep.trainers.controller.guarded.finding import Unguardable
 from stationkeep.trainers.controller.guarded.input import RunnerStream
-
-_OPTIMIZERS_COUNTER = re.compile(r"(^|/)iter(ation)?(:\d+)?$")
 
 
 class RunnerStep(Step):
@@ -80,8 +77,7 @@ class RunnerStep(Step):
         return f"the step also uses {', '.join(ops)}" if ops else None
 
     def _hides_an_update(self, dry_runs: DryRuns) -> bool:
-        has_counter = any(_OPTIMIZERS_COUNTER.search(variable.name) for variable in dry_runs.written)
-        return not dry_runs.calls or (has_counter and bool(self.updates.unguarded(dry_runs)))
+        return not dry_runs.calls or self.updates.hides_an_update(dry_runs)
 
     def train(self, batch: Any) -> None:
         stream, method = self._setup.train_stream, self._method

@@ -1,0 +1,1 @@
+"""`CustomLoop`, which protects a `for` loop that the user has written."""
