@@ -165,7 +165,14 @@ def test_nan_batches_are_as_if_they_had_never_come(way, tmp_path):
     bad = tuple(range(12, 200, 40))
     ours = way.run(tmp_path / "ours", bad=bad, steps=200, interval=200, actions=())
     clean = way.run(tmp_path / "clean", without=bad, steps=195, interval=195, actions=())
-    assert (ours.step, ours.losses[-1]) == (200, clean.losses[-1]) and np.isfinite(ours.losses).all()
+    assert ours.step == 200 and np.isfinite(ours.losses).all()
+    if way.script.way in (
+        "loop",
+        "steps",
+    ):  # It gives a mean for every 100 steps, of which 97 and 98 are applied.
+        assert np.dot(ours.losses, [97, 98]) == pytest.approx(np.dot(clean.losses, [100, 95]), rel=1e-12)
+    else:
+        assert ours.losses[-1] == clean.losses[-1]
     assert sum(event["count"] for event in toy.events(tmp_path / "ours", "skip")) == 5
     np.testing.assert_equal(
         model_and_optimizer_in(tmp_path / "ours"), model_and_optimizer_in(tmp_path / "clean")

@@ -54,6 +54,8 @@ class LoopData(Saveable):
         self._given: Any = None
         # `since` and `epoch` are the first and the last epoch that have read the present data.
         self._record: dict[str, Any] = {"since": None, "epoch": None, "seed": own.seed, "lasts": False}
+        # The last epoch's data, until this one's first batch. Its save may yet be refused, and rolled back.
+        self._previous: tuple[Any, HostStream, dict[str, Any]] | None = None
         self._restored: Extras | None = None
         self._shuffle_counts: dict[str, list[int]] = {}
         self._ahead: list[Any] = []
@@ -118,6 +120,7 @@ class LoopData(Saveable):
 
     def _switch_to(self, data: Any, epoch: int) -> None:
         self._count_shuffles()
+        self._previous = self._given, self.stream, self._record
         self._given, self.stream = data, HostStream(_NAME, data, self._setup.replicas)
         source, seed = self.stream.source, self._record["seed"]
         seed = self._directory.team.from_chief(source.seed) if seed is None else seed
@@ -133,16 +136,19 @@ class LoopData(Saveable):
             "description": description,
         }
         self.has_whole_passes = True
-        self.position.go_on_in(self.stream)
+        self._read_the_stream()
         self.position.warn_if_inexact()
-        if self._in_epochs:
-            self.position.passes.leave_to_the_caller()
         if not isinstance(source, DatasetSource) and _wraps_a_dataset(data, _DEEPEST_WRAPPING):
             self._warn_of_resumes(
                 f"`loop.batches` was given a {type(data).__name__} around a dataset, whose shuffles a resumed run "
                 "cannot repeat. Give it the dataset itself, as in `enumerate(loop.batches(dataset))`, and join "
                 "datasets with `tf.data.Dataset.zip`."
             )
+
+    def _read_the_stream(self) -> None:
+        self.position.go_on_in(self.stream)
+        if self._in_epochs:
+            self.position.passes.leave_to_the_caller()
 
     def _return_to(self, restored: Extras, epoch: int, *, is_same: bool) -> bool:
         """Goes to the restored position if it is in this data. Returns whether that is the end of an earlier pass."""
@@ -206,6 +212,7 @@ class LoopData(Saveable):
         self.has_failed = False
         if batch is not END and batch is not INTERRUPTED:
             self.position.advance(1)
+            self._previous = None
         return batch
 
     def _read(self) -> Any:
@@ -244,6 +251,10 @@ class LoopData(Saveable):
     def restore_from(self, extras: Extras) -> None:
         self._drop_what_is_ahead()
         self._restored = extras
+        if self._previous and self._previous[2]["since"] == extras.values[_KEY]["since"]:
+            self.close()
+            (self._given, self.stream, self._record), self._previous = self._previous, None
+            self._read_the_stream()
         self._record["seed"] = extras.values[_KEY]["seed"]
         if self.is_at_position and self._given is not None:
             self.position.restore_from(extras)

@@ -172,7 +172,7 @@ def test_a_mirrored_strategy_with_its_own_run(keras, tmp_path):
         with strategy.scope():
             model, optimizer = toy.model(keras), keras.optimizers.Adam(0.01)
             step = loops.train_step_of(model, optimizer)
-        data = strategy.experimental_distribute_dataset(dataset(41))
+        data = strategy.experimental_distribute_dataset(dataset(43))
         with make(model, optimizer, **options) as loop:
             step = loop.guard(step)
             for _ in loop.epochs(epochs):
