@@ -99,12 +99,20 @@ class Rehearsals:
         return (before, now) if math.isfinite(before) else None
 
     def culprits(self, end: int) -> list[range] | None:
-        """Returns the batches of each step up to `end` that is out of line, or None if the data is gone.
+        """Returns the batches of each step up to `end` that is out of line, or None if they cannot be replayed.
 
         Each step is undone, so that a ruinous rate, or an earlier culprit, puts no blame on the batches after it.
         """
         if self._obstacle():
             return None
+        try:
+            return self._culprits(end)
+        except tf.errors.ResourceExhaustedError:
+            if self.examiner.team.size > 1:  # The others are waiting in a collective.
+                raise
+            return None
+
+    def _culprits(self, end: int) -> list[range]:
         by_last_batch = {}
         with self._undoing_steps():
             for _ in range(end - self._step):
@@ -133,7 +141,8 @@ class Rehearsals:
                 if broken or result.skipped_in_a_row >= SKIP_LIMIT or not result.has_data:
                     break
             recurs = True
-            if not broken and failed is not None and self._loop.rehearses_exactly:
+            is_comparable = self._loop.rehearses_exactly and not self._loop.setup.has_noisy_kernels()
+            if not broken and failed is not None and is_comparable:
                 recurs = not team.any(not math.isclose(self.fingerprint(), failed, rel_tol=1e-3))
         if not steps:
             return None  # Each of them was skipped, and is an incident of its own.

@@ -10,6 +10,7 @@ from stationkeep.checkpoints.protocols import SaveResult
 from stationkeep.checkpoints.registry import Stage
 from stationkeep.reporting import values
 from stationkeep.session.dispatch import RollBack, agree, run_actions, run_guards, run_guards_early
+from stationkeep.session.input_wait import InputWait
 from stationkeep.session.parts import Parts
 from stationkeep.session.rescue import Rescue
 from stationkeep.session.rollback import roll_back
@@ -30,7 +31,7 @@ class Boundary:
     ) -> None:
         self._parts, self._run, self._plan = parts, run, plan
         self._rescue, self._evaluate = rescue, evaluate
-        self.skips = SkipCount(parts.log)
+        self.skips, self.input_wait = SkipCount(parts.log), InputWait(parts)
         self._last_place = self._place()
 
     def cross(self, ended: EndedLoop | None) -> str | None:
@@ -128,7 +129,8 @@ class Boundary:
                 if result.skipped:
                     parts.log.emit("skip", count=result.skipped)
                 metrics = parts.engine.report("train", result.output, rate)
-                parts.log.emit("train", metrics=metrics, steps_per_second=rate)
+                waited = {} if (share := self.input_wait.share()) is None else {"input_wait": share}
+                parts.log.emit("train", metrics=metrics, steps_per_second=rate, **waited)
         boundary.evaluation_owed = self._plan.owes_evaluation(parts.state, result.has_data)
         return result.has_data
 

@@ -93,7 +93,7 @@ class Session:
         self._is_state_checked = False
         parts.team.meet()  # A worker that has failed before this point takes no part in the save.
         try:
-            with parts.team.together():
+            with parts.team.together(), self._boundary.input_wait.measuring():
                 with parts.phases("save"):
                     parts.checkpointer.saver.begin_training()
                 yield

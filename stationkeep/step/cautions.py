@@ -18,7 +18,7 @@ class Cautions:
     """
 
     def __init__(self, traced: TracedStep, warn: Callable[[str], None], *, is_resumable: bool) -> None:
-        self._setup, self.warn = traced.setup, warn
+        self._setup, self.warn, self._is_resumable = traced.setup, warn, is_resumable
         self._random_ops = traced.dry_runs.random_ops if is_resumable else set()
         self._trainable: set[int] | None = None
         dtypes = {layer.compute_dtype for layer in layers.layers_in(tf.nest.flatten(self._setup.model))}
@@ -29,6 +29,11 @@ class Cautions:
     def before_training(self) -> None:
         if self._trainable is None:
             self._trainable = self._setup.trainable_ids()
+        if self._is_resumable and self._setup.has_noisy_kernels() and self._setup.global_step.numpy():
+            self.warn(
+                "The restored state is exact, but the steps from here on may differ from an unbroken run's, since a "
+                "GPU's sums vary in their last bits. `tf.config.experimental.enable_op_determinism()` makes them equal."
+            )
         if not self._random_ops:
             return
         cure = "Draw from a `tf.random.Generator` that is an attribute of the model or the trainer"

@@ -139,6 +139,7 @@ class GuardedLoop:
         self, loop: TracedLoop, step: int, steps: int, is_new: bool, pause: Pause | None
     ) -> TrainResult:
         position, end = self.position, step + steps
+        self.variables.snapshots.move_to_host()
         if step == 0 and steps:  # A callback or an action may have loaded weights.
             self.variables.optimizers.start_from_weights()
         while True:  # In pieces, where batches are left out on the way, or the host has something to do.

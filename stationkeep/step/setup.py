@@ -7,9 +7,10 @@ import tensorflow as tf
 
 from stationkeep import _checks
 from stationkeep._compat import data, group_keys
+from stationkeep._compat.determinism import are_ops_deterministic
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.private_names import require_private_names
-from stationkeep._compat.variables import host_variable, plain
+from stationkeep._compat.variables import copies, host_variable, plain
 from stationkeep.data.pulse import Pulse
 from stationkeep.data.stream import Data, Stream
 from stationkeep.distribute.placement import LogicalDeviceStrategy
@@ -146,6 +147,13 @@ class Setup:
         models = tf.nest.flatten(self.model)
         built = [m for m in models if getattr(m, "built", True) or keras_of(m, "Layer") == "keras"]
         return list({id(v): v for model in built for v in model.trainable_variables}.values())
+
+    def is_on_a_gpu(self) -> bool:
+        return any("GPU" in copies(plain(variable))[0].device for variable in self.trainable_variables()[:1])
+
+    def has_noisy_kernels(self) -> bool:
+        """Returns whether the same step may give other last bits each time, as a GPU's sums do by default."""
+        return self.is_on_a_gpu() and not are_ops_deterministic()
 
     def trainable_ids(self) -> set[int]:
         return set(map(id, self.trainable_variables()))

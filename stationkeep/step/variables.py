@@ -16,6 +16,7 @@ from stationkeep.step.calls import Call
 from stationkeep.step.discovery import Step, TracedStep
 from stationkeep.step.guard import scalar_names
 from stationkeep.step.optimizers import BuiltOptimizers
+from stationkeep.step.snapshots import Snapshots
 from stationkeep.step.step_state import ExtraVariables, named_by_use, seeds_in, statistics_in
 from stationkeep.step.sums import LoopSums
 from stationkeep.step.untouched.shortcuts import Untouched
@@ -78,7 +79,7 @@ class RunVariables(Saveable):
         self.all = distinct(
             [*saved, *self.of_step, setup.global_step, self.sums.variable, *self.untouched.variables]
         )
-        self._undo_all = Undo(self.all)
+        self.snapshots = Snapshots(self.all)
 
     def save_to(self, extras: Extras) -> None:
         self._extra.save_to(extras)
@@ -87,8 +88,7 @@ class RunVariables(Saveable):
         self._extra.restore_from(extras)
 
     def snapshot(self) -> PutBack:
-        values = self._undo_all.read_on_host()
-        return lambda: self._undo_all.restore(values)
+        return self.snapshots.take()
 
     def optimizer_state(self, *, adapts: bool) -> OptimizerState:
         built = self.optimizers

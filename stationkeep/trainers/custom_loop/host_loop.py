@@ -100,6 +100,7 @@ class HostLoop(Loop):
         """Makes a guarded call, and returns what the function has returned."""
         untouched, shortcuts = self.variables.untouched, self._guards.shortcuts
         step = tf.convert_to_tensor(self.step, tf.int64)
+        self.variables.snapshots.move_to_host()
         if not (shortcuts.blends or shortcuts.around_update):
             skipped, returned = self._guards.of(key, form, arguments)(step, arguments, data)
         else:
@@ -174,6 +175,7 @@ class HostLoop(Loop):
             self._rehearsal = rule, dataclasses.replace(self._guards, hooks=hooks, on_skip=None)
         step, (model_batch, model_calls) = int(self.setup.global_step.numpy()), self._latest
         places = {id(leaf): index for index, leaf in enumerate(tf.nest.flatten(model_batch))}
+        self.variables.snapshots.move_to_host()
         batch, end, is_skipped = None, step + steps, False
         with (
             self.position.passes.repeating(),
