@@ -40,6 +40,8 @@ class ExportBest(ExportingAction):
             other than "best", give that directory itself to `load_weights`.
         among: "all", or a list of averages' names and "live": scores each, as `EvaluateAverages` does, and keeps
             the best. The `export` event has its name as `average`.
+        max_to_keep: Keeps this many of the best, at most one for each step. `tf.train.get_checkpoint_state` of the
+            directory lists them with the best last, and `load_weights` takes each of those paths.
     """
 
     _directory_argument = "directory"
@@ -52,11 +54,13 @@ class ExportBest(ExportingAction):
         *,
         directory: paths.PathLike = BEST,
         among: evaluate_averages.Names | None = None,
+        max_to_keep: int = 1,
     ) -> None:
         self.among = None if among is None else evaluate_averages.checked_names("among", among)
         self._criterion = Criterion(metric, mode)
         self.metric, self.mode = metric, mode
         self.begin_step = _checks.integer("begin_step", begin_step, minimum=0)
+        self.max_to_keep = _checks.integer("max_to_keep", max_to_keep, minimum=1)
         self._directory = directory_argument("directory", directory)
 
     def build(self, run: Run) -> None:
@@ -66,7 +70,18 @@ class ExportBest(ExportingAction):
         self._contest = evaluate_averages.Contest(run, self._criterion, self.among)
 
     def _exports(self) -> Exports:
-        return Exports(self._path, lambda entries: best_last(entries)[-1:])
+        return Exports(self._path, self._best_of)
+
+    def _best_of(self, entries: list[Entry]) -> list[Entry]:
+        """Returns the exports to keep, with the best last. That one stays until there is one to replace it."""
+        ranked = best_last(entries)
+        if not ranked:
+            return []
+        others = self._rivals(ranked[:-1], ranked[-1].info.get("series"))
+        return [*others, ranked[-1]][-self.max_to_keep :]
+
+    def _rivals(self, ranked: list[Entry], series: int | None) -> list[Entry]:
+        return [e for e in ranked if e.info.get("series") == series and e.step >= self.begin_step]
 
     def __call__(self, output: Output) -> None:
         counts = self.run.step >= self.begin_step
@@ -84,7 +99,7 @@ class ExportBest(ExportingAction):
                 self._offer(value, next(filter(None, map(shown_average, emas)), None))
 
     def _offer(self, value: float, average: str | None) -> None:
-        """Exports the weights that are in the model, if `value` is the best so far."""
+        """Exports the weights that are in the model, if `value` is among the best so far."""
         graph = LiveGraph(self._checkpoint)
         snapshot = graph.snapshot()
         if not self.run.is_chief or math.isnan(value):
@@ -93,8 +108,8 @@ class ExportBest(ExportingAction):
             ranked = best_last(self._exports().current(self._lineage()))
             if not self.run.is_training and any(entry.info.get("in_training") for entry in ranked):
                 return
-            series, best = self._to_beat(ranked)
-            if self._criterion.beats(value, best):
+            series, to_beat = self._to_beat(ranked)
+            if self._criterion.beats(value, to_beat):
                 if average is None and emas_in(self.run.optimizer) and self.run.phase == "eval":
                     self.run.warn(
                         "`ExportBest` exports the live weights, which the model holds when it is called. If "
@@ -104,7 +119,7 @@ class ExportBest(ExportingAction):
                 self._export(finite_snapshot(graph, snapshot), series=series, mode=self.mode, **fields)
 
     def _to_beat(self, ranked: list[Entry]) -> tuple[int, float | None]:
-        """Returns the number of the series of comparable exports, and the best score in it up to this step."""
+        """Returns the number of the series of comparable exports, and the score that earns a place among its best."""
         if not ranked:
             return 0, None
         info = ranked[-1].info
@@ -112,5 +127,9 @@ class ExportBest(ExportingAction):
         if not is_comparable or ranked[-1].step < self.begin_step:
             return info.get("series", -1) + 1, None
         # A later export that outlived a crash stays the best, but a rollback would need the best before it.
-        rivals = [e for e in ranked if e.info.get("series") == info["series"] and e.step <= self.run.step]
-        return info["series"], rivals[-1].info["value"] if rivals else None
+        rivals = [e for e in self._rivals(ranked, info["series"]) if e.step <= self.run.step]
+        kept = rivals[-self.max_to_keep :]
+        # A step that is scored again, as after a crash, would replace its own export.
+        if own := [e for e in kept if e.step == self.run.step]:
+            return info["series"], own[0].info["value"]
+        return info["series"], kept[0].info["value"] if len(kept) == self.max_to_keep else None

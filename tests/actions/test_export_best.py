@@ -54,9 +54,9 @@ class Bench:
         self.script.dies_in_rollback = False
         self.configure("score", "min")
 
-    def configure(self, *arguments):
+    def configure(self, *arguments, **named):
         """As if the program had been edited before a restart."""
-        self.export.__init__(*arguments)
+        self.export.__init__(*arguments, **named)
 
     def fit(self, steps, *plan):
         self.script.plan = list(plan)
@@ -76,6 +76,15 @@ class Bench:
         names = [path.stem for path in (self.directory / "best").glob("*.index")]
         assert names == [pathlib.Path(tf.train.latest_checkpoint(str(self.directory / "best"))).name]
         return names[0]
+
+    def assert_kept(self, *scores, directory=None):
+        """From the worst to the best, by TensorFlow's own list, and no others."""
+        best, model = (directory or self.directory) / "best", toy.model(toy.tf_keras, seed=5)
+        prefixes = tf.train.get_checkpoint_state(str(best)).all_model_checkpoint_paths
+        assert len(list(best.glob("*.index"))) == len(scores)
+        for prefix, score in zip(prefixes, scores, strict=True):
+            sk.load_weights(model, prefix)
+            assert_equal(model.get_weights(), self.script.weights[score])
 
     def stored(self):
         return sorted(int(path.stem[5:]) for path in (self.directory / "best").rglob("*.index"))
@@ -174,6 +183,53 @@ def test_scores_of_another_mode_metric_or_start_are_not_compared(bench):
     bench.assert_best(60.0, 50)
 
 
+@pytest.mark.parametrize(("mode", "most"), [("min", 2), ("min", 4), ("max", 3)])
+def test_it_keeps_the_best_few_across_restarts(bench, mode, most):
+    scores = np.random.default_rng(most).uniform(0, 7, 12).tolist()
+    shutil.rmtree(bench.directory / "best")
+    bench.configure("score", mode, max_to_keep=most)
+    for count in (3, 6, 9, 12):
+        bench.fit(10 + 5 * count, *scores[count - 3 : count])
+        ranked = sorted(scores[:count], reverse=mode == "min")
+        bench.assert_kept(*ranked[-most:])
+        bench.assert_best(ranked[-1], 15 + 5 * scores.index(ranked[-1]))
+
+
+def test_a_rollback_and_a_fork_have_the_best_few_of_their_step(bench, tmp_path):
+    bench.configure("score", "min", max_to_keep=3)
+    bench.fit(35, 0.5, 0.6, 0.1, 0.2, 0.3)
+    bench.assert_kept(0.3, 0.2, 0.1)
+    sk.fork(bench.directory, tmp_path / "fork", 20)
+    bench.fit(40, back_to(20), math.nan, 8.5, 8.6, 8.7)
+    bench.assert_kept(8.0, 0.6, 0.5)
+    shutil.rmtree(bench.directory)
+    shutil.move(tmp_path / "fork", bench.directory)
+    bench.fit(20)
+    bench.assert_kept(8.0, 0.6, 0.5)
+
+
+def test_a_step_that_is_scored_again_keeps_its_better_export(bench):
+    bench.configure("score", "min", max_to_keep=4)
+    bench.crash(0.2, crash)
+    bench.fit(15, 0.4)
+    bench.assert_kept(8.0, 0.2)
+    assert [event["value"] for event in toy.events(bench.directory, "export")] == [9, 8, 0.2]
+
+
+def test_the_best_few_follow_edited_arguments(bench):
+    bench.configure("score", "min", max_to_keep=3)
+    bench.fit(25, 0.5, 0.6, 0.1)
+    bench.configure("score", "min", 20, max_to_keep=3)
+    bench.fit(30, 0.9)
+    bench.assert_kept(0.9, 0.6, 0.1)
+    bench.configure("score", "min", 20, max_to_keep=2)
+    bench.fit(30)
+    bench.assert_kept(0.6, 0.1)
+    bench.configure("score", "max", max_to_keep=3)
+    bench.fit(40, 0.05, 0.02)
+    bench.assert_kept(0.02, 0.05)
+
+
 def test_an_unknown_metric_shows_before_begin_step(bench):
     bench.configure("acuracy", "max", 1000)
     with pytest.raises(ValueError, match=r"'acuracy'.*'validation_loss', 'accuracy', 'score'"):
@@ -245,6 +301,7 @@ def test_it_needs_a_model_dir():
         ({"mode": "maximum"}, "`mode` .* 'maximum'"),
         ({"metric": ""}, "`metric` .* ''"),
         ({"begin_step": -1}, "`begin_step` .* -1"),
+        ({"max_to_keep": 0}, "`max_to_keep` .* 0"),
         ({"directory": None}, "`directory` .* None"),
     ],
 )
