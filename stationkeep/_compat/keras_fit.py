@@ -15,7 +15,6 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from stationkeep._compat.layers import keras_of, replaced
-from stationkeep._compat.patches import wrapped_on
 
 # These have batch hooks that can be left out: Keras 3's `ModelCheckpoint` has them even where it saves by
 # epoch, and `TerminateOnNaN` is told of a NaN separately.
@@ -52,43 +51,6 @@ def loss_weights(model: Any) -> Any:
 def global_seed() -> int | None:
     """Returns the seed that `keras.utils.set_random_seed` or `tf.random.set_seed` was given, if any."""
     return context.global_seed()
-
-
-def through_own_fit(
-    model: Any, keras: Any, replacement: Callable[..., Any], arguments: dict[str, Any]
-) -> Any:
-    """Calls `replacement` in place of Keras's `fit`, and returns the result.
-
-    If the model overrides `fit`, the override runs first and reaches `replacement` through `super().fit`.
-    """
-    base = next(cls for cls in keras.Model.__mro__ if "fit" in vars(cls))
-    if type(model).fit is base.fit and "fit" not in vars(model):
-        return replacement(**arguments)
-    # Keras's `fit` begins by calling this method, so a replacement can tell that it was reached.
-    check = "_assert_compile_called" if is_keras3(keras) else "_check_call_args"
-    own_check = getattr(model, check)
-
-    def refuse_fit(method: str | None = None) -> None:
-        if method == "fit":
-            raise TypeError(
-                f"`{type(model).__name__}.fit` calls Keras's `fit` directly, where nothing would be guarded or saved. "
-                "Have it call `super().fit(...)`."
-            )
-        own_check(method)
-
-    def patch() -> None:
-        patches.enter_context(wrapped_on(model, "fit", in_own_class, base))
-        patches.enter_context(replaced(model, **{check: refuse_fit}))
-
-    def in_own_class(_: Any, __: Any, *args: Any, **kwargs: Any) -> Any:
-        patches.close()  # A callback may save the model, with the name of its class.
-        returned = replacement(*args, **kwargs)
-        patch()
-        return returned
-
-    with contextlib.ExitStack() as patches:
-        patch()
-        return model.fit(**arguments)
 
 
 def limits(keras: Any) -> tuple[int | None, int | None]:

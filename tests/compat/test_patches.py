@@ -104,8 +104,14 @@ def test_an_override_that_fails_gets_its_class_back(keras):
     assert type(model) is cls and set(vars(model)) == attributes
 
 
-def test_an_override_that_goes_round_super_is_refused_before_it_trains(keras):
+def test_an_override_that_goes_round_super_is_protected(keras):
     model = own_fit(keras, lambda self, _, *args, **kwargs: keras.Model.fit(self, *args, **kwargs))
+    assert sk.fit(model, X, Y, verbose=0).result.step == 2
+
+
+def test_an_override_that_unwraps_fit_is_refused_before_it_trains(keras):
+    inner = keras.Model.fit.__wrapped__
+    model = own_fit(keras, lambda self, _, *args, **kwargs: inner(self, *args, **kwargs))
     with pytest.raises(TypeError, match=r"Have it call `super\(\).fit"):
         sk.fit(model, X, Y)
     assert model.optimizer.iterations.numpy() == 0

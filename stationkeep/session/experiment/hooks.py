@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ _ASSIGNMENTS = {"assign", "assign_add", "assign_sub"}
 _STEERING_CALLS = _ASSIGNMENTS | {"set_value", "batch_set_value", "set_weights", "load_weights", "compile"}
 _STEERING_CALLS |= {"train_on_batch", "apply_gradients", "request_stop", "skip_if", "reset_states"}
 _STEERING_ATTRIBUTES = {"stop_training", "learning_rate", "lr", "trainable", "gradients"}
+_KNOWN_LIBRARIES = ("keras", "tf_keras", "tensorflow", "stationkeep")
 _STEERED = {"model", "optimizer", "layer"}
 _MOST_FUNCTIONS = 200
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
@@ -96,6 +98,14 @@ def changes_training(hook: Any, model: Any, is_used: Callable[[Any], bool]) -> b
     return any(_steers(call, is_used) for call in _calls_in(_functions_of(hook) or hook, model))
 
 
+def is_another_librarys(callback: Any) -> bool:
+    """Returns whether a callback's class is a third party's, and only its code could show that it changes training."""
+    if getattr(callback, "changes_training", None) or any(keras_of(callback, n) for n in _STEERING_CALLBACKS):
+        return False
+    file = getattr(sys.modules.get(type(callback).__module__), "__file__", None)
+    return library_of(file or "") not in (None, *_KNOWN_LIBRARIES)
+
+
 def _calls_in(root: Any, model: Any) -> Iterator[Call]:
     """Yields the functions that a callable can reach, except those of Keras, TensorFlow and stationkeep."""
     waiting = [root]
@@ -140,7 +150,7 @@ def _own_calls(item: Any, *, is_root: bool) -> list[Call]:
 
 
 def _is_known(function: Any) -> bool:
-    return library_of(function.__code__.co_filename) in ("keras", "tf_keras", "tensorflow", "stationkeep")
+    return library_of(function.__code__.co_filename) in _KNOWN_LIBRARIES
 
 
 def _steers(call: Call, is_used: Callable[[Any], bool]) -> bool:

@@ -4,10 +4,13 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+import tensorflow as tf
+
 from stationkeep._compat.layers import keras_of
 from stationkeep.checkpoints.description import ARRAYS, Setting
 from stationkeep.data.sources.array_source import ArraySource
 from stationkeep.session.experiment import data
+from stationkeep.session.experiment.hooks import is_another_librarys
 from stationkeep.session.experiment.part import Part
 from stationkeep.step.setup import Setup
 from stationkeep.storage import paths
@@ -19,16 +22,30 @@ class FitArguments:
     """Describes the arguments of one call of `fit`. Construct it before the first batch is read.
 
     Python data is inspected only if `is_kept`, since a run that is not stored needs no description.
+
+    Args:
+        before_hooks: Has described the script's own arguments. A hook on `Model.fit` may since have read a batch,
+            wrapped a generator or added callbacks, and none of that is an edit of the script.
     """
 
-    def __init__(self, given: dict[str, Any], seed: int | None, *, is_kept: bool) -> None:
-        self._given, self._seed = given, seed
-        self._python_data = Part()
-        if is_kept:
-            for name in ("x", _HELD_OUT):
-                self._python_data |= data.of_python_data(name, given[name])
+    def __init__(
+        self, given: dict[str, Any], before_hooks: "FitArguments | None" = None, *, is_kept: bool
+    ) -> None:
+        self._given = given
+        self._own_callbacks: list[Any] = (
+            before_hooks._own_callbacks if before_hooks else callbacks_in(given["callbacks"])
+        )
+        self._python_data: dict[str, Part] = dict(before_hooks._python_data) if before_hooks else {}
+        for name in ("x", _HELD_OUT) if is_kept else ():
+            if not self._python_data.get(name, Part()).values:
+                self._python_data[name] = data.of_python_data(name, given[name])
 
-    def part(self, setup: Setup) -> Part:
+    def compared_among(self, callbacks: list[Any]) -> list[Any]:
+        """Leaves out the callbacks that a library's hook has added, whose settings may be new at each start."""
+        own = set(map(id, self._own_callbacks))
+        return [each for each in callbacks if id(each) in own or not is_another_librarys(each)]
+
+    def part(self, setup: Setup, seed: int | None) -> Part:
         given = self._given
         is_split = bool(given["validation_split"]) and given[_HELD_OUT] is None
         counts = {
@@ -43,8 +60,8 @@ class FitArguments:
         # A list of epochs is left out, because it grows with the number of epochs.
         if isinstance(given["validation_freq"], int):
             values["validation_freq"] = given["validation_freq"]
-        if self._seed is not None:
-            values["seed"] = self._seed
+        if seed is not None:
+            values["seed"] = seed
         part = Part({_HELD_OUT: Setting("None")} if setup.eval_stream is None else {})
         part |= data.of_streams([setup.train_stream], is_cut_by_steps=counts["steps_per_epoch"] is not None)
         part |= data.of_streams([setup.eval_stream], is_cut_by_steps=counts["validation_steps"] is not None)
@@ -66,11 +83,18 @@ class FitArguments:
             part.settings[_HELD_OUT] = Setting("arrays")
         for name, value in values.items():
             part |= Part.of(name, value)
-        return part | self._python_data
+        for python_data in self._python_data.values():
+            part |= python_data
+        return part
 
 
 def _with_integer_keys(class_weight: Any) -> dict[int, float]:
     return {int(label): float(weight) for label, weight in class_weight.items()}
+
+
+def callbacks_in(given: Any) -> list[Any]:
+    """Returns the `callbacks` argument of `fit` as a flat list."""
+    return list(given.callbacks) if keras_of(given, "CallbackList") else tf.nest.flatten(given or [])
 
 
 def files_written_by(callbacks: Iterable[Any]) -> list[str]:

@@ -8,10 +8,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from stationkeep._compat import keras_fit as compat
+from stationkeep._compat.fit_hooks import through_fit
 from stationkeep._compat.layers import keras_of
 from stationkeep.actions.registry import ActionFn
 from stationkeep.actions.triggers import When
 from stationkeep.storage import paths
+from stationkeep.trainers.keras_fit.description import FitArguments
 from stationkeep.trainers.keras_fit.fit_run import WORKER_OPTIONS, FitRun, Protection
 
 
@@ -55,7 +57,8 @@ def fit(
     history = sk.fit(model, train, epochs=2, steps_per_epoch=10, model_dir="runs/fit")  # Run it again, and it resumes.
     ```
 
-    The arguments before `model_dir` are those of `model.fit`. The last three of them are tf_keras's.
+    The arguments before `model_dir` are those of `model.fit`. The last three of them are tf_keras's. The call
+    goes through an override of `fit`, and through what hooks `Model.fit`, such as MLflow's `autolog`.
 
     Args:
         model: A compiled model of tf_keras or Keras 3.
@@ -98,6 +101,13 @@ def fit(
     if compat.is_keras3(keras) and (unknown := [name for name in WORKER_OPTIONS if name in chosen]):
         raise TypeError(f"Keras 3's `fit` has no `{unknown[0]}`. Pass it to the `PyDataset`'s constructor.")
     histories: list[Any] = []
+    described_early: list[FitArguments] = []
+
+    def bound(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        return defaults | dict(zip(defaults, args, strict=False)) | named
+
+    def before_hooks(*args: Any, **named: Any) -> None:
+        described_early[:] = [FitArguments(bound(args, named), is_kept=model_dir is not None)]
 
     def protected(*args: Any, **named: Any) -> Any:
         if unknown := [name for name in named if name not in defaults]:
@@ -105,14 +115,15 @@ def fit(
         if histories and model_dir is not None:
             raise ValueError(f"`{type(model).__name__}.fit` trains twice, and one `model_dir` holds one run.")
         with contextlib.ExitStack() as cleanup:
-            arguments = defaults | dict(zip(defaults, args, strict=False)) | named
-            histories.append(FitRun(model, keras, arguments, Protection(**own), cleanup).train())
+            run = FitRun(model, keras, bound(args, named), Protection(**own), cleanup, *described_early)
+            histories.append(run.train())
         return histories[-1]
 
-    returned = compat.through_own_fit(model, keras, protected, chosen | kwargs)
+    returned = through_fit(model, keras, chosen | kwargs, before_hooks, protected)
     if not histories:
         warnings.warn(
-            f"`{type(model).__name__}.fit` never calls `super().fit`, so nothing was guarded or saved.",
+            f"`{type(model).__name__}.fit` never calls `super().fit`, or a hook on `Model.fit` never calls Keras's, "
+            "so nothing was guarded or saved.",
             stacklevel=2,
         )
     return returned

@@ -36,7 +36,7 @@ from stationkeep.step.setup import Setup
 from stationkeep.storage import paths
 from stationkeep.trainers.common import create_global_step
 from stationkeep.trainers.keras_fit.data import source_of
-from stationkeep.trainers.keras_fit.description import FitArguments, files_written_by
+from stationkeep.trainers.keras_fit.description import FitArguments, callbacks_in, files_written_by
 from stationkeep.trainers.keras_fit.epochs.callbacks import Callbacks, compiles_in
 from stationkeep.trainers.keras_fit.epochs.engine import KerasEngine
 from stationkeep.trainers.keras_fit.epochs.plan import EpochPlan
@@ -77,10 +77,17 @@ class FitRun:
     Args:
         given: The arguments of `model.fit`.
         cleanup: Is closed when the call ends.
+        before_hooks: Describes the arguments as they were before the hooks on `Model.fit`.
     """
 
     def __init__(
-        self, model: Any, keras: Any, given: dict[str, Any], own: Protection, cleanup: contextlib.ExitStack
+        self,
+        model: Any,
+        keras: Any,
+        given: dict[str, Any],
+        own: Protection,
+        cleanup: contextlib.ExitStack,
+        before_hooks: FitArguments | None = None,
     ) -> None:
         if not compat.is_compiled(model):
             raise ValueError("The model is not compiled. Call `model.compile(...)` before `fit`.")
@@ -100,7 +107,7 @@ class FitRun:
         self._as_compiled = cleanup.enter_context(contextlib.ExitStack())
         self._as_compiled.enter_context(compat.as_compiled(model))
         self._setup = _setup(model, keras, directory.log, None)
-        self._described = FitArguments(given, own.seed, is_kept=own.model_dir is not None)
+        self._described = FitArguments(given, before_hooks, is_kept=own.model_dir is not None)
         _set_data(self._setup, keras, given, self._epochs, own.seed, cleanup)
         self._callbacks = _without_backups(given["callbacks"], directory.log)
         _add_actions(directory.actions, own, self._setup)
@@ -136,13 +143,13 @@ class FitRun:
     def _first_engine(self) -> tuple[KerasEngine, dict[str, Any]]:
         """Returns it, with the JSON state of the checkpoint to go on from. Its step is that of the experiment."""
         directory, setup, epochs = self._directory, self._setup, self._epochs
-        is_list = keras_of(self._callbacks, "CallbackList")
-        listed = self._callbacks.callbacks if is_list else tf.nest.flatten(self._callbacks or [])
+        listed = callbacks_in(self._callbacks)
         directory.present.is_a_later_phase = epochs.first > 0
         directory.present.outputs = files_written_by(listed)
         step = KerasStep(setup)
         traced = TracedStep.of(step, setup, directory.log.warn)
-        resumed = directory.describe(traced, lambda: self._described.part(setup), listed)
+        compared = self._described.compared_among(listed)
+        resumed = directory.describe(traced, lambda: self._described.part(setup, self._own.seed), compared)
         state = EpochState()
         directory.ending = lambda _: f"after epoch {state.epoch}"
         # It comes before the data, since it refuses a checkpoint that `fit` has not written.
