@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from stationkeep import _checks
+from stationkeep.checkpoints.run_id import id_of
 from stationkeep.reporting.reporter import BUILT_IN_KINDS
 
 
@@ -112,6 +113,11 @@ class Run:
     @property
     def model_dir(self) -> str | None:
         return self._parts.checkpointer.model_dir
+
+    @property
+    def id(self) -> str | None:
+        """The run's id, as `run_id` gives it, or None with no `model_dir`. In `build` a restart may yet replace it."""
+        return None if self.model_dir is None else id_of(self.model_dir)
 
     @property
     def is_chief(self) -> bool:
