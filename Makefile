@@ -28,7 +28,8 @@ test-interop: .venv-interop/.orbit
 # Only that older TensorFlow accepts it.
 test-oldest-keras: .venv-interop/.oldest-keras
 	PYTHONPATH=.venv-interop/oldest-keras .venv-interop/bin/python -m pytest -k keras3 \
-		tests/trainers/keras_fit/test_drawn_scripts.py tests/trainers/keras_fit/test_data.py tests/compat/test_patches.py
+		tests/trainers/keras_fit/test_drawn_scripts.py tests/trainers/keras_fit/test_data.py tests/compat/test_patches.py \
+		tests/trainers/keras_fit/test_hooks.py
 
 test-wheel: .venv/.test
 	.ci/try-wheel .venv/bin/python

@@ -5,6 +5,7 @@ from . import utils as utils
 from .actions.base import Action as Action
 from .checkpoints.posthoc import load_posthoc_average as load_posthoc_average
 from .checkpoints.posthoc_sweep import sweep_posthoc_average as sweep_posthoc_average
+from .checkpoints.run_id import run_id as run_id
 from .checkpoints.weights import load_weights as load_weights
 from .session.fork import fork as fork
 from .trainers import runner as runner

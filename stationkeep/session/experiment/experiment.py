@@ -13,6 +13,7 @@ from stationkeep.checkpoints.files.bundles import Bundle, Damaged
 from stationkeep.checkpoints.files.choosing import newest_first
 from stationkeep.checkpoints.files.directory import CheckpointDirectory
 from stationkeep.checkpoints.protocols import Events, StartOver
+from stationkeep.checkpoints.run_id import require_not_given_out
 from stationkeep.distribute.team import Team
 from stationkeep.session.experiment import messages, restart
 from stationkeep.session.experiment.held import SavedValues
@@ -142,6 +143,7 @@ class ComparedExperiment(protocols.Experiment):
         self._log.emit("set_aside", path=target, reason="; ".join(messages.lines_of(found)) or None)
         self.present.forget_the_old_run()
         self._kept, self._record = {}, None
+        require_not_given_out(target, directory.storage)
 
     @contextlib.contextmanager
     def restoring(self, extras: Extras) -> Iterator[None]:
