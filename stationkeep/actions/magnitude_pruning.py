@@ -136,15 +136,23 @@ class MagnitudePruning(Action):
         # The checkpoint may hold the masks of another choice of variables.
         self.state["masks"] = self._mask_variables()
         last = self.state["updated_at"]
-        if run.last_step is not None and run.step < run.last_step < self.end_step:
-            reached = ramp(self.sparsity, self._last_update(run.last_step), self.begin_step, self.end_step)
-            run.warn(
-                f"`MagnitudePruning` ends at step {self.end_step}, and this call at step {run.last_step}, with a "
-                f"sparsity of {reached:.3g} and not {self.sparsity:.3g}. Lower `end_step`, or train for longer."
-            )
+        if run.last_step is not None and run.step < run.last_step:
+            self._warn_if_cut_short(run.last_step)
         if run.is_training:
             # If a signal postponed this step's update, `__call__` makes it, in its order among the other actions.
             self._update(run.step if last in (None, run.step) else run.step - 1)
+
+    def end(self, outcome: str) -> None:
+        if outcome == "completed" and self.run.is_training and self.run.last_step is None:
+            self._warn_if_cut_short(self.run.step)  # The length of the data has shown only now.
+
+    def _warn_if_cut_short(self, last_step: int) -> None:
+        if last_step < self.end_step:
+            reached = ramp(self.sparsity, self._last_update(last_step), self.begin_step, self.end_step)
+            self.run.warn(
+                f"`MagnitudePruning` ends at step {self.end_step}, and this call at step {last_step}, with a "
+                f"sparsity of {reached:.3g} and not {self.sparsity:.3g}. Lower `end_step`, or train for longer."
+            )
 
     def after_rollback(self, run: Run) -> None:
         self.begin(run)

@@ -82,6 +82,7 @@ class Engine(Protocol):
 
     def train(self, step: int, steps: int, *, is_new_loop: bool, pause: Pause | None) -> TrainResult:
         """Takes up to `steps` steps after `step`. Unless it `is_new_loop`, it finishes one that was cut short."""
+        raise TypeError(f"The caller of a `{type(self).__name__}` takes the steps by itself.")
 
     def evaluate(self, steps: int, *, interruptible: bool) -> Output | None:
         """Scores `steps` batches, or all with -1. Returns None if a signal has cut that short."""

@@ -58,6 +58,7 @@ class Plan(Protocol):
 
     def evaluate(self, state: "RunState", evaluate: Callable[[int], Output]) -> None:
         """Makes the evaluation that is owed, with the session's `evaluate`."""
+        return None
 
 
 @dataclasses.dataclass

@@ -184,7 +184,7 @@ class CustomLoop:
             return self._as_ours(self._course.steps.call, function, args, kwargs)
 
         setattr(guarded, _UNGUARDED, step)
-        return guarded  # type: ignore[return-value]
+        return guarded
 
     def _why_not_now(self, name: str) -> str:
         if self._stage != "open":

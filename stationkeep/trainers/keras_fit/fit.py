@@ -14,7 +14,8 @@ from stationkeep.actions.registry import ActionFn
 from stationkeep.actions.triggers import When
 from stationkeep.storage import paths
 from stationkeep.trainers.keras_fit.description import FitArguments
-from stationkeep.trainers.keras_fit.fit_run import WORKER_OPTIONS, FitRun, Protection
+from stationkeep.trainers.keras_fit.fit_run import WORKER_OPTIONS, FitRun
+from stationkeep.trainers.protection import Protection
 
 
 def fit(

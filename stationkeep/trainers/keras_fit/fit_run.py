@@ -1,7 +1,6 @@
 """One call of `fit`: from its arguments to an engine and a session, and to another of each if a callback compiles."""
 
 import contextlib
-import dataclasses
 import secrets
 import warnings
 from collections.abc import Iterable
@@ -13,11 +12,6 @@ from stationkeep import _checks
 from stationkeep._compat import data as data_compat
 from stationkeep._compat import keras_fit as compat
 from stationkeep._compat.layers import keras_of, layers_in, strategy_of_model
-from stationkeep.actions.diagnose import Diagnose
-from stationkeep.actions.recovery import Recovery
-from stationkeep.actions.registry import ActionFn, Registry
-from stationkeep.actions.saving import SaveWhenDue
-from stationkeep.actions.triggers import Every, When
 from stationkeep.checkpoints.registry import Stage
 from stationkeep.data.position import Position, kept_of
 from stationkeep.data.replay import only_a_warning
@@ -33,7 +27,6 @@ from stationkeep.step.discovery import TracedStep
 from stationkeep.step.foreign_updates import optimizers_on
 from stationkeep.step.loop import GuardedLoop
 from stationkeep.step.setup import Setup
-from stationkeep.storage import paths
 from stationkeep.trainers.common import create_global_step
 from stationkeep.trainers.keras_fit.data import source_of
 from stationkeep.trainers.keras_fit.description import FitArguments, callbacks_in, files_written_by
@@ -45,30 +38,9 @@ from stationkeep.trainers.keras_fit.epochs.steps import Fit
 from stationkeep.trainers.keras_fit.restored import keep_restored
 from stationkeep.trainers.keras_fit.step import KerasStep
 from stationkeep.trainers.model_dir import ModelDir
+from stationkeep.trainers.protection import Protection
 
-# A minute short of ten, for the loop that is under way.
-_SECONDS_BETWEEN_SAVES = 540
 WORKER_OPTIONS = ("max_queue_size", "workers", "use_multiprocessing")
-
-
-@dataclasses.dataclass
-class Protection:
-    """The arguments of `fit` that `model.fit` does not have."""
-
-    model_dir: paths.PathLike | None
-    actions: Iterable[ActionFn]
-    default_actions: bool
-    seed: int | None
-    checkpoint_interval: int | When
-    max_to_keep: int | None
-    keep_data: bool
-    on_change: str
-    signals: Iterable[int] | None
-
-    def __post_init__(self) -> None:
-        for name, minimum in (("seed", 0), ("max_to_keep", 1)):
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, _checks.integer(name, value, minimum=minimum))
 
 
 class FitRun:
@@ -110,7 +82,9 @@ class FitRun:
         self._described = FitArguments(given, before_hooks, is_kept=own.model_dir is not None)
         _set_data(self._setup, keras, given, self._epochs, own.seed, cleanup)
         self._callbacks = _without_backups(given["callbacks"], directory.log)
-        _add_actions(directory.actions, own, self._setup)
+        if self._setup.eval_stream is None:
+            directory.actions.lacks_evaluation = "`fit` has no validation data"
+        own.add_actions(directory.actions, can_replay=self._setup.driver.can_replay)
 
     def train(self) -> Any:
         """Trains, and returns Keras's history."""
@@ -312,16 +286,3 @@ def _without_backups(callbacks: Any, log: RunLog) -> Any:
             "`BackupAndRestore` is left out, since it would restore over this run. `model_dir` does its job."
         )
     return kept
-
-
-def _add_actions(registry: Registry, own: Protection, setup: Setup) -> None:
-    if setup.eval_stream is None:
-        registry.lacks_evaluation = "`fit` has no validation data"
-    for action in _checks.actions(own.actions):
-        registry.add(action)
-    defaults = (Recovery, Diagnose) if setup.driver.can_replay else (Recovery,)
-    for kind in defaults:
-        if own.default_actions and not any(isinstance(action, kind) for action in registry.stateful.values()):
-            registry.add(kind())
-    interval = own.checkpoint_interval
-    registry.add(SaveWhenDue(Every(seconds=_SECONDS_BETWEEN_SAVES) if interval is None else interval))

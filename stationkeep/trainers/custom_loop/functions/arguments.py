@@ -30,7 +30,7 @@ def _as_tensor(leaf: Any) -> Any:
     return tf.convert_to_tensor(leaf) if is_array(leaf) else leaf
 
 
-def _identity(leaf: Any) -> Hashable:
+def _identity(leaf: Any) -> Any:
     try:
         hash(leaf)
     except TypeError:
@@ -38,7 +38,7 @@ def _identity(leaf: Any) -> Hashable:
     return type(leaf), leaf
 
 
-def _key_of(value: Any, flat: list[tf.Tensor]) -> Hashable:
+def _key_of(value: Any, flat: list[tf.Tensor]) -> Any:
     """Returns what a trace depends on, and adds the value's tensors to `flat` in the order of `tf.nest.flatten`."""
     if isinstance(value, tf.Tensor):
         flat.append(value)
