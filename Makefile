@@ -5,7 +5,7 @@ CASES ?= 150
 DRAWS ?= 500
 FORTUNES ?= /usr/share/games/fortunes
 
-.PHONY: demo check test test-all test-interop test-oldest-keras test-wheel lint sweep differential divergence chaos bench fine-tune docs
+.PHONY: demo check test test-all test-interop test-oldest-keras test-wheel test-gpu benchmark-gpu lint sweep differential divergence chaos bench fine-tune docs
 
 demo: .venv/.examples
 	.venv/bin/python examples/quickstart.py
@@ -33,6 +33,17 @@ test-oldest-keras: .venv-interop/.oldest-keras
 
 test-wheel: .venv/.test
 	.ci/try-wheel .venv/bin/python
+
+# TensorFlow falls back to the CPU in silence, so both check first that it has found a GPU.
+FIND_A_GPU = .venv/bin/python -c 'import sys, tensorflow as tf; sys.exit(None if tf.config.list_physical_devices("GPU") else "TensorFlow finds no GPU.")'
+
+test-gpu: .venv/.gpu
+	$(FIND_A_GPU)
+	TF_FORCE_GPU_ALLOW_GROWTH=true .venv/bin/python -m pytest tests/gpu -n 6
+
+benchmark-gpu: .venv/.gpu
+	$(FIND_A_GPU)
+	.venv/bin/python -m benchmarks.gpu
 
 sweep: .venv/.test
 	CASES=$(CASES) .venv/bin/python -m pytest -n 2 tests -k same_as_fit
@@ -72,6 +83,10 @@ lint: .venv/.test
 
 .venv/.test: setup.cfg | .venv/bin/python
 	.venv/bin/python -m pip install -q -e '.[examples,report,tfmot,test,lint]'
+	touch $@
+
+.venv/.gpu: .venv/.test
+	.venv/bin/python -m pip install -q 'tensorflow[and-cuda]'
 	touch $@
 
 .venv-hub/.hub: setup.cfg | .venv-hub/bin/python

@@ -1,6 +1,7 @@
 """A step of a hand-written loop under `CustomLoop`, against the same loop without it."""
 
 import contextlib
+import io
 import tempfile
 
 import tensorflow as tf
@@ -28,7 +29,7 @@ def rounds_of(model, data, steps, root):
 
 
 def loop_row(root, rounds, title, model, data, steps):
-    with contextlib.ExitStack() as stack:
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as stack:
 
         def contender(root):
             loop = stack.enter_context(contextlib.closing(rounds_of(model(), data(), steps, root)))

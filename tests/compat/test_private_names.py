@@ -140,7 +140,7 @@ def test_a_direct_call_runs_the_function_and_still_names_the_line_that_failed():
         return total.assign_add(tf.debugging.check_numerics(x, "checked"))
 
     call = direct_call(tf.function(add).get_concrete_function(tf.TensorSpec([])))
-    assert [float(call(tf.constant(2.0))) for _ in range(2)] == [2, 4]
+    assert [float(*call(tf.constant(2.0))) for _ in range(2)] == [2, 4]
     with pytest.raises(tf.errors.InvalidArgumentError, match=r'test_private_names.py", line \d+, in add'):
         call(tf.constant(np.nan))
 
@@ -154,7 +154,7 @@ def test_a_direct_call_looks_up_what_is_captured_at_call_time():
 
     call = direct_call(tf.function(add).get_concrete_function(tf.TensorSpec([])))
     values.append(5.0)
-    assert float(call(tf.constant(2.0))) == 7
+    assert float(*call(tf.constant(2.0))) == 7
 
 
 def test_a_plain_graph_is_neither_eager_nor_compiled():
