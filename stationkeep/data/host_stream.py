@@ -1,6 +1,7 @@
 """Any kind of data, as the batches that a `for` loop in Python receives."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from stationkeep._compat import runners as compat
 from stationkeep._compat.layers import keras_of
+from stationkeep.checkpoints.registry import undone
 from stationkeep.data import randomness
 from stationkeep.data.reader import Reader
 from stationkeep.data.replay import Replay
@@ -32,7 +34,7 @@ class HostStream(Stream):
 
     def __init__(self, name: str, data: Data, replicas: Replicas) -> None:
         self.name, self.replicas, self._team = name, replicas, team_of(replicas.strategy)
-        if callable(data) and not (isinstance(data, Iterable) or _is_indexed(data)):
+        if callable(data) and not (isinstance(data, Iterable) or is_indexed(data)):
             data = replicas.strategy.distribute_datasets_from_function(data)
         self._is_distributed = isinstance(data, tf.distribute.DistributedDataset)
         self._parts = len(replicas.ids) if self._is_distributed else 1
@@ -76,16 +78,16 @@ class HostStream(Stream):
         )
 
 
-def _is_indexed(data: Any) -> bool:
+def is_indexed(data: Any) -> bool:
     return bool(keras_of(data, "PyDataset") or keras_of(data, "Sequence"))
 
 
 def _python_source(name: str, data: Any) -> Source:
     is_array = hasattr(data, "shape") or isinstance(data, tuple | dict | str)
-    if _is_indexed(data) or (isinstance(data, list | range) and len(data)):
+    if is_indexed(data) or (isinstance(data, list | range) and len(data)):
         with randomness.undisturbed():  # It looks at its first batches, which nothing else needs here.
             return IndexedSource(
-                data if _is_indexed(data) else _Listed(data), lambda _: tf.zeros([0]), any_shape=True
+                data if is_indexed(data) else _Listed(data), lambda _: tf.zeros([0]), any_shape=True
             )
     if is_array or not isinstance(data, Iterable):
         raise TypeError(
@@ -124,7 +126,7 @@ class _Iterated(Source):
 
     @property
     def generators(self) -> list[Any]:
-        return list(randomness.GLOBALS)
+        return [*randomness.GLOBALS, *self.other_generators]
 
     def length(self) -> None:
         return None
@@ -144,7 +146,7 @@ class _Iterated(Source):
             (0, origin["index"], "first_random"),
             (origin["index"], origin["index"] + start, "random"),
         ]
-        with randomness.undisturbed():
+        with undone(functools.partial(randomness.write, self.generators, randomness.read(self.generators))):
             for first, end, random in stretches:
                 if progress.read == first:
                     randomness.write(self.generators, origin[random])

@@ -138,7 +138,13 @@ class Session:
 
     def settle(self, *, has_data: bool = True) -> None:
         """Saves if that is due. It may set `outcome`, or roll back."""
+        self._loops.stop_clock()
         self.outcome = self._boundary.settle(has_data=has_data)
+
+    def own_evaluation(self) -> contextlib.AbstractContextManager[None]:
+        """Returns the context for an evaluation that the caller makes, whose batches the session cannot see."""
+        self._monitor.begin_loop()
+        return self.parts.phases("evaluation")
 
     def _check_state(self) -> None:
         """Has the actions' state fail at the first boundary if it cannot be saved, and not at the first save."""

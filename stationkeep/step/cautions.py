@@ -50,7 +50,7 @@ class Cautions:
     def before_save(self) -> None:
         if self._trainable not in (None, self._setup.trainable_ids()):
             self.warn(
-                "An action has frozen or unfrozen layers, which has no effect on a step that is traced already."
+                "Layers have been frozen or unfrozen, which has no effect on a step that is traced already."
             )
 
     def compiler_for(self, effects: HookEffects) -> Compiler | None:

@@ -101,14 +101,19 @@ class ModelDir:
         self._callbacks: list[Any] = []
         self.ending: Callable[[int], str] | None = "at step {}".format
 
-    def saved_values(self) -> dict[str, Any]:
-        """Returns the JSON state of the newest checkpoint that has one to read, or {}. Every worker calls it."""
+    def saved_values(self, *, or_the_start: bool) -> dict[str, Any]:
+        """Returns the JSON state of the newest checkpoint that has one to read, or {}. Every worker calls it.
+
+        Args:
+            or_the_start: Whether the state before the first step counts as a checkpoint, if there is no other.
+        """
 
         def read(entry: Entry) -> dict[str, Any]:
             fingerprint = Bundle(self.directory.prefix(entry), self.directory.storage).fingerprint
             return (Extras.read(self.directory, entry, fingerprint, with_input=False) or Extras()).values
 
-        for entry in newest_first(self.directory) if self.team.is_chief else ():
+        entries = newest_first(self.directory) or (self.directory.entries if or_the_start else [])
+        for entry in entries if self.team.is_chief else ():
             with contextlib.suppress(Damaged):  # The restore reports it.
                 return self.team.from_chief(read(entry))
         return self.team.from_chief({})

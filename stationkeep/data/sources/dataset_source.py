@@ -48,7 +48,7 @@ class DatasetSource(Source):
     @property
     def generators(self) -> list[Any]:
         runs_python = any(state.runs_python for state in self._states.values())
-        return list(randomness.GLOBALS) if runs_python else []
+        return [*randomness.GLOBALS, *self.other_generators] if runs_python else []
 
     @property
     def can_save_buffers(self) -> bool:

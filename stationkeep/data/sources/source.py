@@ -1,6 +1,7 @@
 """The interface through which a stream reads any kind of data, in passes that can be opened again."""
 
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ class Source:
     can_seek = True
     can_rewind = True
     shuffle: bool | str = False
+    # Further random generators that the run saves, and that the data's Python code may draw from.
+    other_generators: Sequence[Any] = ()
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset

@@ -108,19 +108,15 @@ class ComparedExperiment(protocols.Experiment):
         self._require_steps_left()
         self._tell(late)
 
-    def admit_late(self, causes: list[str]) -> None:
+    def admit_late(self, causes: list[str], note: str) -> None:
         """Does what `on_change` says about differences that show only once the run has been restored."""
         if self._on_change in ("raise", "restart"):
-            raise self.refusal_for(causes)
+            notes = [note, messages.TOO_LATE_TO_RESTART] if self._on_change == "restart" else [note]
+            raise ValueError(messages.refusal(self.present.directory, causes, has_phases=False, notes=notes))
         if self._on_change == "warn":
             self._log.warn(
                 f"The run goes on with code that has changed since the checkpoint: {'; '.join(causes)}."
             )
-
-    def refusal_for(self, causes: list[str]) -> ValueError:
-        """Returns the error for differences that no comparison of descriptions has found."""
-        notes = [messages.TOO_LATE_TO_RESTART] if self._on_change == "restart" else []
-        return ValueError(messages.refusal(self.present.directory, causes, has_phases=False, notes=notes))
 
     def _require_steps_left(self) -> None:
         assert self._resumed is not None

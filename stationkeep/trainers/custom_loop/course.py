@@ -39,7 +39,7 @@ class Course:
         # The state between two epochs, until the next one asks for its batches; and the state at the loop's end.
         self._between: PutBack | None = None
         self._at_the_end: PutBack | None = None
-        self._has_late_scores = False
+        self.is_left_by_an_error = False
 
     def begin(self) -> None:
         if self._run.resume():
@@ -48,6 +48,7 @@ class Course:
     def next_epoch(self) -> int | None:
         """Returns the epoch to run, or ends the loop and returns None."""
         steps, place = self.steps, self._place
+        self._require_no_interruption()
         while True:
             if place.began_at is None:
                 steps.go_back()
@@ -55,14 +56,23 @@ class Course:
                 break
             self._finish()
             if not steps.put_back:
+                self._run.training.close()
                 return None
         if steps.put_back:
             steps.put_back()
             self._run.state.tracked.go_to_epoch_start()
         else:
             self._run.state.tracked.note_epoch_start()
-        self._epoch, self._restore_at_entry = place.epoch, steps.put_back
+        self._epoch, self._restore_at_entry, steps.has_restored_late = place.epoch, steps.put_back, False
         return place.epoch
+
+    @property
+    def _is_over(self) -> bool:
+        return bool(self._run.session and self._run.session.outcome)
+
+    def _require_no_interruption(self) -> None:
+        if self._is_over:  # A bare `except` has caught the first.
+            raise Interrupted
 
     def _has_work(self) -> bool:
         session, plan = self._run.session, self._run.plan
@@ -73,6 +83,7 @@ class Course:
 
     def end_epoch(self) -> None:
         steps, place, session = self.steps, self._place, self._run.session
+        self._require_no_interruption()
         self._leave_pass()
         self._validating.close()
         if (
@@ -95,6 +106,7 @@ class Course:
     def begin_pass(self, data: Any) -> None:
         self._given, self._between, place = data, None, self._place
         self.steps.go_back()
+        self._run.warn_of_untracked_arrays()
         self._data.begin_pass(data, self._epoch)
         if place.began_at is None:
             place.began_at = self._loop.step
@@ -127,7 +139,7 @@ class Course:
                 self._note_end_of_data()
                 break
         if self._run.session and self._run.plan.in_epochs:
-            self._validating.enter_context(steps.session.parts.phases("evaluation"))
+            self._validating.enter_context(steps.session.own_evaluation())
         return END
 
     def _end_step(self) -> bool:
@@ -155,7 +167,7 @@ class Course:
         steps, place = self.steps, self._place
         while not steps.due:
             if steps.put_back:
-                if place.epoch != self._epoch or place.began_at is None:
+                if place.epoch != self._epoch or place.began_at is None or steps.has_restored_late:
                     return False
                 self.begin_pass(self._given)
             if self._run.session is None:
@@ -201,19 +213,31 @@ class Course:
 
     def report(self, scores: Scores) -> None:
         run, steps = self._run, self.steps
+        run.engine.take(scores)
+        if self._is_over:
+            return self._report_after_the_end()
         if not self.is_in_step:
             self._leave_pass()
-        run.engine.take(scores)
         if run.session is None:  # The scores before the first step.
-            run.directory.log.emit("eval", metrics=run.engine.evaluate(-1, interruptible=True))
-            return
+            return run.directory.log.emit("eval", metrics=run.engine.evaluate(-1, interruptible=True))
         steps.end_loop(is_final=True)
-        state = run.session.state
-        is_repeat = self._at_the_end and state.boundary.evaluated_at == state.step == steps.opened_at
-        if not (steps.put_back or is_repeat):
-            self._has_late_scores = self._at_the_end is not None
+        if not steps.put_back:
             steps.cross(run.session.act_on_scores)
             run.engine.swapped_in.clear()
+
+    def _report_after_the_end(self) -> None:
+        """Acts on the scores, and saves the run again as the loop has left it, whatever was loaded since."""
+        run, steps, state = self._run, self.steps, self.steps.session.state
+        if self._at_the_end is None or state.boundary.evaluated_at == state.step == steps.opened_at:
+            return
+        as_the_user_has_them, at_the_end = self._loop.variables.snapshot(), self._at_the_end
+        with undone(as_the_user_has_them), run.training:
+            at_the_end()
+            run.open_again()
+            as_the_user_has_them()
+            steps.cross(steps.session.act_on_scores)
+            at_the_end()
+            self._finish_or_pause()
 
     def _finish(self) -> None:
         steps, session = self.steps, self._run.session
@@ -227,31 +251,34 @@ class Course:
                 steps.cross(lambda: session.settle(has_data=self._has_data), may_save=True)
             self._at_the_end = None if steps.put_back else self._loop.variables.snapshot()
 
-    def close(self) -> None:
-        """Ends the loop when the `with` block has ended without an error."""
-        steps, session = self.steps, self._run.session
-        self._validating.close()
-        if session is None:
-            if self._data.position.drawn:
-                raise RuntimeError(
-                    f"The loop has called no guarded function, so nothing was saved. Write:{RIGHT_FORM}"
-                )
-            return
-        if self._at_the_end is None:
-            if self._place.began_at is not None or self._owes_step_end:
-                self.end_epoch()
-            if not steps.put_back:
-                session.state.request(stop="the loop was left with `break`" if self._has_work() else None)
-                self._finish()
-        elif self._has_late_scores and not steps.put_back:
-            with undone(self._loop.variables.snapshot()):  # The user may have loaded other weights since.
-                self._at_the_end()
-                self._finish()
-        if steps.put_back:
+    def _finish_or_pause(self) -> None:
+        if not self.steps.put_back:
+            self._finish()
+        if self.steps.put_back:
             reason = f"the loop has ended after a rollback to step {self._loop.step}"
             self._run.directory.log.warn(f"The run is not finished: {reason}. Run it again to go on.")
-            session.state.request(pause=reason)
+            self.steps.session.state.request(pause=reason)
             self._finish()
+
+    def close(self) -> None:
+        """Ends a loop that has been left early, and without an error that is still on its way."""
+        steps, session = self.steps, self._run.session
+        self._validating.close()
+        if session is None and self._data.position.drawn and not self.is_left_by_an_error:
+            raise RuntimeError(
+                f"The loop has called no guarded function, so nothing was saved. Write:{RIGHT_FORM}"
+            )
+        if session is None or self._is_over:
+            return
+        with self._run.training:
+            if self.is_left_by_an_error:  # No checkpoint can hold half a step.
+                self._run.engine.may_save = False
+                return session.settle()
+            if self._place.began_at is not None or self._owes_step_end:
+                self.end_epoch()
+            if self._has_work() and not steps.put_back:
+                session.state.request(stop="the loop was left with `break`")
+            self._finish_or_pause()
 
     def close_after(self, error: BaseException) -> None:
         """Saves the last epoch, if the error has come before the next one's batches."""

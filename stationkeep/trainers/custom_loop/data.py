@@ -28,12 +28,14 @@ from stationkeep.trainers.protection import Protection
 INTERRUPTED: Any = object()
 _NAME, _KEY = "data", "loop_data"
 _DEEPEST_WRAPPING = 3
+_MADE_BY_THE_LOOP = "Unless the script is edited, its data depends on the weights or on something untracked."
 
 
 class LoopData(Saveable):
     """Draws the batches of one pass after another. Each pass may have other data.
 
     Args:
+        generators: The tracked random generators.
         in_epochs: Whether the loop makes passes by itself. Otherwise it has one, which is cut by steps.
 
     Attributes:
@@ -42,10 +44,17 @@ class LoopData(Saveable):
     """
 
     def __init__(
-        self, setup: Setup, own: Protection, directory: ModelDir, names: Names, *, in_epochs: bool
+        self,
+        setup: Setup,
+        own: Protection,
+        directory: ModelDir,
+        names: Names,
+        generators: list[Any],
+        *,
+        in_epochs: bool,
     ) -> None:
         self._setup, self._own, self._directory = setup, own, directory
-        self._names, self._in_epochs = names, in_epochs
+        self._names, self._generators, self._in_epochs = names, generators, in_epochs
         self.stream = HostStream(_NAME, iter(()), setup.replicas)
         warn = directory.log.warn if directory.path else lambda _: None
         self._warn_of_resumes = warn
@@ -75,7 +84,9 @@ class LoopData(Saveable):
             return self._parts[id(data)][1]
         stream = stream or HostStream(_NAME, data, self._setup.replicas)
         part = described.of_streams([stream], is_cut_by_steps=not self._in_epochs)
-        part |= Part() if isinstance(stream.source, DatasetSource) else described.of_object(_NAME, data)
+        if not isinstance(stream.source, DatasetSource):
+            is_a_bar = type(data).__module__.startswith("tqdm")
+            part |= described.of_object(_NAME, data.iterable if is_a_bar else data)
         if self._names.name_of(data):
             self._parts[id(data)] = data, part
         return part
@@ -124,24 +135,31 @@ class LoopData(Saveable):
         self._given, self.stream = data, HostStream(_NAME, data, self._setup.replicas)
         source, seed = self.stream.source, self._record["seed"]
         seed = self._directory.team.from_chief(source.seed) if seed is None else seed
-        source.seed = (seed + epoch) % 2**63
+        source.seed, source.other_generators = (seed + epoch) % 2**63, self._generators
         part = self.describe(data, self.stream) if self._directory.path else Part()
         lasts = bool(self._names.name_of(data)) and not self.stream.is_for_one_pass
-        description = Description(part.settings, part.environment).as_json()
+        now, earlier = Description(part.settings, part.environment), self._record.get("description")
+        varies = not lasts and bool(earlier and differences(Description.from_json(earlier), now))
         self._record = {
             "since": epoch,
             "epoch": None,
             "seed": seed,
             "lasts": lasts,
-            "description": description,
+            "varies": varies,
+            "description": now.as_json(),
         }
         self.has_whole_passes = True
         self._read_the_stream()
         self.position.warn_if_inexact()
+        if self._in_epochs and self.stream.length() == math.inf:
+            self._warn_of_resumes(
+                "`loop.batches` was given data that never ends. A count of its batches starts again in a resumed run, "
+                "so end each epoch with `.take(n)`, or use `loop.steps`."
+            )
         if not isinstance(source, DatasetSource) and _wraps_a_dataset(data, _DEEPEST_WRAPPING):
             self._warn_of_resumes(
                 f"`loop.batches` was given a {type(data).__name__} around a dataset, whose shuffles a resumed run "
-                "cannot repeat. Give it the dataset itself, as in `enumerate(loop.batches(dataset))`, and join "
+                "cannot repeat. Give it the dataset itself, as in `tqdm(loop.batches(dataset))`, and join "
                 "datasets with `tf.data.Dataset.zip`."
             )
 
@@ -157,8 +175,13 @@ class LoopData(Saveable):
         found = differences(before, now) if self._directory.team.is_chief else []
         lines = self._directory.team.from_chief(messages.lines_of(found))
         is_in_the_pass = saved["epoch"] == epoch
-        if is_in_the_pass and lines and not restored.changed & {each.name for each in found}:
-            self._directory.experiment.admit_late(lines)
+        if is_in_the_pass and lines and saved["varies"]:
+            found = []
+            self._warn_of_resumes(
+                f"The loop makes other data for this epoch than it did before. {_MADE_BY_THE_LOOP}"
+            )
+        elif is_in_the_pass and lines and not restored.changed & {each.name for each in found}:
+            self._directory.experiment.admit_late(lines, _MADE_BY_THE_LOOP)
         goes_on = is_in_the_pass or (saved["lasts"] and not lines)
         self._shuffle_counts = saved["shuffles"]
         for name, counts in self._shuffle_counts.items():
@@ -172,8 +195,13 @@ class LoopData(Saveable):
         left_out = self.position.carried()
         self.position.restore_from(restored)
         self.position.set_carried(left_out)
-        self._record |= {"since": saved["since"], "lasts": saved["lasts"]}
+        self._record |= {"since": saved["since"], "lasts": saved["lasts"], "varies": saved["varies"]}
         return not is_in_the_pass
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a restored position waits for its pass."""
+        return self._restored is not None
 
     @property
     def is_at_position(self) -> bool:

@@ -90,7 +90,7 @@ class CustomEngine(Engine):
         self.swapped_in = self._following.enter_context(following_swaps(self.optimizer))
 
     def obstacle_to_saving(self) -> str | None:
-        return None if self.may_save else "the loop is in the middle of its own code"
+        return None if self.may_save else "an error has left the loop, which goes on from its last checkpoint"
 
     def leave_out(self, request: Rollback, culprits: list[range]) -> None:
         self.loop.position.leave_out(request.skip_batches, culprits, replay=request.replay)

@@ -80,7 +80,8 @@ class HostLoop(Loop):
             yield
 
     def before_save(self) -> None:
-        self._cautions.before_save()
+        if any(function.options for function in self._user_step.functions):
+            self._cautions.before_save()
 
     def pulse(self) -> tuple[int, int]:
         return self._data.pulse, self.position.replay.progress

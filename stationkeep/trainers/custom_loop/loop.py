@@ -27,6 +27,7 @@ from stationkeep.trainers.common import create_global_step
 from stationkeep.trainers.custom_loop.course import Course, Interrupted
 from stationkeep.trainers.custom_loop.functions.arguments import ArgumentStream
 from stationkeep.trainers.custom_loop.functions.function import UserFunction
+from stationkeep.trainers.custom_loop.leaving import is_leaving_on_purpose
 from stationkeep.trainers.custom_loop.loop_run import LoopRun
 from stationkeep.trainers.custom_loop.tracked import Tracked
 from stationkeep.trainers.custom_loop.updates import RIGHT_FORM, UpdateCheck
@@ -112,6 +113,7 @@ class CustomLoop:
         self._stage: Literal["new", "open", "closed"] = "new"
         self._run: LoopRun | None = None
         self._result: Result | None = None
+        self._late_error: BaseException | None = None
         # Whether an epoch is under way that has not asked for its batches, and which pass may be read.
         self._may_read, self._pass = False, object()
 
@@ -126,6 +128,7 @@ class CustomLoop:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: types.TracebackType | None) -> bool:
         self._stage, self._check.is_users_turn = "closed", False
+        error = error or self._late_error
         try:
             with self._cleanup:
                 if self._run and error is None:
@@ -232,7 +235,7 @@ class CustomLoop:
         return self._batches(data)
 
     def steps(self, n: int, data: Data) -> Iterator[Any]:
-        """Yields batches until the run has taken `n` steps. `data` is as for `batches`, and is read once."""
+        """Yields batches until the run has taken `n` steps. `data` is as for `batches`."""
         self._begin(_checks.integer("n", n, minimum=0), in_epochs=False)
         return (batch for _ in self._epochs() for batch in self._batches(data))
 
@@ -250,6 +253,8 @@ class CustomLoop:
             raise RuntimeError(
                 "Call `loop.report` once the loop has begun, which is when the run is restored."
             )
+        if self._late_error:
+            raise self._late_error
         self._as_ours(self._course.report, ({} if scores is None else {None: scores}) | metrics)
 
     def _require_no_loop_yet(self, method: str) -> None:
@@ -290,9 +295,22 @@ class CustomLoop:
     def _epochs(self) -> Iterator[int]:
         while self._stage == "open" and (epoch := self._as_ours(self._course.next_epoch)) is not None:
             self._may_read = True
-            yield epoch
+            try:
+                yield epoch
+            except GeneratorExit:
+                return self._note_left()
             self._may_read, self._pass = False, object()
             self._as_ours(self._course.end_epoch)
+
+    def _note_left(self) -> None:
+        """Ends the run at a `break`, before the code after the loop can change the model or fail."""
+        self._may_read, self._pass, self._course.is_in_step = False, object(), False
+        self._course.is_left_by_an_error = not is_leaving_on_purpose()
+        if self._stage == "open" and not self._course.is_left_by_an_error:
+            try:
+                self._as_ours(self._course.close)
+            except BaseException as error:  # Python drops what a generator raises as it is freed.
+                self._late_error = error
 
     def _batches(self, data: Data) -> Iterator[Any]:
         self._may_read = False

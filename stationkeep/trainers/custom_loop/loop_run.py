@@ -1,14 +1,17 @@
 """Opens the session of a custom loop, which learns what it computes only as the loop runs."""
 
 import contextlib
+import functools
 import types
 from typing import Any
 
 import tensorflow as tf
 
 from stationkeep._compat.checkpoints import as_trackable
-from stationkeep._compat.variables import is_variable
+from stationkeep._compat.layers import layers_in, replaced
+from stationkeep._compat.variables import copies, is_variable, plain
 from stationkeep.checkpoints.extras import Extras
+from stationkeep.checkpoints.objects import provenance
 from stationkeep.checkpoints.objects.graph import variables_by_path
 from stationkeep.checkpoints.registry import PutBack, Saveable, Stage, undone
 from stationkeep.optimization.adapters import rate_holders_in
@@ -31,6 +34,7 @@ from stationkeep.trainers.model_dir import ModelDir
 from stationkeep.trainers.protection import Protection
 
 _KEY = "loop_calls"
+_SMALL = range(1, 1025)
 
 
 class LoopRun(Saveable):
@@ -41,6 +45,9 @@ class LoopRun(Saveable):
     Args:
         frame: The one that has asked for the loop.
         cleanup: Is closed when the `with` block ends.
+
+    Attributes:
+        training: Closing it ends the session's training call.
     """
 
     def __init__(
@@ -56,23 +63,27 @@ class LoopRun(Saveable):
         in_epochs: bool,
         cleanup: contextlib.ExitStack,
     ) -> None:
-        self._setup, self.own, self.directory, self._cleanup = setup, own, directory, cleanup
+        self._setup, self.own, self.directory = setup, own, directory
         given = {
             "the model": setup.model,
             "the optimizer": setup.optimizer,
             **tracked.trackables,
             **tracked.values,
         }
+        given |= {f"weight {index}": each for index, each in enumerate(setup.trainable_variables())}
         self._names = names = Names(frame, given)
-        self.state = LoopState(LoopData(setup, own, directory, names, in_epochs=in_epochs), tracked)
+        data = LoopData(setup, own, directory, names, list(tracked.generators.values()), in_epochs=in_epochs)
+        self.state = LoopState(data, tracked)
         cleanup.callback(self.state.data.close)
         is_kept = directory.path is not None
         self.step = UserStep(setup, functions, tracked, names, is_kept=is_kept)
         self.engine = CustomEngine(HostLoop(setup, self.step, self.state.data), cleanup)
         self.plan = LoopPlan(target, self.state.place, in_epochs)
         self.session: Session | None = None
+        self.training = cleanup.enter_context(contextlib.ExitStack())
         self._record: dict[str, Any] = {"forms": [], "outer": [], "data": None, "earliest_step": 0}
-        self._before_the_loop = [self._settings_in_variables().snapshot(), tracked.snapshot()]
+        self._settings = self._settings_in_variables()
+        self._before_the_loop = [self._settings.snapshot(), tracked.snapshot()]
         self._before_the_first_step: list[PutBack] = []
 
     def _settings_in_variables(self) -> Undo:
@@ -80,30 +91,34 @@ class LoopRun(Saveable):
         holders = as_trackable([self._setup.model, self.state.tracked.trackables])
         held = variables_by_path(tf.train.Checkpoint(holders=holders)).values()
         rates = (adapter.learning_rate.variable for adapter in rate_holders_in(self._setup.optimizer))
-        found = distinct(filter(is_variable, [*held, *rates, *self._names.values.values()]))
+        outer = (value for function in self.step.functions for value in function.outer.read().values())
+        found = distinct(filter(is_variable, [*held, *rates, *outer, *self._names.values.values()]))
         return Undo(variable for variable in found if not (variable.trainable and variable.shape.rank))
 
     def resume(self) -> bool:
         """Opens the session if the directory has a checkpoint, and returns whether it has."""
-        values = self.directory.saved_values()
+        values = self.directory.saved_values(or_the_start=self._is_a_second_try)
         if _KEY not in values:
             return False
         self._record = values[_KEY]
         try:
             for record in self._record["forms"]:
                 self.step.learn_again(record)
-        except Exception as error:
-            if self.own.on_change == "raise":
-                cause = (
-                    f"the step cannot be called as that run has called it: {type(error).__name__}: {error}"
-                )
-                raise self.directory.experiment.refusal_for([cause]) from error
-            self.step.forget()  # The loop's first call will show how it is called now.
+        except Exception:  # It has been edited, or needs real data. The loop's first call will tell which.
+            self.step.forget()
             if self.own.on_change != "restart":
                 self.state.place.epoch = min(values[PLACE]["epoch"], max(0, self.plan.target - 1))
             return False
         self._open()
         return True
+
+    @functools.cached_property
+    def _is_a_second_try(self) -> bool:
+        """Whether the model and its optimizer are as an earlier `with` block on this directory has left them."""
+        weights = distinct(self._setup.trainable_variables())
+        built = (adapter for adapter in self._setup.adapters.values() if adapter.is_built)
+        has_trained = any(copies(adapter.iterations)[0].numpy() for adapter in built)
+        return has_trained and any(self.directory.path in provenance.records_of(each) for each in weights)
 
     def open_at(self, function: UserFunction, arguments: Arguments, batch: Any) -> None:
         """Opens the session at the loop's first call."""
@@ -111,10 +126,10 @@ class LoopRun(Saveable):
         for record in stored:
             if record["function"] == self.step.functions.index(function):
                 self.step.form_of(function, arguments, batch)
-            else:
+            elif record["function"] < len(self.step.functions):
                 self.step.learn_again(record)
         self.step.form_of(function, arguments, batch)
-        if self.directory.path is not None:
+        if self.directory.path is not None and not stored:
             self._record["outer"] = list(map(self.step.loop_variables, self.step.functions))
             self._record["data"] = self.state.data.name_in_script()
         self._open()
@@ -141,17 +156,47 @@ class LoopRun(Saveable):
             self._describe(traced)
             directory.registry.register("loop", self.state, Stage.STEPS)
             directory.registry.register("calls", self, Stage.NONE)
-            loop.build(traced, directory.registry, cautions)
+            self._build(traced, cautions)
             session = directory.session(self.engine, loop.variables)
         directory.policy.restorer.earliest_step = lambda: self._record["earliest_step"]
         directory.ending = self._ending
-        self._cleanup.enter_context(session.training(self.plan))
+        # A try that has failed before its first checkpoint has left its steps in the model.
+        directory.policy.restorer.needs_restore = self._is_a_second_try and bool(self._record["forms"])
+        self.training.enter_context(session.training(self.plan))
         self.session = session
+
+    def open_again(self) -> None:
+        """Opens the session once more after the loop has ended, with what is in memory."""
+        assert self.session is not None
+        self.directory.policy.instead_of_restore = self.directory.policy.restorer.refresh
+        self.directory.ending = None
+        self.training.enter_context(self.session.training(self.plan))
+
+    def _build(self, traced: TracedStep, cautions: Cautions) -> None:
+        """Builds the loop, and tracks the small variables that the step only reads, such as a loss's weight."""
+        loop, tracked = self.engine.loop, self.state.tracked
+        loop.build(traced, self.directory.registry, cautions)
+        known = set(map(id, loop.variables.all))
+        others = (variable for variable in distinct(traced.dry_runs.used) if id(variable) not in known)
+        tracked.add_variables("read by the step", [v for v in others if v.shape.num_elements() in _SMALL])
+        if not any(function.options for function in self.step.functions):
+            tracked.layers = layers_in(tf.nest.flatten(self._setup.model))
+
+    def warn_of_untracked_arrays(self) -> None:
+        for name in self._names.arrays_changed_in_place() if self.directory.path else ():
+            self.directory.log.warn(
+                f"The loop changes the array `{name}` in place, which a resumed run cannot repeat. "
+                "Give it to `loop.track`."
+            )
 
     def _describe(self, traced: TracedStep) -> None:
         """Describes the experiment as it was before the loop, which is when a resume will see it."""
+        # Of any other number in a variable, it is not known what it was then.
+        known = set(map(id, self._settings.variables))
+        used = [each for each in traced.dry_runs.used if each.shape.rank or id(plain(each)) in known]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._settings_in_variables().restoring())
+            stack.enter_context(replaced(traced.dry_runs, used=used))
+            stack.enter_context(self._settings.restoring())
             stack.enter_context(undone(self.state.tracked.snapshot()))
             while self._before_the_loop:
                 self._before_the_loop.pop()()
@@ -182,13 +227,18 @@ class LoopRun(Saveable):
         self.state.release()
         self._before_the_first_step = []
 
+    @property
+    def has_restored(self) -> bool:
+        """Whether the session has begun with a checkpoint."""
+        return self.state.data.is_waiting
+
     def extend(self) -> bool:
         """Has the session keep the step's newest form. Returns whether a checkpoint has to follow soon."""
         assert self.session is not None
         loop, parts = self.engine.loop, self.session.parts
         known = {*map(id, loop.variables.all), id(self.step.forms[-1].sums.variable)}
         traced, cautions = self._traced()
-        loop.build(traced, self.directory.registry, cautions)
+        self._build(traced, cautions)
         self.directory.extend(loop.variables, trace_name(len(self.step.forms) - 1))
         parts.prepare_training()
         if (

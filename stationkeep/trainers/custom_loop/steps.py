@@ -18,6 +18,7 @@ class Steps:
 
     Attributes:
         put_back: After a restore, it returns to the restored state. Nothing counts until it has been used.
+        has_restored_late: The run was restored only at a call, so the epoch's first lines have not seen its state.
     """
 
     def __init__(self, run: LoopRun, check: UpdateCheck) -> None:
@@ -25,7 +26,7 @@ class Steps:
         self.put_back: PutBack | None = None
         self.due: NextLoop | None = None
         self.opened_at = self._end = 0
-        self._is_counted = False
+        self._is_counted = self.has_restored_late = False
         self._batch: Any = None
         self._forms: dict[Hashable, Form] = {}
         self._form_count = 0
@@ -39,7 +40,7 @@ class Steps:
         self._form_count = len(self._run.step.forms)
         self._check.start_counting()
         self.opened_at = self.session.state.step
-        if self.opened_at:
+        if self._run.has_restored:
             self._note_restore()
 
     def _note_restore(self) -> None:
@@ -127,6 +128,7 @@ class Steps:
         taken, self._loop.step = self._loop.step, 0
         self._run.open_at(function, arguments, self._batch)
         self.note_opened()
+        self.has_restored_late = self.put_back is not None
         if not self.put_back:
             self.begin_loop()
             self._loop.step = taken

@@ -37,7 +37,7 @@ def script(
     with Protected(model, optimizer, model_dir=directory, **options) as loop:
         step = loop.guard(step if eager else tf.function(step))
         for epoch in loop.epochs(epochs):
-            for x, y in loop.batches(dataset(seed=rows + epoch) if inline else data):
+            for x, y in loop.batches(dataset(seed=rows + epoch * (inline == "varying")) if inline else data):
                 step(x, y, passed, *extra)
             seen.append(epoch)
     return loop.result, seen, weights(model)
@@ -48,7 +48,7 @@ EDITS = {
     "scale was 1.0, and is now 2.0": {"scale": 2.0},
     "the constant": {"passed": 2.5},
     "data/from_tensor_slices": {"rows": 1},
-    "cannot be called as that run has called it": {"extra": [1.0]},
+    "train_step": {"extra": [1.0]},
 }
 
 
@@ -82,6 +82,12 @@ def test_data_that_the_loop_makes_is_compared_when_it_comes(keras, tmp_path, cap
     np.testing.assert_equal(script(keras, tmp_path, inline=True)[2], script(keras, None, inline=True)[2])
     script(keras, tmp_path, inline=True)
     assert "could not be compared" in capsys.readouterr().out
+
+
+def test_data_that_differs_in_each_epoch_may_depend_on_the_weights_and_is_only_warned_of(keras, tmp_path):
+    script(keras, tmp_path, inline="varying", actions=[PauseWithin(8)])
+    with pytest.warns(UserWarning, match="makes other data for this epoch"):
+        assert script(keras, tmp_path, inline="varying", rows=5)[0].step == 12
 
 
 @pytest.mark.parametrize("edit", [{"rows": 1}, {"extra": [1.0]}], ids=["data", "signature"])

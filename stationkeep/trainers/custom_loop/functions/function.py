@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from stationkeep._compat import graphs
 from stationkeep._compat.tracing import functions_inlined, options_of, with_autograph
+from stationkeep.actions.state import is_module
 from stationkeep.step.discovery import DryRuns, Sample
 from stationkeep.step.foreign_updates import ForeignUpdates
 from stationkeep.step.guard import scalar_names
@@ -63,7 +64,8 @@ class UserFunction:
     def key_and_tensors(self, arguments: Arguments) -> tuple[Hashable, list[Any]]:
         """Returns a key for the calls that can share a guard, and the data to call that guard with."""
         if not self.options:
-            return self, arguments.data()
+            objects = filter(is_module, (*arguments.args, *arguments.kwargs.values()))
+            return (self, *map(id, objects)), arguments.data()
         key, tensors = arguments.key_and_tensors()
         return (self, key), tensors
 

@@ -8,6 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat.tracing import direct_call
+from stationkeep._compat.variables import copies
+from stationkeep.optimization.update import all_finite
+from stationkeep.optimization.variables import Undo
 from stationkeep.step.calls import Shortcuts
 from stationkeep.step.drivers.xla import Compiler
 from stationkeep.step.guard import GuardedStep
@@ -18,6 +21,23 @@ from stationkeep.trainers.custom_loop.functions.function import Form, scalars_in
 
 # Takes the step, a call's arguments and their data. Returns 1 if the call was skipped, and what it has returned.
 Guard = Callable[[tf.Tensor, Arguments, list[Any]], tuple[tf.Tensor, Any]]
+
+
+class _UndoUnlessMended(Undo):
+    """Serves a function that applies accumulated gradients. Its clearing of sums that were not finite stands."""
+
+    def __init__(self, variables: list[tf.Variable], written: set[int]) -> None:
+        super().__init__(variables)
+        self._sums = [
+            i for i, copy in enumerate(self.copies) if id(copy) in written and copy.dtype.is_floating
+        ]
+
+    def restore(self, values: list[tf.Tensor]) -> None:
+        now = {index: self.copies[index].read_value() for index in self._sums}
+        is_mended = bool(now) and all_finite([*now.values()]) & ~all_finite([values[index] for index in now])
+        super().restore(
+            [tf.where(is_mended, now[i], old) if i in now else old for i, old in enumerate(values)]
+        )
 
 
 @dataclasses.dataclass
@@ -51,11 +71,15 @@ class Guards:
         setup, variables = self._setup, self.variables
         sums = set(map(id, variables.traced.step.metric_variables().values()))
         state = [variable for variable in variables.of_step if id(variable) not in sums]
+        undo = undo_of(state, form.calls)
+        if form.calls and not form.has_loss:
+            written = {id(copy) for variable in form.dry_runs.written for copy in copies(variable)}
+            undo = _UndoUnlessMended(undo.variables, written)
         guarded = GuardedStep(
             step=scalars_in,
             calls=form.calls,
             state=state,
-            undo=undo_of(state, form.calls),
+            undo=undo,
             scope=setup.scope,
             replicas=setup.replicas,
             global_step=setup.global_step,

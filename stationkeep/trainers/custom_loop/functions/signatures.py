@@ -34,7 +34,7 @@ def stored(function: str, arguments: Arguments, names: Names, batch: Any) -> dic
             return _NAMED + name
         if type(leaf) in PLAIN:
             return leaf
-        raise ValueError(
+        raise LookupError(
             f"`{function}` is given a {type(leaf).__name__} that no variable held when the loop began, so a resumed "
             f"run could not find it. Make it before the loop, or bind it: `loop.guard(functools.partial({function}, "
             "...))`."

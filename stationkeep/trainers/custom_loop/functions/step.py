@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from stationkeep.actions.state import is_module
 from stationkeep.checkpoints.registry import undone
 from stationkeep.session.experiment.step import STEP
 from stationkeep.step.discovery import DryRuns, Step, TracedStep
@@ -50,8 +51,7 @@ class UserStep(Step):
         if key not in self._by_call:
             record: dict[str, Any] = {"function": self.functions.index(function)}
             if self._is_kept:
-                record |= signatures.stored(function.name, arguments, self._names, batch)
-                record["outer"] = self.loop_variables(function)
+                record |= self._how_it_is_called(function, arguments, batch)
             self._by_call[key] = self._learn(function, arguments, record)
         return self._by_call[key]
 
@@ -76,19 +76,28 @@ class UserStep(Step):
                 self._by_effect[effect] = Form(function, dry_runs, record)
         return self._by_effect[effect]
 
+    def _how_it_is_called(self, function: UserFunction, arguments: Arguments, batch: Any) -> dict[str, Any]:
+        """Returns the record of a call. A resume can wait for the first call of a single function, but not for more."""
+        outer = {"outer": self.loop_variables(function)}
+        try:
+            for name, value in function.outer.read().items():
+                is_new = self._outer_at_start[function].get(name) is UNBOUND and value is not UNBOUND
+                if is_new and name not in outer["outer"]:
+                    raise LookupError(
+                        f"`{function.name}` reads `{name}`, which does not exist before the loop, so a resumed run "
+                        "could not look at the function first. Make it before the loop, or pass it as an argument."
+                    )
+            return outer | signatures.stored(function.name, arguments, self._names, batch)
+        except LookupError as error:
+            if len(self.functions) > 1:
+                raise ValueError(str(error)) from None
+            return outer
+
     def loop_variables(self, function: UserFunction) -> dict[str, Any]:
         """Returns the plain values, such as `epoch`, that the function reads and the loop has assigned."""
-        at_start = self._outer_at_start[function]
-        assigned = {
-            name: value for name, value in function.outer.read().items() if value is not at_start[name]
-        }
-        for name, value in assigned.items():
-            if type(value) not in signatures.PLAIN and at_start[name] is UNBOUND:
-                raise ValueError(
-                    f"`{function.name}` reads `{name}`, which does not exist before the loop, so a resumed run could "
-                    "not look at the function first. Make it before the loop, or pass it as an argument."
-                )
-        return {name: value for name, value in assigned.items() if type(value) in signatures.PLAIN}
+        at_start, now = self._outer_at_start[function], function.outer.read()
+        plain = {name: value for name, value in now.items() if type(value) in signatures.PLAIN}
+        return {name: value for name, value in plain.items() if value is not at_start.get(name, UNBOUND)}
 
     def traced(self) -> TracedStep:
         """Returns the dry runs of all forms, as those of one step."""
@@ -139,7 +148,10 @@ class UserStep(Step):
 
 def _kind_of_call(function: UserFunction, arguments: Arguments) -> Hashable:
     """Returns a key for the calls that share a dry run. An eager function may get another number at each step."""
-    return function, arguments.key_without_shapes() if function.options else None
+    if function.options:
+        return function, arguments.key_without_shapes()
+    leaves = tf.nest.flatten((arguments.args, arguments.kwargs))
+    return function, *(id(leaf) for leaf in leaves if is_module(leaf))
 
 
 def trace_name(index: int) -> str:
