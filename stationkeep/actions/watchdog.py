@@ -1,4 +1,4 @@
-"""Ends a process that hangs, so that its scheduler can restart it."""
+"""Ends a process that hangs, so that `stationkeep run` or its scheduler can restart it."""
 
 import os
 import sys
@@ -7,12 +7,11 @@ import time
 import traceback
 
 from stationkeep import _checks
-from stationkeep._compat.tracing import is_tracing
+from stationkeep.actions.liveness import Liveness
 from stationkeep.actions.run import Run
 from stationkeep.actions.watching_thread import WatchingAction
+from stationkeep.reporting import supervisor_channel
 
-# A compiler keeps at least this share of a core busy, and a wait does not.
-_BUSY = 0.3
 _SECONDS_TO_LOG = 5
 
 
@@ -42,22 +41,15 @@ class Watchdog(WatchingAction):
             self._watch()
 
     def _watch(self) -> None:
-        self._seen = self.run.activity
+        self._liveness = Liveness(self.run)
         self._since = time.monotonic()
-        self._times = _times()
         super()._watch()
 
     def _look(self) -> bool:
-        activity = self.run.activity
-        now, used = _times()
-        before, used_before = self._times
-        is_compiling = activity.may_compute_unseen and used - used_before > _BUSY * (now - before)
-        if activity != self._seen or is_compiling or is_tracing():
-            self._seen = activity
-            self._since = now
-        self._times = now, used
-        if now - self._since >= self.seconds:
-            self._exit(str(activity.phase), now - self._since)
+        if self._liveness.has_progressed():
+            self._since = time.monotonic()
+        elif (seconds := time.monotonic() - self._since) >= self.seconds:
+            self._exit(str(self._liveness.phase), seconds)
         return True
 
     def _exit(self, phase: str, seconds: float) -> None:
@@ -69,6 +61,7 @@ class Watchdog(WatchingAction):
         }
         text = "".join(f"\nThread {name}:\n{stack}" for name, stack in stacks.items())
         message = f"Stalled for {seconds:.0f} s in the phase {phase!r}.{text}"
+        supervisor_channel.tell("stalled", phase=phase)
         reports = [
             lambda: print(message, file=sys.stderr, flush=True),
             lambda: self.run.log_event("stalled", phase=phase, seconds=seconds, stacks=stacks),
@@ -79,7 +72,3 @@ class Watchdog(WatchingAction):
             thread.start()
             thread.join(_SECONDS_TO_LOG)
         os._exit(self.exit_code)
-
-
-def _times() -> tuple[float, float]:
-    return time.monotonic(), time.process_time()

@@ -26,6 +26,7 @@ _STYLES = {
     "skip": "yellow",
     "diagnosis": "yellow",
     "rollback": "yellow",
+    "restart": "yellow",
     "signal": "yellow",
     "save_failed": "red",
 }

@@ -7,6 +7,9 @@ from stationkeep.reporting import diagnoses, values
 from stationkeep.reporting.events import with_floats
 from stationkeep.reporting.reporter import Event
 
+# Far more than any run takes, and far less than overflows in a sum.
+_LONGEST_SECONDS = 1e11
+
 
 def number(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
@@ -37,6 +40,12 @@ def line(event: Event, text: str, target: int | None = None) -> str:
     return f"step {event['step']}{'' if target is None else f'/{target}'}: {text}"
 
 
+def seconds_lost(event: Event) -> float | None:
+    """Returns the time that a `restart` event has cost, or None for any other event."""
+    lost = event.get("seconds_lost") if event["kind"] == "restart" else None
+    return lost if isinstance(lost, int | float) and 0 <= lost < _LONGEST_SECONDS else None
+
+
 def describe(event: Event) -> str | None:
     """Returns what happened, without the step, or None for routine events, warnings and users' own events."""
     field = event.get
@@ -57,6 +66,8 @@ def describe(event: Event) -> str | None:
             text = f"{field('setting')} was {field('before')}, and is now {field('now')}"
         case "stalled" if "stacks" in event:
             text = f"stalled in the phase {field('phase')!r}"
+        case "restart" if (lost := seconds_lost(event)) is not None:
+            text = f"restarted, with {duration(lost)} lost"
         case "fork" if "parent" in event:
             text = f"forked from {field('parent')}"
         case "set_aside" if "path" in event:

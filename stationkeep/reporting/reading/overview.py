@@ -17,7 +17,7 @@ from stationkeep.reporting.reporter import BUILT_IN_KINDS, Event
 
 _INCIDENTS = frozenset({"restore", "damaged", "skip", "rollback", "save_failed", "signal", "warning"})
 # Older logs may hold users' own events of these kinds.
-_NEWER_INCIDENTS = frozenset({"changed", "stalled", "fork", "set_aside", "left_out"})
+_NEWER_INCIDENTS = frozenset({"changed", "stalled", "fork", "set_aside", "left_out", "restart"})
 _STATES = {"died": "died without a word", "data_exhausted": "ran out of data"}
 
 
@@ -179,9 +179,11 @@ class Overview:
                 skipped += event["count"]
             elif (target := rewinds_to(event)) is not None:
                 undone += event["step"] - target
+        lost = sum(wording.seconds_lost(event) or 0 for event in self.incidents)
         phrases = [
             (counts["rollback"], "rollback", f" ({wording.counted(undone, 'step')} undone)"),
             (skipped, "step", " skipped"),
+            (counts["restart"], "restart", f" ({wording.duration(lost)} lost)"),
             (counts["died"], "sudden death", ""),
             (sum(e["kind"] == "end" and e.get("outcome") == "failed" for e in self.incidents), "failure", ""),
             (counts["stalled"], "stall", ""),

@@ -1,0 +1,1 @@
+"""`stationkeep run`, which starts a command until its run is finished. Nothing here imports TensorFlow."""
