@@ -58,6 +58,8 @@ def slurm():
             daemon = stack.enter_context(subprocess.Popen([*prefix, *words], env=environment))
             stack.callback(daemon.terminate)
 
+        # Slurm resolves addresses with AI_ADDRCONFIG, for which 127.0.0.1 alone does not count as having IPv4.
+        call("ip", "address", "add", "127.0.0.2/8", "dev", "lo")
         call("mungekey", "--create", f"--keyfile={home}/munge.key-file")
         files = [f"--{name}={home}/munge.{name}" for name in ("socket", "key-file", "pid-file", "seed-file")]
         serve("munged", "--foreground", *files)
