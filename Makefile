@@ -3,9 +3,10 @@ PYTHON ?= python3
 FAULTS ?= 150
 CASES ?= 150
 DRAWS ?= 500
+KILLS ?= 50
 FORTUNES ?= /usr/share/games/fortunes
 
-.PHONY: demo check test test-all test-interop test-oldest-keras test-wheel lint sweep differential divergence chaos bench fine-tune docs
+.PHONY: demo check test test-all test-interop test-oldest-keras test-wheel test-slurm lint kills sweep differential divergence chaos bench fine-tune docs
 
 demo: .venv/.examples
 	.venv/bin/python examples/quickstart.py
@@ -32,6 +33,13 @@ test-oldest-keras: .venv-interop/.oldest-keras
 
 test-wheel: .venv/.test
 	.ci/try-wheel .venv/bin/python
+
+# It starts Slurm's daemons in a network namespace, so it needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
+test-slurm: .venv/.test
+	.venv/bin/python -m pytest tests/supervisor/under_slurm.py
+
+kills: .venv/.test
+	KILLS=$(KILLS) .venv/bin/python -m pytest -n 2 tests/supervisor/test_kills.py
 
 sweep: .venv/.test
 	CASES=$(CASES) .venv/bin/python -m pytest -n 2 tests -k same_as_fit

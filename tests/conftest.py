@@ -77,7 +77,7 @@ QUICK = (
     "trainers/trainer/test_bad_input",
 )
 # These have a case for each page or action, and a sample would leave some without a test.
-NEVER_SAMPLED = ("test_docs", "actions/test_contract", "faults/test_stored_runs")
+NEVER_SAMPLED = ("test_docs", "actions/test_contract", "faults/test_stored_runs", "supervisor/")
 CASES_PER_SAMPLE = 3
 
 

@@ -15,6 +15,7 @@ from stationkeep.session.monitor import Monitor
 from stationkeep.session.parts import Parts
 from stationkeep.session.rescue import Rescue
 from stationkeep.session.state import EndedLoop, Plan, Requests
+from stationkeep.session.supervision import Supervision
 from stationkeep.step.protocol import TrainResult
 
 
@@ -40,6 +41,7 @@ class Session:
         self._monitor = Monitor(parts)
         self.run = Run(parts, self._monitor)
         self.outcome: str | None = None
+        self._supervision = Supervision(parts, self.run, lambda: self.outcome)
         self._ended: EndedLoop | None = None
 
     def train(self, plan: Plan) -> str:
@@ -88,6 +90,7 @@ class Session:
         """Saves the start of the run before the block, and the last sound state after an error in it."""
         parts, rescue = self.parts, Rescue(self.parts)
         self.state.adapt_to(plan)
+        self._supervision.begin_training(plan)
         self._loops = InnerLoops(parts, self.run, plan, rescue, self._monitor)
         self._boundary = Boundary(parts, self.run, plan, rescue, self.evaluate)
         self._is_state_checked = False
@@ -124,6 +127,7 @@ class Session:
         """Runs the actions, evaluates, and saves or rolls back, as far as each is due. It may set `outcome`."""
         ended, self._ended = self._ended, None
         self.outcome = self._boundary.cross(ended)
+        self._supervision.note_checkpoints()
         if not self._is_state_checked:
             self._is_state_checked = True
             self.parts.actions.states.save_to(
@@ -175,7 +179,13 @@ class Session:
             checkpointer.experiment.expect(plan.has_steps_left_at)
         lock = checkpointer.saver.writing() if training else contextlib.nullcontext()
         try:
-            with parts.phases("boundary"), parts.team.together(), lock, contextlib.ExitStack() as stack:
+            with (
+                self._supervision.call(),
+                parts.phases("boundary"),
+                parts.team.together(),
+                lock,
+                contextlib.ExitStack() as stack,
+            ):
                 self._require_same_actions()  # It also tells the others if the chief was refused the lock.
                 parts.read_step()
                 parts.engine.before_restore(training=training)

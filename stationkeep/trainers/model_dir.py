@@ -30,6 +30,7 @@ from stationkeep.session.experiment.present import Present
 from stationkeep.session.parts import Parts
 from stationkeep.session.session import Session
 from stationkeep.session.signals import Signals, checked_signals
+from stationkeep.session.supervision import telling_errors
 from stationkeep.step.discovery import TracedStep
 from stationkeep.step.setup import Setup
 from stationkeep.step.variables import RunVariables
@@ -95,6 +96,7 @@ class ModelDir:
         self._callbacks: list[Any] = []
         self.ending: Callable[[int], str] | None = "at step {}".format
 
+    @telling_errors()
     def describe(
         self,
         traced: TracedStep,

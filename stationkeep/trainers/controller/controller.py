@@ -12,6 +12,7 @@ from stationkeep.checkpoints.files import bundles
 from stationkeep.distribute.team import team_of
 from stationkeep.reporting.summary_manager import SummaryManager, SummaryManagerInterface
 from stationkeep.session.state import StepPlan
+from stationkeep.session.supervision import telling_errors
 from stationkeep.storage import paths
 from stationkeep.trainers.common import get_value
 from stationkeep.trainers.controller.manager import ManagerPolicy
@@ -93,10 +94,11 @@ class Controller:
             eval_summary_dir, tf.summary.scalar, global_step
         )
         tf.summary.experimental.set_step(global_step)
-        self._parts = self._make_parts()
-        self._session = self._parts.session
-        if checkpoint_manager is not None:
-            self.restore_checkpoint()
+        with telling_errors():
+            self._parts = self._make_parts()
+            self._session = self._parts.session
+            if checkpoint_manager is not None:
+                self.restore_checkpoint()
 
     def _make_parts(self) -> ControllerParts:
         return ControllerParts(self)
