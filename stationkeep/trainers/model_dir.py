@@ -35,6 +35,7 @@ from stationkeep.session.experiment.present import Present
 from stationkeep.session.parts import Parts
 from stationkeep.session.session import Session
 from stationkeep.session.signals import Signals, checked_signals
+from stationkeep.session.supervision import telling_errors
 from stationkeep.step.discovery import TracedStep
 from stationkeep.step.setup import Setup
 from stationkeep.step.variables import RunVariables
@@ -118,6 +119,7 @@ class ModelDir:
                 return self.team.from_chief(read(entry))
         return self.team.from_chief({})
 
+    @telling_errors()
     def describe(
         self,
         traced: TracedStep,
