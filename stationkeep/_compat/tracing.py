@@ -91,7 +91,11 @@ def direct_call(function: Any) -> Callable[..., list[tf.Tensor]]:
 
 def options_of(function: Any) -> dict[str, Any]:
     """Returns the arguments that a `tf.function` was made with, as far as they decide how it is traced."""
-    return {name: getattr(function, f"_{name}") for name in ("autograph", "jit_compile", "reduce_retracing")}
+    return {
+        "autograph": function._autograph,
+        "jit_compile": function._jit_compile,
+        "reduce_retracing": function._reduce_retracing,
+    }
 
 
 @contextlib.contextmanager

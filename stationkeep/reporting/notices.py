@@ -5,7 +5,17 @@ from collections.abc import Callable
 from stationkeep.reporting import values, wording
 from stationkeep.reporting.reporter import Event, Sink
 
-_PRINTED_KINDS = ("train", "changed", "set_aside", "skip", "diagnosis", "rollback", "left_out", "signal")
+_PRINTED_KINDS = (
+    "train",
+    "changed",
+    "set_aside",
+    "skip",
+    "diagnosis",
+    "rollback",
+    "left_out",
+    "signal",
+    "slow_input",
+)
 
 
 class Notices(Sink):

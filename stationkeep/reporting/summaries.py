@@ -123,6 +123,7 @@ def _record(event: Event) -> Any:
     record = event_pb2.Event(wall_time=event["time"], step=event["step"])
     numbers = {
         "steps_per_second": event.get("steps_per_second"),
+        "input_wait": event.get("input_wait"),
         **dict(values.scalars(event.get("metrics"))),
     }
     add = record.summary.value.add

@@ -72,6 +72,11 @@ def describe(event: Event) -> str | None:
             text = f"forked from {field('parent')}"
         case "set_aside" if "path" in event:
             text = f"set the old run aside in {field('path')}"
+        case "slow_input" if type(field("share")) is float:
+            text = (
+                f"the steps wait for their input {field('share'):.0%} of the time. A `prefetch`, a `cache` or "
+                "`num_parallel_calls` in the pipeline may shorten that"
+            )
         case "save_failed":
             text = "could not save a checkpoint"
         case "export":

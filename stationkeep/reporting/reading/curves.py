@@ -48,6 +48,8 @@ def read_course(run: RunDirectory) -> Course:
         metrics = event.get("metrics")
         if curves is not None and type(metrics) is dict:
             reached = step
+            if "input_wait" in event:
+                metrics = {"input_wait": event["input_wait"], **metrics}
             for name, value in metrics.items():
                 # This is the usual case, and a shortcut for speed.
                 if type(value) is float and (curve := curves.get(name)):
