@@ -121,7 +121,7 @@ def train_large(directory):
 def test_they_are_the_pinned_ones(tmp_path):
     train(tmp_path / "trainer")
     Job(tmp_path / "controller", actions=lambda job: [actions.Recovery()]).controller.train_and_evaluate(10)
-    for way in ("fit", "runner"):
+    for way in ("fit", "runner", "loop"):
         script = ways.Script(way, "tf_keras", steps=10, actions=())
         assert ways.run(script, tmp_path / way).outcome == "completed"
     train_large(tmp_path / "large")
