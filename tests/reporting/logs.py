@@ -1,6 +1,8 @@
 """Hand-written run directories, for what a real run would take long to produce."""
 
 import json
+import math
+import random
 
 from stationkeep import cli
 
@@ -61,3 +63,36 @@ EVENTFUL = [
     evaluation(40, 0.8),
     event("end", 40, outcome="completed", reason=None),
 ]
+
+
+def long_run(steps, *, every, is_troubled):
+    """A noisy, falling loss. The troubles are skipped steps, a divergence with its rollback, and a kill."""
+    choose, part = random.Random(0), steps // 20
+
+    def stretch(first, last, blow_up=0):
+        for step in range(first * part + every, last * part + 1, every):
+            loss = 0.25 + 2 / (1 + 40 * step / steps)
+            noisy = (
+                loss * choose.lognormvariate(0, 0.3 / every**0.25) * math.exp(blow_up * (step / part - first))
+            )
+            rate = 5e-4 * (1 + math.cos(math.pi * step / steps))
+            if is_troubled and step % (steps // 10) == 3 * every:
+                yield event("diagnosis", step, cause="input", where="0", rows=[17], value="NaN", after="skip")
+                yield event("skip", step, count=1)
+            yield train(step, noisy, accuracy=math.exp(-noisy / 2), learning_rate=rate)
+            if step % part == 0:
+                yield evaluation(step, loss * 1.15, accuracy=math.exp(-loss * 0.6))
+                norms = {f"block_{i}/dense": {"gradient_norm": noisy * 2.0**-i} for i in range(6)}
+                yield event("layer_stats", step, layers=norms)
+
+    events = [event("start", 0, target=steps), *stretch(0, 11)]
+    if is_troubled:
+        events += stretch(11, 12, blow_up=8)
+        events.append(event("rollback", 12 * part, to_step=11 * part, reason="the weights are ruined"))
+        events += stretch(11, 16)
+        events += [
+            event("start", 15 * part, target=steps),
+            event("restore", 15 * part, path=f"ckpt-{15 * part}"),
+        ]
+    events += stretch(15 if is_troubled else 11, 20)
+    return [*events, event("end", steps, outcome="completed", reason=None)]

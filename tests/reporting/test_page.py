@@ -1,10 +1,5 @@
-import html
-import json
-import os
 import random
 import re
-import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -13,45 +8,43 @@ import pytest
 from stationkeep import cli
 from stationkeep.reporting import reading
 from stationkeep.reporting.history import read_history
-from stationkeep.reporting.reading.charts import thinned
+from stationkeep.reporting.reading.charts import means, thinned
 from stationkeep.reporting.reading.curves import read_course
 from stationkeep.reporting.reading.run_directory import RunDirectory
-from tests.reporting.logs import EVENTFUL, event, train, write_run, write_sweep
+from tests.browser import DESKTOP, PHONE, opened
+from tests.reporting.logs import EVENTFUL, event, long_run, train, write_run, write_sweep
 
 NASTY = '"><img src=x><script>document.title=1</script> $\\frac$ {{ 7*7 }}'
 
-# The report allows no scripts, so a page around it measures what the browser made of it.
-PROBE = """<body><script>
-function measure(frame) {
-  const page = frame.contentDocument, all = (query, root = page) => [...root.querySelectorAll(query)];
+# What the browser made of the page.
+MEASURE = """() => {
+  const all = (query, root = document) => [...root.querySelectorAll(query)];
   const box = element => element.getBoundingClientRect();
   const drawn = (figure, id) => all(`g[id="${id}"]`, figure).filter(g => box(g).width > 0).length;
+  const labels = all("svg text"), overlap = (a, b) =>
+    a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+  const incidents = all(".run > .events tr").map(row => row.innerText);
   all("details").forEach(details => details.open = true);
-  document.body.textContent = JSON.stringify({
-    text: page.body.innerText,
+  return {
+    text: document.body.innerText,
+    incidents,
     active: all("script, img, link, iframe, [src], [href]:not([href^='#'])").length,
-    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-    cutLabels: all("svg text").filter(t => box(t).left < box(t.closest("figure")).left).length,
+    overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
+    cutLabels: labels.filter(t => box(t).left < box(t.closest("figure")).left).length,
+    overlaps: labels.filter(a => labels.some(b => a !== b && overlap(box(a), box(b)))).length,
+    smallestLabel: Math.min(...labels.map(t => parseFloat(getComputedStyle(t).fontSize) * t.getScreenCTM().a)),
     charts: Object.fromEntries(all("figure").map(figure => [
       figure.querySelector("span").textContent,
       ["train", "eval", "abandoned", "rollback", "skipped-steps", "resume", "sweep"]
         .flatMap(id => Array(drawn(figure, id)).fill(id)),
     ])),
-  });
-}
-</script><iframe src="report.html" width="1200" height="800" onload="measure(this)"></iframe>"""
+  };
+}"""
 
 
-def in_browser(directory, width=1200):
-    if not shutil.which("chromium"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("The `chromium` browser is not installed.")
-    (directory / "probe.html").write_text(PROBE.replace("1200", str(width)))
-    flags = ["headless", "dump-dom", "allow-file-access-from-files", f"user-data-dir={directory}/profile"]
-    flags += ["disable-background-networking", "disable-component-update", "disable-sync", "no-first-run"]
-    flags += ["host-resolver-rules=MAP * ~NOTFOUND", "disable-gpu"] + ["no-sandbox"] * (os.geteuid() == 0)
-    command = ["chromium", *(f"--{flag}" for flag in flags), (directory / "probe.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    return json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.S)[1]))
+def in_browser(directory, width=DESKTOP):
+    with opened(directory / "report.html", width) as page:
+        return page.evaluate(MEASURE)
 
 
 def report(tmp_path, *runs):
@@ -93,6 +86,27 @@ def test_the_page_in_a_browser(tmp_path):
     assert str(tmp_path) not in page["text"]
 
 
+@pytest.mark.parametrize("width", [DESKTOP, PHONE])
+def test_a_long_and_troubled_run_can_be_read(tmp_path, width):
+    report(tmp_path, write_run(tmp_path / "run", long_run(100_000, every=10, is_troubled=True)))
+    page = in_browser(tmp_path, width)
+    assert page["charts"]["loss"] == ["train", "eval", "abandoned", "rollback", "skipped-steps", "resume"]
+    assert {"accuracy", "learning_rate", "gradient norm"} < page["charts"].keys()
+    for expected in ("rolled back to step 55000", "row 17 of input '0' is NaN", "died without a word"):
+        assert any(expected in row for row in page["incidents"])
+    assert (page["active"], page["overflow"], page["cutLabels"], page["overlaps"]) == (0, 0, 0, 0)
+    assert page["smallestLabel"] >= 10
+
+
+@pytest.mark.parametrize(
+    "content", ["<script>console.error('x')</script>", "<script>x.y</script>", "<img src=missing.png>"]
+)
+def test_the_browser_notices_a_faulty_page(tmp_path, content):
+    (tmp_path / "report.html").write_text(content)
+    with pytest.raises(AssertionError):
+        in_browser(tmp_path)
+
+
 def test_the_curves_are_the_history_and_lose_no_point(tmp_path):
     choose, step, events = random.Random(0), 0, []
     for _ in range(500):
@@ -115,6 +129,15 @@ def test_thinning_keeps_spikes_and_gaps():
     assert len(steps) < 1300
     assert (steps[np.nanargmax(kept)], steps[np.nanargmin(kept)]) == (123, 77_777)
     assert set(steps[np.isnan(kept)] // 1000) == {50}
+
+
+def test_the_line_through_a_long_curve_is_its_mean():
+    steps = np.arange(30_000)
+    values = steps + np.resize([500.0, -500.0], 30_000)
+    values[15_000:16_000] = np.inf
+    at, line = means(steps, values)
+    np.testing.assert_allclose(line, at)
+    assert np.isnan(line).sum() == 5
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")

@@ -19,6 +19,8 @@ ABANDONED, SHADE = "#98a1ad", "#eceef1"
 SCHEDULES = ("learning_rate", "sparsity")
 # A curve is thinned to this many columns, which is more than a chart has pixels across.
 _COLUMNS = 600
+# The line through a thinned curve has this many means.
+_MEANS = 150
 # Matplotlib overflows near the limits of a float.
 _LARGEST = 1e100
 _STYLE = {
@@ -52,7 +54,8 @@ class Mark:
 
 
 _ROLLBACK = Mark("rollback", "v", "▼", "#cf222e")
-_SKIP = Mark("skipped steps", "o", "●", "#bf8700")
+# Skips are many, so they lie on the axis, where they hide no graver mark.
+_SKIP = Mark("skipped steps", "o", "●", "#bf8700", height=0)
 # It is drawn lower, so that it does not hide the mark of whatever ended the last `fit`.
 _RESUME = Mark("resume", ">", "▶\ufe0e", "#1a7f37", height=0.96)
 _OTHER = Mark("other incident", "D", "◆", "#8250df")
@@ -86,11 +89,18 @@ def curve_chart(name: str, layers: Sequence[Layer]) -> tuple[str, bool]:
             steps, values = thinned(curve.steps, curve.values, last)
             has_both = len(layer.course.curves[name]) > 1
             is_faint = has_both and phase == "train" and layer.mark_color is not None
+            alpha = 0.45 if is_faint else 1
+            if is_long(curve.steps):
+                # At full strength, the extremes of a noisy curve are a solid block that shows no trend.
+                axes.plot(
+                    steps, values, color=layer.colors[phase], alpha=alpha * 0.3, linewidth=0.8, zorder=1.8
+                )
+                steps, values = means(curve.steps, curve.values)
             axes.plot(
                 steps,
                 values,
                 color=layer.colors[phase],
-                alpha=0.45 if is_faint else 1,
+                alpha=alpha,
                 linewidth=1.1 if phase == "train" and has_both else 1.6,
                 marker="o",
                 markersize=3.2,
@@ -126,13 +136,24 @@ def sweep_chart(sweeps: Sequence[tuple[Sweep, str]]) -> str:
         return _svg(axes)
 
 
+def is_long(steps: Sequence[int]) -> bool:
+    return len(steps) > 2 * _COLUMNS
+
+
+def means(steps: Any, values: Any) -> np.ndarray:
+    """Returns a row of steps and a row of values: the means of the finite points in each stretch of a long curve."""
+    points = np.array([steps, _drawable(values)])
+    parts = (part[:, np.isfinite(part[1])] for part in np.array_split(points, _MEANS, axis=1))
+    return np.array([part.mean(axis=1) if part.size else [np.nan, np.nan] for part in parts]).T
+
+
 def thinned(steps: Any, values: Any, last: float) -> np.ndarray:
     """Returns a row of steps and a row of values.
 
     A long curve keeps only the lowest and the highest point in each column of the chart, so that spikes stay.
     """
     points = np.array([steps, _drawable(values)])
-    if points.shape[1] <= 2 * _COLUMNS:
+    if not is_long(steps):
         return points
     edges = np.flatnonzero(np.diff(points[0] * _COLUMNS // last)) + 1
     kept = {0, points.shape[1] - 1}
@@ -182,7 +203,7 @@ def _mark_incidents(axes: Axes, layer: Layer, last: int) -> None:
         if steps := list(columns.values()):
             style: dict[str, Any] = {"color": layer.mark_color or mark.color, "transform": across}
             is_sparse = len(steps) <= 20
-            if is_sparse:
+            if is_sparse and mark is not _SKIP:
                 axes.vlines(steps, 0, 1, linewidth=0.7, linestyle=(0, (3, 3)), alpha=0.7, zorder=1, **style)
             tops = [mark.height] * len(steps)
             style |= {"gid": mark.label.replace(" ", "-"), "markersize": 5 if is_sparse else 2}

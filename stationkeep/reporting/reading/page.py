@@ -66,6 +66,12 @@ def render(directories: Sequence[RunDirectory]) -> str:
         sweeps=_sweep_charts(runs),
         marks=[mark for mark in charts.MARKS if mark in marks],
         any_abandoned=any(layer.course.abandoned for layer in layers),
+        any_long=any(
+            charts.is_long(curve.steps)
+            for layer in layers
+            for phases in layer.course.curves.values()
+            for curve in phases.values()
+        ),
         charts=charts,
     )
 
