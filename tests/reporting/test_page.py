@@ -90,7 +90,8 @@ def test_the_page_in_a_browser(tmp_path):
 def test_a_long_and_troubled_run_can_be_read(tmp_path, width):
     report(tmp_path, write_run(tmp_path / "run", long_run(100_000, every=10, is_troubled=True)))
     page = in_browser(tmp_path, width)
-    assert page["charts"]["loss"] == ["train", "eval", "abandoned", "rollback", "skipped-steps", "resume"]
+    marks = ["rollback", "skipped-steps", "resume"]
+    assert page["charts"]["loss"] == ["train", "eval", "abandoned", "abandoned", *marks]
     assert {"accuracy", "learning_rate", "gradient norm"} < page["charts"].keys()
     for expected in ("rolled back to step 55000", "row 17 of input '0' is NaN", "died without a word"):
         assert any(expected in row for row in page["incidents"])
