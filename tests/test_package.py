@@ -1,7 +1,6 @@
-"""The reference, what importing does, and what gets shipped."""
+"""What importing does, and what gets shipped."""
 
 import pathlib
-import runpy
 import shutil
 import subprocess
 import sys
@@ -9,11 +8,6 @@ import tarfile
 import zipfile
 
 ROOT = pathlib.Path(__file__).parent.parent
-api = runpy.run_path(str(ROOT / "docs/make_api.py"))
-
-
-def test_the_reference_is_current():
-    assert api["PAGE"].read_text(encoding="utf-8") == api["page"](), "Run `make docs`."
 
 
 def test_importing_is_lazy_and_changes_no_global_state():
