@@ -69,7 +69,7 @@ def measure(name, tiny, *, is_ours, averages=False, per_execution=1):
     model.compile(optimizer, loss, steps_per_execution=per_execution)
     marks = []
 
-    def mark(*_):
+    def mark(*_, **__):
         marks.append(time.perf_counter())
 
     clock = keras.callbacks.LambdaCallback(on_epoch_begin=mark, on_epoch_end=mark)

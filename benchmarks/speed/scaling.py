@@ -1,7 +1,11 @@
 """What ten times the size costs, and what the position in the data costs."""
 
+import functools
 import tempfile
+import time
 
+import keras
+import numpy as np
 import tensorflow as tf
 import tf_keras
 
@@ -51,4 +55,36 @@ def other_rows(root, rounds):
             f"Ten times the {what}: a restore, 20 loops and a save",
             milliseconds(seconds, "ten"),
             ratio(seconds, "ten", "one"),
+        )
+    first_step_rows(root, min(rounds, 3))
+
+
+def first_step_rows(root, rounds):
+    def first_step(variables, is_ours):
+        def contender():
+            inputs = keras.Input((4,))  # Side by side, since Keras recurses through a model's depth.
+            model = keras.Model(
+                inputs, keras.layers.Add()([keras.layers.Dense(4)(inputs) for _ in range(variables // 2)])
+            )
+            model.compile("sgd", "mse")
+            fit = (
+                functools.partial(sk.fit, model, model_dir=tempfile.mkdtemp(dir=root))
+                if is_ours
+                else model.fit
+            )
+            ends, began = [], time.perf_counter()
+            note = keras.callbacks.LambdaCallback(
+                on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
+            )
+            fit(np.zeros((8, 4), "float32"), np.zeros((8, 4), "float32"), verbose=0, callbacks=[note])
+            return ends[0] - began
+
+        return contender
+
+    for variables in (200, 2000):
+        seconds = race({"ours": first_step(variables, True), "fit": first_step(variables, False)}, rounds)
+        row(
+            f"Time to the first step with {variables:,} variables, against `model.fit`'s",
+            milliseconds(seconds, "ours"),
+            ratio(seconds, "ours", "fit"),
         )
