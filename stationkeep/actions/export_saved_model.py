@@ -1,6 +1,7 @@
 """Exports numbered SavedModels, and keeps the newest few."""
 
 import os
+import pathlib
 import re
 import string
 import warnings
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from stationkeep import _checks
 from stationkeep.storage import paths
+from stationkeep.storage.scratch import Scratch
 from stationkeep.storage.storage import DEFAULT_STORAGE
 
 
@@ -115,12 +117,23 @@ class ExportSavedModel:
         target = os.fspath(self.file_manager.next_name())
         if paths.is_local(target):
             self._save_then_rename(target)
-        else:  # An object store renames a directory by copying it, file by file.
-            self._save(target)
+        else:
+            self._save_then_upload(target)
         self.file_manager.clean_up()
 
     def _save(self, directory: str) -> None:
         tf.saved_model.save(self.model, directory, self.signatures, self.options)
+
+    def _save_then_upload(self, target: str) -> None:
+        # The graph is removed first and uploaded last, so that a part of an export cannot be loaded.
+        graph = tf.saved_model.SAVED_MODEL_FILENAME_PB
+        with Scratch() as draft:
+            self._save(draft)
+            DEFAULT_STORAGE.remove(os.path.join(target, graph))
+            files = [path.relative_to(draft) for path in pathlib.Path(draft).rglob("*") if path.is_file()]
+            for file in sorted(map(str, files), key=lambda file: file == graph):
+                DEFAULT_STORAGE.make_directory(os.path.dirname(os.path.join(target, file)))
+                DEFAULT_STORAGE.copy(os.path.join(draft, file), os.path.join(target, file))
 
     def _save_then_rename(self, target: str) -> None:
         parent, name = os.path.split(paths.normalize(target))

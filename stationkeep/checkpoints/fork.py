@@ -12,7 +12,7 @@ from stationkeep.checkpoints import description
 from stationkeep.checkpoints.extras import BUFFERS, RESTORED, Extras, apart_from_rows
 from stationkeep.checkpoints.files import bundles
 from stationkeep.checkpoints.files.directory import CheckpointDirectory
-from stationkeep.checkpoints.files.ledger import Entry, Ledger
+from stationkeep.checkpoints.files.ledger import START, Entry, Ledger
 from stationkeep.checkpoints.files.lineage import Lineage, best_last
 from stationkeep.storage import paths
 from stationkeep.storage.privacy import privately
@@ -113,7 +113,8 @@ def _copy_entries(
         )
         try:
             _copy_extras(source, entry, os.path.join(target, paths.EXTRAS), keep_data)
-            _copy_bundle(source.prefix(entry), os.path.join(target, paths.HIDDEN if own.hidden else ""))
+            is_shelved = own.hidden and (own.name == START or not paths.is_bucket(target))
+            _copy_bundle(source.prefix(entry), os.path.join(target, paths.HIDDEN) if is_shelved else target)
         except (bundles.Damaged, FileNotFoundError) as error:
             if entry is needed:
                 raise bundles.Damaged(f"{source.prefix(entry)} cannot be forked: {error}") from error
@@ -154,8 +155,7 @@ def _copy_bundle(prefix: str, folder: str) -> None:
     storage.make_directory(folder)
     files = bundles.files_in(home, storage).get(name, ())
     try:
-        for file in files:
-            storage.copy(os.path.join(home, file), os.path.join(folder, file))
+        bundles.copy(prefix, os.path.join(folder, name), storage)
         bundles.Bundle(os.path.join(folder, name)).verify()
     except (bundles.Damaged, FileNotFoundError):
         for file in files:

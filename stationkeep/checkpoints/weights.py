@@ -174,7 +174,7 @@ def assign_weights(
     tensors = bundle.read([key for _, key in sources])
     with match.live.constants.restored(bundle, match.pairs, warn):
         if not match.live.only_variables:  # Lookup tables and the like restore themselves.
-            bundle.reading(lambda: checkpoint.read(bundle.prefix).expect_partial())
+            bundle.restore(checkpoint)
         for (variable, _), tensor in zip(sources, tensors, strict=True):
             variable.assign(tf.cast(tensor, variable.dtype))
 
@@ -242,11 +242,12 @@ def warm_start(model: Any, source: paths.PathLike) -> None:
 
 def _load_keras_file(model: Any, path: str) -> None:
     before = model.get_weights()
-    try:
-        model.load_weights(path)
-    except (ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
-        model.set_weights(before)  # Keras may have assigned some weights before it failed.
-        raise ValueError(f"`init_checkpoint` {path} cannot be loaded into the model: {error}") from error
+    with DEFAULT_STORAGE.local_copy(path) as local:
+        try:
+            model.load_weights(local)
+        except (ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
+            model.set_weights(before)  # Keras may have assigned some weights before it failed.
+            raise ValueError(f"`init_checkpoint` {path} cannot be loaded into the model: {error}") from error
 
 
 def require_built(model: Any) -> None:

@@ -1,4 +1,7 @@
-"""Writes and reads `events.jsonl`, which has one strict JSON object per line. A local log needs no TensorFlow."""
+"""Writes and reads `events.jsonl`, which has one strict JSON object per line. It needs no TensorFlow.
+
+In a bucket, the log goes on in the numbered files of `events.jsonl.parts/`.
+"""
 
 import contextlib
 import io
@@ -12,9 +15,11 @@ from typing import Any
 
 from stationkeep.reporting.reporter import Event, Sink, flush_seconds_for
 from stationkeep.storage import paths
+from stationkeep.storage.growing import GrowingLog
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 FILE_NAME = "events.jsonl"
+PART_NAME = r"[0-9]{8}\.jsonl"
 
 # A line that nests deeper than this counts as damaged. Python itself gives up at about a thousand levels.
 DEEPEST = 100
@@ -37,7 +42,7 @@ def strict_json(value: Any) -> str:
 
 
 class EventLog(Sink):
-    """Appends events to a file. Events that a full disk refuses are kept, and written once there is room."""
+    """Appends events to a file. Events that a full disk or an outage keeps out are written later."""
 
     def __init__(self, path: paths.PathLike, storage: Storage = DEFAULT_STORAGE) -> None:
         self._path = paths.normalize(path)
@@ -46,26 +51,59 @@ class EventLog(Sink):
         # A local write takes microseconds, so every line goes out at once and a kill loses none.
         self.flush_seconds = flush_seconds_for(self._path, local=0.0)
         self._unwritten = bytearray()
-        self._has_looked = False
+        self._has_looked = self._has_ended = False
+        # A run that was copied from a bucket goes on in its last part.
+        self._last_file = self._path
+        self._in_bucket: GrowingLog[bytes] | None = None
+        if paths.is_bucket(self._path):
+            self._in_bucket = GrowingLog(
+                self._path, storage, lambda _: (self._next_part(storage), b""), bytes
+            )
 
     def write(self, event: Event) -> None:
         self._unwritten += f"{strict_json(event)}\n".encode()
+        self._has_ended = event["kind"] in ("end", "stalled")
 
     def flush(self) -> None:
+        if self._in_bucket is None:
+            return self._append()
+        lines, self._unwritten = bytes(self._unwritten), bytearray()
+        self._in_bucket.add(lines.splitlines(keepends=True))
+        if self._has_ended:  # The next sink reads the log, or the process is about to end.
+            self._in_bucket.finish()
+
+    def close(self) -> None:
+        if self._in_bucket:
+            self._in_bucket.finish()
+
+    def _next_part(self, storage: Storage) -> str:
+        if not storage.exists(self._path):
+            return self._path
+        numbers = [int(os.path.basename(part).partition(".")[0]) for part in _parts(self._path, storage)]
+        return os.path.join(paths.parts_of(self._path), f"{max(numbers, default=0) + 1:08d}.jsonl")
+
+    def _append(self) -> None:
         while self._unwritten:
             if not self._has_looked:
                 self._storage.make_directory(os.path.dirname(self._path))
+                self._last_file = [self._path, *_parts(self._path, self._storage)][-1]
                 self._end_torn_line()
             # An upload that fails may have stored a part. A local write tells how far it got.
             self._has_looked = paths.is_local(self._path)
-            written = self._storage.append(self._path, bytes(self._unwritten))
+            written = self._storage.append(self._last_file, bytes(self._unwritten))
             del self._unwritten[:written]
             self._has_looked = True
 
     def _end_torn_line(self) -> None:
-        size = self._storage.size(self._path) if self._storage.exists(self._path) else 0
-        if size and self._storage.read(self._path, size - 1) != b"\n":
+        size = self._storage.size(self._last_file) if self._storage.exists(self._last_file) else 0
+        if size and self._storage.read(self._last_file, size - 1) != b"\n":
             self._unwritten[:0] = b"\n"
+
+
+def _parts(path: str, storage: Storage) -> list[str]:
+    folder = paths.parts_of(path)
+    names = storage.names_if_directory(folder)
+    return [os.path.join(folder, name) for name in names if re.fullmatch(PART_NAME, name)]
 
 
 def read_events(
@@ -85,6 +123,12 @@ def read_events(
             that is not an event, or a lone field.
     """
     path = paths.normalize(path)
+    # A part is complete before the next begins, so on a live run, listing first leaves no gap.
+    for file in [path, *_parts(path, storage)]:
+        yield from _events_in(file, storage, skim, on_garbled)
+
+
+def _events_in(path: str, storage: Storage, skim: bool, on_garbled: Callable[[str], None]) -> Iterator[Event]:
     with (
         storage.open(path) as binary,
         io.TextIOWrapper(binary, encoding="utf-8-sig", errors="replace") as text,

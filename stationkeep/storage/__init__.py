@@ -1,1 +1,1 @@
-"""Internal file operations: atomic writes, retries and the writer's lock."""
+"""Internal file operations: atomic writes, retries, uploads to a bucket and the writer's lock."""

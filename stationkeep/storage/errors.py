@@ -4,6 +4,8 @@ import errno
 import os
 import sys
 
+from stationkeep.storage import deadline
+
 _TRANSIENT_ERRNOS = {
     getattr(errno, name)
     for name in (
@@ -22,6 +24,25 @@ class Unreachable(OSError):
 
 class NoLinks(OSError):
     """The file system has no hard links."""
+
+
+class MissingExtra(OSError):
+    """The library that reaches this storage is not installed."""
+
+
+def unreachable(path: str, within: str, cause: BaseException) -> Unreachable:
+    return Unreachable(f"The storage at {path} could not be reached {within} ({cause_of(cause)})")
+
+
+def past_deadline(path: str) -> Unreachable:
+    return Unreachable(
+        f"The storage at {path} could not be reached within {deadline.SECONDS:g} s of the signal"
+    )
+
+
+def is_retried_out(error: BaseException) -> bool:
+    """Returns whether TensorFlow has spent retries of its own on the error, as it does at `gs://`."""
+    return "retry attempts failed" in getattr(error, "message", "")
 
 
 def is_transient(error: BaseException) -> bool:

@@ -5,10 +5,11 @@ import errno
 import io
 import os
 import shutil
+import sys
 from collections.abc import Hashable, Iterator
 from typing import Any, BinaryIO, Protocol
 
-from stationkeep.storage import errors, paths
+from stationkeep.storage import buckets, errors, paths
 
 # A file system that cannot sync says so in one of these ways. Windows refuses to open a directory.
 _CANNOT_SYNC = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP}
@@ -49,6 +50,11 @@ class FileSystem(Protocol):
 
 
 def file_system_of(path: str) -> FileSystem:
+    return buckets.bucket_of(path) if paths.is_bucket(path) else tensorflows_file_system_of(path)
+
+
+def tensorflows_file_system_of(path: str) -> FileSystem:
+    """Returns the file system through which TensorFlow's own ops read `path`."""
     return _Local() if paths.is_local(path) else _GFile()
 
 
@@ -90,9 +96,10 @@ class _Local:
 
     def sync(self, path: str) -> None:
         try:
-            descriptor = os.open(path, os.O_RDONLY)
+            # Windows flushes only a file that is open for writing.
+            descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                _flush(descriptor)
             finally:
                 os.close(descriptor)
         except OSError as error:
@@ -127,6 +134,20 @@ class _Local:
             os.remove(path)
 
 
+def _flush(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There, `fsync` leaves the bytes in the drive's cache. Not every file system has the stronger call.
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (*_CANNOT_SYNC, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
+
+
 @contextlib.contextmanager
 def _gfile() -> Iterator[Any]:
     import tensorflow as tf
@@ -136,6 +157,8 @@ def _gfile() -> Iterator[Any]:
     except tf.errors.NotFoundError as error:
         raise FileNotFoundError(error.message) from error
     except tf.errors.OpError as error:
+        if errors.is_retried_out(error):
+            raise errors.Unreachable(error.message) from error
         kind = ConnectionError if errors.is_transient(error) else OSError
         raise kind(error.message) from error
 

@@ -1,8 +1,4 @@
-"""Allows one writer at a time where there is no `flock`, through a lease file that expires unless it is renewed.
-
-A lease is called `<generation>-<holder>`. A newcomer takes the next generation, so a holder that was only
-asleep finds itself replaced before it publishes. That needs no atomic create, which object stores lack.
-"""
+"""Allows one writer at a time where there is no `flock`, through a lease that expires unless it is renewed."""
 
 import contextlib
 import json
@@ -13,12 +9,15 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from stationkeep.storage import paths
+from stationkeep.storage import buckets, paths
 from stationkeep.storage.storage import Storage
 
 RENEW_SECONDS, EXPIRE_SECONDS = 3.0, 30.0
 _NAME = re.compile(r"\d+-[0-9a-f]{32}")
+# What the lease of a bucket is called among the lease files. No file has this name.
+_IN_BUCKET = "bucket"
 
 
 class DirectoryInUse(RuntimeError):
@@ -34,7 +33,11 @@ class LeaseLost(RuntimeError):
 
 
 class Leases:
-    """The leases on one directory."""
+    """The leases on one directory, each a file called `<generation>-<holder>`.
+
+    A newcomer takes the next generation, so a holder that was only asleep finds itself replaced before it publishes.
+    That needs no atomic create.
+    """
 
     def __init__(self, directory: str, storage: Storage) -> None:
         self._directory = directory
@@ -82,19 +85,21 @@ class Leases:
     @contextlib.contextmanager
     def held(self, seconds: float) -> Iterator[None]:
         done = threading.Event()
-        renewer = threading.Thread(target=self._renew, args=(done,), name="stationkeep-lease", daemon=True)
+        renewer = threading.Thread(target=self._keep, args=(done,), name="stationkeep-lease", daemon=True)
         try:
             self._acquire(seconds)
             renewer.start()
             yield
         finally:
             done.set()
-            if renewer.is_alive():
-                renewer.join()
             if self._own is not None:
-                # A lease that cannot be removed expires by itself.
-                with contextlib.suppress(OSError):
-                    self.revoke([self._own])
+                with contextlib.suppress(OSError):  # A lease that cannot be given up expires by itself.
+                    self._release(renewer)
+
+    def _release(self, renewer: threading.Thread) -> None:
+        if renewer.is_alive():
+            renewer.join()
+        self.revoke([str(self._own)])
 
     def _acquire(self, seconds: float) -> None:
         while True:
@@ -111,25 +116,99 @@ class Leases:
     def _write(self, storage: Storage) -> None:
         storage.write(os.path.join(self._folder, str(self._own)), json.dumps(time.time()).encode())
 
-    def _renew(self, done: threading.Event) -> None:
+    def _keep(self, done: threading.Event) -> None:
         storage = self._storage.without_retries()
         while not done.wait(RENEW_SECONDS):
             with contextlib.suppress(OSError):
-                if not self._is_newest(storage.names_in(self._folder)):
+                if not self._renew(storage):
                     return
-                self._write(storage)
 
-    def _is_newest(self, names: list[str]) -> bool:
+    def _renew(self, storage: Storage) -> bool:
+        """Renews the lease, and returns whether it is still this writer's."""
+        if is_own := self._is_own(storage):
+            self._write(storage)
+        return is_own
+
+    def _is_own(self, storage: Storage) -> bool:
+        names = storage.names_in(self._folder)
         generations = map(_generation, filter(_NAME.fullmatch, names))
         return self._own in names and max(generations) == _generation(self._own)
 
     def check(self) -> None:
         """Raises if this writer's lease has been taken over."""
-        if not self._is_newest(self._names()):
+        if not self._is_own(self._storage):
             raise LeaseLost(
                 f"Another run has taken over {self._directory}, after this one had not renewed its lease on "
                 f"that storage for {EXPIRE_SECONDS:g} s. This one publishes nothing more there."
             )
+
+
+class _Record(NamedTuple):
+    holder: str | None = None
+    renewed: float = 0.0
+    version: buckets.Version | None = None
+
+
+class BucketLease(Leases):
+    """The lease on a directory in a bucket: one object, which only a write on condition of its version replaces."""
+
+    def __init__(self, directory: str, storage: Storage) -> None:
+        super().__init__(directory, storage)
+        self._path = os.path.join(self._folder, "current")
+        self._bucket = buckets.bucket_of(directory)
+        # What the last look found, which is the only version that a newcomer may replace.
+        self._watched = _Record()
+
+    def _read(self, storage: Storage) -> _Record:
+        try:
+            content, version = storage.retrying(
+                self._path, lambda: self._bucket.read_with_version(self._path)
+            )
+        except FileNotFoundError:
+            return _Record()
+        try:
+            fields = json.loads(content)
+            return _Record(fields["holder"] and str(fields["holder"]), float(fields["renewed"]), version)
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return _Record(version=version)
+
+    def _replace(self, found: _Record, holder: str | None, storage: Storage) -> bool:
+        content = json.dumps({"holder": holder, "renewed": time.time()}).encode()
+        return storage.retrying(self._path, lambda: self._bucket.write_if(self._path, content, found.version))
+
+    def _renewals(self) -> dict[str, float]:
+        self._watched = found = self._read(self._storage)
+        # A writer that reaches this bucket through a mount has a lease file.
+        return super()._renewals() | ({_IN_BUCKET: found.renewed} if found.holder else {})
+
+    def _acquire(self, seconds: float) -> None:
+        self._own = uuid.uuid4().hex
+        while True:
+            expired = self.wait_until_free(seconds)
+            # A write that is refused may be the repeat of one whose answer was lost.
+            if self._replace(self._watched, self._own, self._storage) or self._is_own(self._storage):
+                break
+        # Deleting a name that is not there shows a missing permission now, and not when a checkpoint expires.
+        self.revoke([*expired, self._own])
+
+    def _renew(self, storage: Storage) -> bool:
+        found = self._read(storage)
+        if found.holder == self._own:
+            self._replace(found, self._own, storage)
+        return found.holder == self._own
+
+    def _is_own(self, storage: Storage) -> bool:
+        return self._read(storage).holder == self._own
+
+    def _release(self, renewer: threading.Thread) -> None:
+        # A renewal that is under way needs no waiting for, since only one write can replace a version.
+        while not self._bucket.is_down and (found := self._read(self._storage)).holder == self._own:
+            if self._replace(found, None, self._storage):
+                return
+
+
+def leases_on(directory: str, storage: Storage) -> Leases:
+    return (BucketLease if paths.is_bucket(directory) else Leases)(directory, storage)
 
 
 def _generation(name: str) -> int:

@@ -1,12 +1,12 @@
-"""The writer's lock on a directory: `flock` where the file system has it, and a lease elsewhere."""
+"""The writer's lock on a directory: `flock` where that keeps every other writer out, and a lease elsewhere."""
 
 import contextlib
 import errno
 import os
 from collections.abc import Callable, Iterator
 
-from stationkeep.storage import paths
-from stationkeep.storage.lease import DirectoryInUse, Leases
+from stationkeep.storage import mounts, paths
+from stationkeep.storage.lease import DirectoryInUse, leases_on
 from stationkeep.storage.storage import Storage
 
 _NO_FLOCK = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP}
@@ -16,11 +16,10 @@ _NO_FLOCK = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP}
 def locked(directory: str, storage: Storage, seconds: float) -> Iterator[Callable[[], None]]:
     """Holds the lock, after waiting up to `seconds` for it. Yields a function that raises if the lock is lost."""
     storage.make_directory(os.path.join(directory, paths.PRIVATE))
-    leases = Leases(directory, storage)
+    leases = leases_on(directory, storage)
     with contextlib.ExitStack() as stack:
-        if paths.is_local(directory) and storage.retrying(
-            directory, lambda: _flock(directory, seconds, stack)
-        ):
+        may_flock = paths.is_local(directory) and not mounts.locks_only_this_machine(directory)
+        if may_flock and storage.retrying(directory, lambda: _flock(directory, seconds, stack)):
             leases.revoke(leases.wait_until_free(seconds))  # Another machine may have no `flock` here.
             yield lambda: None
         else:
@@ -46,7 +45,7 @@ def _flock(directory: str, seconds: float, stack: contextlib.ExitStack) -> bool:
 
 def has_writer(directory: str, storage: Storage) -> bool | None:
     """Returns whether a run holds the lock, or None if that cannot be seen. It changes nothing."""
-    if Leases(directory, storage).is_held():
+    if leases_on(directory, storage).is_held():
         return True
     if not paths.is_local(directory):
         return False

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import BinaryIO, TypeVar
 
 import tenacity
 
-from stationkeep.storage import errors, paths
+from stationkeep.storage import buckets, errors, paths
 from stationkeep.storage.file_systems import FileSystem, file_system_of
+from stationkeep.storage.scratch import Scratch
 
 T = TypeVar("T")
 # Each wait is twice the last, so nine tries span 25 seconds.
@@ -34,18 +35,21 @@ class Storage:
         """Runs an operation on `path` that is safe to repeat, such as one of TensorFlow's checkpoint ops."""
         if not self.retries:
             return operation()
+        stop: tenacity.stop.stop_base = tenacity.stop_after_attempt(TRIES)
+        wait, within = tenacity.wait_exponential(FIRST_WAIT_SECONDS), f"in {TRIES} tries"
+        if paths.is_bucket(
+            path
+        ):  # A try may last until it times out, so the clock decides and not the count.
+            stop, within = tenacity.stop_after_delay(buckets.RETRY_SECONDS), f"in {buckets.RETRY_SECONDS:g} s"
+            wait = tenacity.wait_exponential(FIRST_WAIT_SECONDS, max=1)
         try:
             return tenacity.Retrying(
-                retry=tenacity.retry_if_exception(errors.is_transient),
-                stop=tenacity.stop_after_attempt(TRIES),
-                wait=tenacity.wait_exponential(FIRST_WAIT_SECONDS),
+                retry=tenacity.retry_if_exception(errors.is_transient), stop=stop, wait=wait
             )(operation)
         except tenacity.RetryError as error:
             cause = error.last_attempt.exception()
             assert cause is not None
-            raise errors.Unreachable(
-                f"The storage at {path} could not be reached in {TRIES} tries ({errors.cause_of(cause)})"
-            ) from cause
+            raise errors.unreachable(path, within, cause) from cause
 
     def _on(self, path: str, operation: Callable[[FileSystem], T]) -> T:
         return self.retrying(path, lambda: operation(self.file_system_of(path)))
@@ -70,6 +74,12 @@ class Storage:
         except NotADirectoryError:
             return []
 
+    def possible_folders_in(self, directory: str) -> list[str]:
+        """Returns the names in a directory. Those of files are left out in a bucket, where a look at each is slow."""
+        if not paths.is_bucket(directory):
+            return self.names_in(directory)
+        return sorted(self.retrying(directory, lambda: buckets.bucket_of(directory).folders_in(directory)))
+
     def make_directory(self, path: str) -> None:
         self._on(path, lambda files: files.make_directory(path))
 
@@ -88,6 +98,8 @@ class Storage:
 
     def write(self, path: str, content: bytes, *, draft: str | None = None) -> None:
         """Replaces a file in one step, durably."""
+        if paths.is_bucket(path):
+            return self._on(path, lambda files: files.write(path, content))
         draft = draft or paths.draft_of(path)
 
         def replace(files: FileSystem) -> None:
@@ -106,6 +118,10 @@ class Storage:
         self._on(path, lambda files: files.sync(path))
 
     def move(self, source: str, target: str) -> None:
+        """Renames a file. A bucket can only copy and then delete it, so a kill may leave it in both places."""
+        if paths.is_bucket(source):
+            self.copy(source, target)
+            return self.remove(source)
         tries = 0
 
         def move(files: FileSystem) -> None:
@@ -122,8 +138,22 @@ class Storage:
 
     def copy(self, source: str, target: str) -> None:
         """Copies a file and syncs the copy. Either path may be a URL."""
+        if not (paths.is_local(source) or paths.is_local(target)):
+            with self.local_copy(source) as local:
+                return self.copy(local, target)
         self._on(target if paths.is_local(source) else source, lambda files: files.copy(source, target))
         self.sync(target)
+
+    @contextlib.contextmanager
+    def local_copy(self, path: str) -> Iterator[str]:
+        """Yields the path of a local file with the same name and content, which is a temporary one for a URL."""
+        if paths.is_local(path):
+            yield path
+            return
+        with Scratch() as folder:
+            local = os.path.join(folder, os.path.basename(path))
+            self._on(path, lambda files: files.copy(path, local))
+            yield local
 
     def link(self, source: str, target: str) -> None:
         """Makes `target` a hard link to `source`, replacing any file there, or raises `NoLinks`."""

@@ -2,16 +2,18 @@
 
 import hashlib
 import math
+import os
 import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from stationkeep._compat.variables import HOST
-from stationkeep.storage import errors
+from stationkeep.storage import errors, paths
+from stationkeep.storage.scratch import Scratch
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
 
 T = TypeVar("T")
@@ -21,6 +23,8 @@ Tensors = dict[Key, tf.Tensor]
 # The file names of each bundle in one folder, by the bundle's name.
 Listing = dict[str, list[str]]
 _BYTES_PER_READ = 32 << 20
+_BYTES_WORTH_KEEPING = 8 << 20
+_RESTORED_FROM = "_stationkeep_restored_from"
 _FILE = re.compile(r"(?P<name>.+)\.(index|data-\d{5}-of-\d{5})")
 _SIGNS_OF_DAMAGE = (
     tf.errors.DataLossError,
@@ -36,6 +40,10 @@ class Damaged(Exception):
 
 
 def write(prefix: str, tensors: Mapping[Key, tf.Tensor]) -> None:
+    if paths.is_bucket(prefix):
+        with Scratch() as folder:
+            write(local := os.path.join(folder, "bundle"), tensors)
+            return copy(local, prefix, DEFAULT_STORAGE)
     names, slices = zip(*((key, "") if isinstance(key, str) else key for key in tensors), strict=True)
     with tf.device(HOST):
         tf.raw_ops.SaveV2(
@@ -57,6 +65,17 @@ def write_verified(prefix: str, tensors: Tensors, storage: Storage) -> str:
     bundle = Bundle(prefix, storage)
     bundle.verify()
     return bundle.fingerprint
+
+
+def copy(source: str, target: str, storage: Storage) -> None:
+    """Copies a bundle's files to another prefix, with the index last."""
+    for suffix in _suffixes_of(source, storage):
+        storage.copy(source + suffix, target + suffix)
+
+
+def _suffixes_of(prefix: str, storage: Storage) -> list[str]:
+    folder, name = os.path.split(prefix)
+    return [file.removeprefix(name) for file in files_in(folder, storage).get(name, ())]
 
 
 def merge(parts: list[str], prefix: str) -> None:
@@ -106,6 +125,34 @@ def _parsed(index: bytes, prefix: str) -> tuple[dict[str, list[int]], dict[str, 
         tf.io.gfile.remove(f"{copy}.index")
 
 
+class _Download:
+    """A local copy of a bundle in a bucket, for TensorFlow's ops to read."""
+
+    # A resume opens its checkpoint more than once, so the last large copy is kept, with the stamps of its objects.
+    _last: "tuple[Hashable, _Download] | None" = None
+
+    def __init__(self) -> None:
+        self._scratch = Scratch()
+        self.prefix = os.path.join(self._scratch.path, "bundle")
+
+    @classmethod
+    def of(cls, prefix: str, index: bytes, storage: Storage) -> "_Download":
+        suffixes = [suffix for suffix in _suffixes_of(prefix, storage) if suffix != ".index"]
+        try:
+            key = index, tuple(storage.stamp(prefix + suffix) for suffix in suffixes)
+            if (last := cls._last) and last[0] == key:
+                return last[1]
+            download = cls()
+            for suffix in suffixes:
+                storage.copy(prefix + suffix, download.prefix + suffix)
+        except FileNotFoundError as error:
+            raise Damaged("its data file is missing") from error
+        storage.write(f"{download.prefix}.index", index)
+        if sum(storage.size(download.prefix + suffix) for suffix in suffixes) >= _BYTES_WORTH_KEEPING:
+            cls._last = key, download
+        return download
+
+
 class Bundle:
     """Reads the checkpoint files at one prefix. Faulty files raise `Damaged`, and a failing storage never does.
 
@@ -116,7 +163,8 @@ class Bundle:
     def __init__(self, prefix: str, storage: Storage = DEFAULT_STORAGE) -> None:
         self.prefix = prefix
         self._storage = storage
-        index = self._read_index()
+        self._download: _Download | None = None
+        self._index = index = self._read_index()
         self.fingerprint = hashlib.sha256(index).hexdigest()
         self.shapes, self.dtypes = storage.retrying(prefix, lambda: _parsed(index, prefix))
 
@@ -126,35 +174,48 @@ class Bundle:
             raise Damaged("its index file is missing")
         return index
 
-    def reading(self, operation: Callable[[], T]) -> T:
-        """Runs one of TensorFlow's reads of these files, with retries."""
+    def _reading(self, operation: Callable[[str], T]) -> T:
+        """Runs one of TensorFlow's reads, with retries, on the prefix at which TensorFlow finds these files."""
+        if paths.is_bucket(self.prefix):
+            self._download = self._download or _Download.of(self.prefix, self._index, self._storage)
+            return operation(self._download.prefix)
 
         def attempt() -> T:
             try:
-                return operation()
+                return operation(self.prefix)
             except _SIGNS_OF_DAMAGE as error:
                 if errors.is_transient(error):
                     raise
             # TensorFlow mistakes a failed listing for a missing file, so check that the storage answers, and retry.
             self._read_index()
-            return operation()
+            return operation(self.prefix)
 
         return self._storage.retrying(self.prefix, attempt)
 
+    def restore(self, checkpoint: tf.train.Checkpoint) -> None:
+        """Restores whatever `checkpoint` has a match for."""
+        self._reading(lambda prefix: checkpoint.read(prefix).expect_partial())
+        vars(checkpoint)[_RESTORED_FROM] = (
+            self._download
+        )  # A variable that is built later reads its value then.
+
     def read(self, keys: list[str]) -> list[tf.Tensor]:
-        def restore() -> list[tf.Tensor]:
+        def restore(prefix: str) -> list[tf.Tensor]:
             with tf.device(HOST):
                 return tf.raw_ops.RestoreV2(
-                    prefix=self.prefix,
+                    prefix=prefix,
                     tensor_names=keys,
                     shape_and_slices=[""] * len(keys),
                     dtypes=[self.dtypes[key] for key in keys],
                 )
 
         try:
-            return self.reading(restore) if keys else []
+            return self._reading(restore) if keys else []
         except _SIGNS_OF_DAMAGE as error:
-            raise Damaged(f"its data cannot be read ({errors.cause_of(error)})") from error
+            cause = errors.cause_of(error)
+            if self._download:
+                cause = cause.replace(self._download.prefix, self.prefix)
+            raise Damaged(f"its data cannot be read ({cause})") from error
 
     def items(self) -> Iterator[tuple[str, tf.Tensor]]:
         """Yields every key and tensor. It reads a few tensors at a time, to need little memory."""

@@ -14,7 +14,9 @@ from stationkeep.checkpoints.files.sharing import SharedTensors
 from stationkeep.storage import lock, paths
 from stationkeep.storage.errors import Unreachable
 from stationkeep.storage.privacy import privately
+from stationkeep.storage.scratch import Scratch
 from stationkeep.storage.storage import DEFAULT_STORAGE, Storage
+from stationkeep.storage.uploads import Uploads
 
 # Long enough to outlast a reader that only looks whether the lock is held.
 _LOCK_SECONDS = 0.5
@@ -23,10 +25,16 @@ _LOCK_SECONDS = 0.5
 class CheckpointDirectory:
     """Lists, publishes and deletes checkpoints. Only the holder of `lock()` may change anything.
 
+    On a disk, a checkpoint is staged in a private folder, committed, and then renamed into place. For a bucket it is
+    staged on the local disk, uploaded under a name that no checkpoint has, and then committed.
+
     Args:
         name: What the checkpoints' names start with.
         managed: A `tf.train.CheckpointManager` may have kept this directory. The checkpoints that it listed
             are then rotated as usual, and a checkpoint need not hold `global_step` to count.
+
+    Attributes:
+        uploads: In a bucket, the queue of the last `lock()`.
     """
 
     def __init__(
@@ -46,7 +54,9 @@ class CheckpointDirectory:
         self.name = name
         self.storage = storage
         self._managed = managed
-        self._staging = os.path.join(self.path, paths.STAGING)
+        self.is_in_bucket = paths.is_bucket(self.path)
+        self.uploads: Uploads | None = None
+        self._scratch: Scratch | None = None
         self._hidden = os.path.join(self.path, paths.HIDDEN)
         self._shared = SharedTensors(self.path, storage)
         self.ledger = Ledger()
@@ -109,16 +119,24 @@ class CheckpointDirectory:
         return os.path.join(self.path, paths.EXTRAS, f"{part}.{entry.name}")
 
     def free_name(self, name: str) -> str:
-        """Returns `name`, with zeros before its number if another program's files already have that name."""
+        """Returns `name`, with zeros before its number if files that cannot be replaced already have that name.
+
+        Those are another program's, and in a bucket ours too, since no step replaces several objects at once.
+        """
         ours = {entry.name for entry in self.entries if not entry.foreign}
-        taken = bundles.files_in(self.path, self.storage).keys() - ours - set(self.ledger.discarded)
-        while name != START and name in taken:
-            name = "-0".join(name.rsplit("-", 1))
-        return name
+        present = bundles.files_in(self.path, self.storage).keys() - set(self.ledger.discarded)
+        return first_free(name, present | ours if self.is_in_bucket else present - ours)
 
     @contextlib.contextmanager
-    def lock(self, seconds: float = _LOCK_SECONDS) -> Iterator[None]:
-        """Takes the writer's lock, and finishes what the last writer left undone. A dead writer holds no lock."""
+    def lock(self, seconds: float = _LOCK_SECONDS, *, queues_uploads: bool = True) -> Iterator[None]:
+        """Takes the writer's lock, and finishes what the last writer left undone. A dead writer holds no lock.
+
+        Args:
+            queues_uploads: In a bucket, logs and exports inside the directory then go through `uploads`.
+        """
+        if self.uploads:
+            self.uploads.join()
+        self._scratch = None
         known = self.ledger
         self._is_commit_pending = False
         # The ledger is read first so that a newer format is refused before anything is touched.
@@ -131,7 +149,10 @@ class CheckpointDirectory:
                 if not self.was_overtaken:
                     self.ledger.entries = known.entries  # These record which checkpoints failed to read.
                 self._apply_ledger()
-                yield
+                is_queued = self.is_in_bucket and queues_uploads
+                self.uploads = Uploads(self.path, self._require_lock) if is_queued else None
+                with self.uploads.opened() if self.uploads else contextlib.nullcontext():
+                    yield
             finally:
                 self._check_lock = None
 
@@ -148,6 +169,11 @@ class CheckpointDirectory:
                 fingerprints[name] = bundles.write_verified(prefix, tensors, self.storage)
         return fingerprints
 
+    def stage_copy(self, name: str, prefix: str) -> None:
+        """Stages a bundle that has been written and verified elsewhere."""
+        self._open_staging()
+        bundles.copy(prefix, os.path.join(self._staging, name), self.storage)
+
     def stage_sharing(
         self, name: str, tensors: bundles.Tensors, frozen: Collection[str], *, is_alone: bool
     ) -> str:
@@ -158,9 +184,15 @@ class CheckpointDirectory:
             return bundles.Bundle(prefix, self.storage).fingerprint
         return bundles.write_verified(prefix, tensors, self.storage)
 
+    @property
+    def _staging(self) -> str:
+        return self._scratch.path if self._scratch else os.path.join(self.path, paths.STAGING)
+
     def _open_staging(self) -> None:
         self.finish_commit()
         self._require_lock()
+        if self.is_in_bucket:
+            self._scratch = self._scratch or Scratch()
         self.storage.make_directory(self._staging)
 
     def _newest_files(self) -> list[str]:
@@ -171,13 +203,18 @@ class CheckpointDirectory:
 
     def unstage(self, error: Exception) -> None:
         """Deletes the staged files of a write that failed before its commit, if the storage can be reached."""
-        if not (self.ledger.publishing or isinstance(error, Unreachable)):
+        if self.is_in_bucket:
+            self._scratch = None
+        elif not (self.ledger.publishing or isinstance(error, Unreachable)):
             with contextlib.suppress(OSError):
                 self.storage.without_retries().remove_tree(self._staging)
 
     def commit(self, entries: list[Entry], *, publishing: str | None = None, **changes: object) -> None:
         """Makes `entries` the directory's checkpoints in one step, and deletes the rest unless they are foreign."""
         self.finish_commit()
+        if publishing and self.is_in_bucket:
+            self._upload(publishing)
+            publishing = None
         kept = {entry.name for entry in entries}
         gone = [entry for entry in self.entries if entry.name not in kept]
         if publishing:
@@ -191,6 +228,28 @@ class CheckpointDirectory:
             **changes,  # type: ignore[arg-type]
         )
         self.replace_ledger(ledger)
+
+    def _upload(self, name: str) -> None:
+        """Uploads the staged files of a checkpoint to their places, where they do not count until a commit."""
+        scratch, self._scratch = self._scratch, None
+        assert scratch is not None
+        with scratch as folder:
+            staged = bundles.files_in(folder, self.storage)
+            if name in staged:
+                # While the ledger calls them discarded, no reader adopts the files and the next writer deletes them.
+                others = [entry for entry in self.entries if entry.name != name]
+                self.ledger = dataclasses.replace(self.ledger, entries=others, discarded=[name])
+                self._is_commit_pending = True
+                self._require_lock()
+                self.ledger.write(self.path, self.storage)
+            for each in sorted(staged, key=lambda each: each == name):
+                home = self._hidden if name == START else self.path
+                target = os.path.join(home if each == name else os.path.join(self.path, paths.EXTRAS), each)
+                if (
+                    name not in staged
+                ):  # The checkpoint counts already, and an old index would not fit the new data.
+                    self.storage.remove(f"{target}.index")
+                bundles.copy(os.path.join(folder, each), target, self.storage)
 
     def replace_ledger(self, ledger: Ledger) -> None:
         """Writes `ledger` in place of the current one, and makes the files agree with it."""
@@ -207,14 +266,27 @@ class CheckpointDirectory:
             self._is_commit_pending = False
 
     def _require_lock(self) -> None:
-        assert self._check_lock is not None
-        self._check_lock()
+        if (check := self._check_lock) is None:
+            raise RuntimeError(f"The lock on {self.path} is no longer held.")
+        check()
 
     def _apply_ledger(self) -> None:
         """Makes the files agree with the ledger, and remembers what the directory then holds."""
         visible, hidden, new_ledger = reconcile(self.path, self.ledger, self.storage)
         self._seen = (visible, new_ledger or self._seen[1])
         self._listings = (visible, hidden)
+
+
+def first_free(name: str, taken: Collection[str]) -> str:
+    while name != START and name in taken:
+        name = "-0".join(name.rsplit("-", 1))
+    return name
+
+
+def is_replaced_by(old: Entry, new: Entry) -> bool:
+    """Returns whether two entries have one name, or are both ours and differ only by the zeros of `first_free`."""
+    first, second = (re.sub(r"-0+(?=\d+$)", "-", entry.name) for entry in (old, new))
+    return old.name == new.name or (first == second and not old.foreign)
 
 
 def _has_index(listing: bundles.Listing, name: str) -> bool:

@@ -47,7 +47,8 @@ def reconcile(path: str, ledger: Ledger, storage: Storage) -> Reconciled:
         state_file.write(path, ledger.listed, ledger.last_preserved, storage)
     elif ledger.discarded:
         storage.remove(os.path.join(path, state_file.NAME))
-    folders.move(path, hidden_folder, hidden - {START})
+    if not paths.is_bucket(path):  # A bucket cannot rename, so there the ledger alone hides a checkpoint.
+        folders.move(path, hidden_folder, hidden - {START})
 
     folders.delete(path, set(ledger.discarded) - {START})  # A visible `start` is the user's own.
     folders.delete(hidden_folder, set(ledger.discarded))
@@ -73,7 +74,8 @@ def _move_aside(path: str, files: list[str], folder: str, storage: Storage) -> N
     for home in homes:
         storage.make_directory(home)
     for file, target in targets.items():
-        if not storage.exists(target):  # An earlier try may have moved the file already.
+        # An earlier try may have moved the file already. In a bucket, it may have only copied it.
+        if paths.is_bucket(path) or not storage.exists(target):
             with contextlib.suppress(FileNotFoundError):
                 storage.move(os.path.join(path, file), target)
     for home in homes:

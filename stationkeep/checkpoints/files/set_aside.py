@@ -18,7 +18,8 @@ def of(directory: CheckpointDirectory) -> list[str]:
         files.append(state_file.NAME)
     for name in storage.names_in(os.path.join(path, paths.PRIVATE)):
         own = os.path.join(paths.PRIVATE, name)
-        if own in (paths.EXTRAS, paths.HIDDEN, paths.SHARED, paths.STAGING):
+        is_log_parts = name.endswith(paths.parts_of(".jsonl"))
+        if is_log_parts or own in (paths.EXTRAS, paths.HIDDEN, paths.SHARED, paths.STAGING):
             files += [os.path.join(own, inner) for inner in storage.names_in(os.path.join(path, own))]
         elif name.endswith((".json", ".jsonl")) and own != paths.OLD_LEDGER:
             files.append(own)

@@ -1,4 +1,4 @@
-"""Reads a run's directory from outside the run. Nothing here writes, and a local run needs no TensorFlow."""
+"""Reads a run's directory from outside the run. Nothing here writes, and a disk or a bucket needs no TensorFlow."""
 
 import functools
 import heapq
@@ -117,13 +117,13 @@ class RunDirectory:
 
         `logged` holds the directories that the log names, which may be from before the run was moved.
         """
-        inside = {os.path.join(self.path, name) for name in DEFAULT_STORAGE.names_in(self.path)}
+        inside = {os.path.join(self.path, name) for name in DEFAULT_STORAGE.possible_folders_in(self.path)}
         outside = set()
         for directory in logged:
             parts = [part for part in directory.split("/") if part]
             inside.update(os.path.join(self.path, *parts[start:]) for start in range(len(parts)))
-            # Reading a local run must not contact a server just because its log names one.
-            if paths.is_local(directory) or not paths.is_local(self.path):
+            # Reading a run must not contact another kind of server just because its log names one.
+            if paths.is_local(directory) or directory.partition("://")[0] == self.path.partition("://")[0]:
                 outside.add(directory)
         found = {}
         for directory in sorted(inside | outside):

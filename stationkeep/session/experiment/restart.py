@@ -13,6 +13,7 @@ from stationkeep.storage import paths
 
 _BY_FOLDER = {
     "": rf"{re.escape(events.FILE_NAME)}|{re.escape(paths.SWEEP_FILE)}|events\.out\.tfevents\..*",
+    paths.parts_of(events.FILE_NAME): events.PART_NAME,
     "train": r"events\.out\.tfevents\..*",
     "validation": r"events\.out\.tfevents\..*",
     "incidents": r"step-\d+(-\d+)?\.npz",

@@ -13,8 +13,11 @@ from stationkeep.checkpoints.description import Setting, Settings
 from stationkeep.session.experiment.digests.code import digest, looks_like_a_path
 from stationkeep.storage import paths
 from stationkeep.storage.errors import Unreachable
-from stationkeep.storage.storage import DEFAULT_STORAGE
+from stationkeep.storage.file_systems import tensorflows_file_system_of
+from stationkeep.storage.storage import Storage
 
+# Data is read as `tf.data` reads it, with the same credentials, so data in a bucket needs no extra.
+_STORAGE = Storage(tensorflows_file_system_of)
 # How many files of a list are opened, and how many bytes of each are read at most. At a URL each read is a request.
 _LOCAL_FILES, _REMOTE_FILES, _BYTES_OF_A_LIST, _BLOCK = 1024, 32, 64 << 20, 4096
 _FILES_OF_A_FOLDER, _ENTRIES_WALKED, _RECORDS = 64, 5000, 4096
@@ -50,12 +53,12 @@ def _file_digest(path: str, among: int) -> str | None:
     """Returns a digest of one file in a sample of `among` files, or None if the file cannot be read."""
     is_local = paths.is_local(path)
     try:
-        size = DEFAULT_STORAGE.size(path)
+        size = _STORAGE.size(path)
         allowed = _BYTES_OF_A_LIST // among if is_local else 2 * _BLOCK
         count = 1 if size <= allowed else 16 if is_local else 2
         length = min(size, allowed // count)
         starts = np.linspace(0, size - length, count, dtype=np.int64).tolist()
-        blocks = [DEFAULT_STORAGE.read(path, start, length) for start in starts]
+        blocks = [_STORAGE.read(path, start, length) for start in starts]
     except Unreachable:
         raise
     except (OSError, ValueError):
