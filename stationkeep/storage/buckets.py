@@ -30,7 +30,7 @@ _MOST_PARTS, _PARTS_AT_ONCE = 9000, 8
 
 def bucket_of(path: str) -> "Bucket":
     # A user who corrects a key in a notebook gets a new client.
-    settings = sorted((name, os.environ[name]) for name in os.environ if name.startswith(("AWS_", "GOOGLE_")))
+    settings = sorted(item for item in os.environ.copy().items() if item[0].startswith(("AWS_", "GOOGLE_")))
     return _opened("/".join(path.split("/")[:3]), hash(tuple(settings)))
 
 

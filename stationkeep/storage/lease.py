@@ -155,9 +155,12 @@ class BucketLease(Leases):
     def __init__(self, directory: str, storage: Storage) -> None:
         super().__init__(directory, storage)
         self._path = os.path.join(self._folder, "current")
-        self._bucket = buckets.bucket_of(directory)
         # What the last look found, which is the only version that a newcomer may replace.
         self._watched = _Record()
+
+    @property
+    def _bucket(self) -> buckets.Bucket:
+        return buckets.bucket_of(self._directory)
 
     def _read(self, storage: Storage) -> _Record:
         try:
