@@ -114,7 +114,9 @@ class Uploads:
             while awaited := [upload for upload in awaited if not upload.has_ended]:
                 now = time.monotonic()
                 self._waited_since = min(self._waited_since, now) if self.is_held_up else math.inf
-                if self._waited_since <= now and deadline.has_passed():
+                # A try that follows failed ones may be getting through, and only a silent bucket shows that it is not.
+                is_hopeless = self._running is None or buckets.bucket_of(self._directory).is_down
+                if self._waited_since <= now and is_hopeless and deadline.has_passed():
                     return errors.past_deadline(self._directory)
                 if now - self._waited_since >= PATIENCE_SECONDS:
                     return errors.unreachable(

@@ -11,7 +11,7 @@ import pytest
 from tests.storage.buckets import server
 
 
-def test_everything_in_a_bucket():
+def test_everything_in_a_bucket(request):
     if not (namespace := server.namespace_command()):
         pytest.skip("No network namespace can be made here (`unshare -n`).")
     if not (server.program() and importlib.util.find_spec("obstore")):
@@ -30,6 +30,7 @@ def test_everything_in_a_bucket():
         "no:cacheprovider",
         *files,
     ]
+    command += ["--sample"] if request.config.getoption("--sample") else []
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     ended = subprocess.run(command, env=inherited, capture_output=True, text=True, timeout=1200)
     assert ended.returncode == 0, ended.stdout[-20_000:] + ended.stderr[-2000:]
