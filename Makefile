@@ -5,7 +5,7 @@ CASES ?= 150
 DRAWS ?= 500
 FORTUNES ?= /usr/share/games/fortunes
 
-.PHONY: demo check test test-all test-interop test-oldest-keras test-wheel lint sweep differential divergence chaos bench fine-tune docs
+.PHONY: demo check test test-all test-buckets test-interop test-oldest-keras test-wheel lint sweep differential divergence chaos bench bench-buckets fine-tune docs
 
 demo: .venv/.examples
 	.venv/bin/python examples/quickstart.py
@@ -20,6 +20,9 @@ test: .venv/.test
 test-all: .venv/.test .venv-interop/.orbit
 	.venv/bin/python -m pytest -n 2 --dist loadfile
 	.venv-interop/bin/python -m pytest tests/interop
+
+test-buckets: .venv/.test .venv-minio/bin/minio
+	.venv/bin/python -m pytest tests/storage/test_buckets.py -rs
 
 # Model Garden pins an older TensorFlow, so it gets an environment of its own.
 test-interop: .venv-interop/.orbit
@@ -49,6 +52,9 @@ chaos: .venv/.examples
 bench: .venv-interop/.orbit
 	.venv-interop/bin/python -m benchmarks.speed
 
+bench-buckets: .venv/.test .venv-minio/bin/minio
+	unshare -rn .venv/bin/python -m benchmarks.bucket_stall
+
 # It downloads a pretrained model, so it is no part of `make test`.
 fine-tune: .venv-hub/.hub
 	.venv-hub/bin/python benchmarks/fine_tune_kills.py --data $(FORTUNES)
@@ -64,6 +70,9 @@ lint: .venv/.test
 
 .venv/bin/python .venv-interop/bin/python .venv-hub/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
+
+.venv-minio/bin/minio:
+	micromamba create -qy -p $(CURDIR)/.venv-minio -c conda-forge minio-server
 
 .venv/.examples: setup.cfg | .venv/bin/python
 	.venv/bin/python -m pip install -q -e '.[examples,report]'

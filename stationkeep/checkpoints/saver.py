@@ -92,7 +92,8 @@ class DirectorySaver(Saver):
     def save(self, name: str | None = None) -> SaveResult:
         run, step = self._run, self._run.step
         name = name or run.policy.next_name(step)
-        self.report_writes(wait=True)
+        self._writer.make_way()
+        self.report_writes()
         run.team.meet()
         began = time.perf_counter()
         snapshot, non_finite = run.store.snapshot()
@@ -133,8 +134,8 @@ class DirectorySaver(Saver):
                     f"The disk of {self._directory.path} is full, so the oldest checkpoints are deleted to make room "
                     "for new ones. Fewer are kept than `max_to_keep` asks for."
                 )
+            self.failure = written.error
             if written.error is not None:
-                self.failure = written.error
                 log.emit("save_failed", written.entry.step, reason=str(written.error))
                 log.alert(
                     f"The checkpoint {written.prefix} could not be saved: {written.error}. The last checkpoint "

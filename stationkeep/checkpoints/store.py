@@ -62,7 +62,7 @@ class CheckpointStore:
 
     def snapshot(self) -> tuple[Snapshot, list[Value]]:
         """Returns the current values, and those of them that have become non-finite."""
-        self.writer.wait()  # So that there is never more than one extra copy of the state.
+        self.writer.make_way()  # So that there is only one extra copy of the state.
         graph = self.graph()
         snapshot = graph.snapshot()
         suspects = graph.non_finite(snapshot)
@@ -126,7 +126,7 @@ class CheckpointStore:
         self._restored = match
         # The match has found whatever matters. What is left over waits for variables yet to be built.
         with match.live.constants.restored(match.bundle, match.pairs, warn):
-            match.bundle.reading(lambda: self.checkpoint.read(match.bundle.prefix).expect_partial())
+            match.bundle.restore(self.checkpoint)
 
     def check_late_variables(self) -> None:
         """Checks the restored checkpoint against the variables that were built after the restore."""

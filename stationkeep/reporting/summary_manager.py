@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from stationkeep.reporting.summaries import file_writer
 from stationkeep.storage import paths
 
 
@@ -57,7 +58,7 @@ class SummaryManager(SummaryManagerInterface):
         subdirectory = os.fspath(relative_path).strip("/")
         if subdirectory not in self._writers:
             directory = os.path.join(self._summary_dir, subdirectory)
-            self._writers[subdirectory] = tf.summary.create_file_writer(directory)
+            self._writers[subdirectory] = file_writer(directory)
         return self._writers[subdirectory]
 
     def write_summaries(self, summary_dict: Mapping[str, Any]) -> None:

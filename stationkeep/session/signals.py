@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from stationkeep.storage import deadline
+
 _DEFAULT = (signal.SIGTERM, signal.SIGINT)
 # By default these do not end a process.
 _HARMLESS = ("SIGCHLD", "SIGCONT", "SIGURG", "SIGWINCH", "SIGTSTP", "SIGTTIN", "SIGTTOU")
@@ -78,6 +80,7 @@ class Signals:
                 print(f"stationkeep: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
             raise
         finally:
+            deadline.clear()
             for number in self.received:
                 if not _pauses(number) or callable(signal.getsignal(number)):
                     # The default handlers end the process without Python's own clean-up.
@@ -98,6 +101,7 @@ class Signals:
     def _note(self, number: int, then: Callable[[], None] = lambda: None) -> None:
         own = signal.Signals(number)
         self._received[own] = None
+        deadline.start()
         if _pauses(own):
             self.pause_reason = self.pause_reason or f"received {own.name}"
         then()
