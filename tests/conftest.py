@@ -78,12 +78,12 @@ QUICK = (
 )
 # These have a case for each page or action, and a sample would leave some without a test.
 NEVER_SAMPLED = ("test_docs", "actions/test_contract", "faults/test_stored_runs", "supervisor/")
-CASES_PER_SAMPLE = 3
+CASES_PER_SAMPLE = 4
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only the quick tests")
-    parser.addoption("--sample", action="store_true", help="run one in three cases of each slow test")
+    parser.addoption("--sample", action="store_true", help="run one in four cases of each slow test")
 
 
 def is_in(item, files):

@@ -405,7 +405,9 @@ def test_a_restart_sets_everything_aside(runs, url, capsys):
 
 
 @pytest.mark.parametrize(
-    "script", [ways.Script("fit", "keras3"), ways.Script("runner", "tf_keras")], ids=["fit", "runner"]
+    "script",
+    [ways.Script("fit", "keras3"), ways.Script("runner", "tf_keras"), ways.Script("loop", "keras3")],
+    ids=lambda each: each.way,
 )
 def test_the_other_ways_in_resume_and_keep_their_incidents(script, url, tmp_path):
     script = dataclasses.replace(script, bad=(12,), actions=(*script.actions, "diagnose"))
