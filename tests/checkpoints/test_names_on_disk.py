@@ -55,6 +55,7 @@ def names_in(root):
         elif file.suffix == ".jsonl":
             events = map(json.loads, file.read_text().splitlines())
             keys = {key for event in events for key in keys_in(event, event["kind"])}
+            keys.discard("train.input_wait")  # Only a loop that takes long enough has it.
         name = file.relative_to(root)
         found |= {f"{name}", *(f"{name}: {key}" for key in keys)}
     return {re.sub(r"(?<![a-z\d])\d+\b", "N", line) for line in found}

@@ -37,6 +37,8 @@ from tests.trainers.controller import jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore:`MagnitudePruning` ends")
 
+TIMED = {"steps_per_second": 0, "input_wait": 0}
+
 
 class AtBoundaries(sk.Action):
     changes_training = False
@@ -130,7 +132,7 @@ def test_a_resume_ends_equal_with_no_rename_and_with_the_ledger_after_the_files(
     assert sorted(path.stem for path in copy.glob("*.index")) == ["ckpt-30", "ckpt-40"]
     for folder in ("train", "validation"):
         ours, theirs = (classic_curves(run / folder) for run in (copy, runs.root / "unbroken"))
-        assert ours | {"steps_per_second": 0} == theirs | {"steps_per_second": 0}
+        assert ours | TIMED == theirs | TIMED
     everything = b"".join(path.read_bytes() for path in copy.rglob("*") if path.is_file())
     assert server.KEY.encode() not in everything and server.SECRET.encode() not in everything
     assert len(scratch_folders() - before) <= 1  # The trainer keeps the checkpoint that it has restored.
@@ -437,4 +439,4 @@ def test_a_controller_resumes_and_writes_its_summaries(url, tmp_path):
     jobs.Job(tmp_path / "unbroken", summary_dir=tmp_path / "unbroken/train", summary_interval=5).trained(20)
     jobs.assert_equal_runs(copy := server.download(url, tmp_path / "copy"), tmp_path / "unbroken")
     ours, theirs = (plugin_curves(run / "train") for run in (copy, tmp_path / "unbroken"))
-    assert len(ours) > 1 and ours | {"steps_per_second": 0} == theirs | {"steps_per_second": 0}
+    assert len(ours) > 1 and ours | TIMED == theirs | TIMED
