@@ -223,7 +223,7 @@ class Course:
         steps.end_loop(is_final=True)
         if not steps.put_back:
             steps.cross(run.session.act_on_scores)
-            run.engine.swapped_in.clear()
+            run.engine.swaps_seen.clear()
 
     def _report_after_the_end(self) -> None:
         """Acts on the scores, and saves the run again as the loop has left it, whatever was loaded since."""

@@ -68,7 +68,7 @@ class CustomEngine(Engine):
 
     Attributes:
         may_save: Whether a resumed run could go on exactly from the present state.
-        swapped_in: The averages that the user's code has put into the model since the last step.
+        swaps_seen: The averages that the user's code has put into the model since the last step.
     """
 
     interruptible = ("step",)
@@ -78,7 +78,7 @@ class CustomEngine(Engine):
         self.loop, self.model, self.optimizer = loop, loop.setup.model, loop.setup.optimizer
         self.strategy, self.global_step = loop.setup.replicas.strategy, loop.setup.global_step
         self.may_save = False
-        self.swapped_in: list[str] = []
+        self.swaps_seen: list[str] = []
         self._scores: Scores = {}
         self._emas: list[Any] = []
         self._following = cleanup.enter_context(contextlib.ExitStack())
@@ -87,7 +87,7 @@ class CustomEngine(Engine):
         self.loop.prepare(hooks)
         self._emas = [each for each in emas_in(self.optimizer) if getattr(each, "has_shadow_copy", True)]
         self._following.close()
-        self.swapped_in = self._following.enter_context(following_swaps(self.optimizer))
+        self.swaps_seen = self._following.enter_context(following_swaps(self.optimizer))
 
     def obstacle_to_saving(self) -> str | None:
         return None if self.may_save else "an error has left the loop, which goes on from its last checkpoint"
@@ -107,7 +107,7 @@ class CustomEngine(Engine):
             name: value if _is_function(value) else _numbers(name, value) for name, value in scores.items()
         }
         is_known = any(map(_is_function, scores.values())) or any(map(shown_average, self._emas))
-        self.scored_average = None if is_known else next(reversed(self.swapped_in), None)
+        self.scored_average = None if is_known else next(reversed(self.swaps_seen), None)
 
     def averaged_weights(self) -> contextlib.AbstractContextManager[Any]:
         return showing(self._emas if any(map(_is_function, self._scores.values())) else ())

@@ -99,7 +99,7 @@ class Steps:
             if self.due and self.due.pause and self.due.pause.step == loop.step + 1:
                 loop.setup.global_step.assign(loop.step)
                 self.due.pause.free_steps(loop.step)
-            self._run.engine.swapped_in.clear()
+            self._run.engine.swaps_seen.clear()
         loop.step += 1
 
     def call(self, function: UserFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
