@@ -15,6 +15,7 @@ from stationkeep.checkpoints.files.ledger import Entry
 from stationkeep.checkpoints.objects.graph import LiveGraph, read, variables_by_path
 from stationkeep.checkpoints.posthoc import DIRECTORY, average_key
 from stationkeep.optimization.averages import Averages
+from stationkeep.optimization.batch_statistics import batch_norms_in
 from stationkeep.optimization.decay import PowerDecay
 from stationkeep.optimization.posthoc import checked_sigma_rels
 
@@ -23,7 +24,7 @@ class PostHocSnapshots(ExportingAction):
     """Keeps power averages of the trainable weights, with any optimizer, and stores them in `posthoc/`.
 
     From these snapshots, `sk.load_posthoc_average` builds an average of any other length (Karras et al.,
-    arXiv 2312.02696). About 20 over a run are enough.
+    arXiv 2312.02696). About 20 over a run are enough. Each average has BatchNorm statistics of its own.
 
     ```python
     trainer.add_action(actions.PostHocSnapshots(every_steps=200))
@@ -53,11 +54,19 @@ class PostHocSnapshots(ExportingAction):
             )
         self._path, self._checkpoint = os.path.join(run.model_dir, DIRECTORY), self._checkpoint_of(run)
         weights = [weight for model in tf.nest.flatten(run.model) for weight in model.trainable_variables]
-        self._averages = [Averages(weights, PowerDecay(width), name="posthoc") for width in self.sigma_rels]
+        norms = batch_norms_in(tf.nest.flatten(run.model))
+        self._averages = [
+            Averages(weights, PowerDecay(width), name="posthoc", norms=norms) for width in self.sigma_rels
+        ]
         self._t = tf.Variable(0, dtype=tf.int64, trainable=False, name="posthoc_updates")
         paths = variables_by_path(self._checkpoint)
         saved = [
-            {path: average for path, weight in paths.items() if (average := averages.of(weight)) is not None}
+            {
+                path + suffix: kept
+                for suffix, kept_for in (("", averages.of), ("/previous", averages.statistics.previous_of))
+                for path, variable in paths.items()
+                if (kept := kept_for(variable)) is not None
+            }
             for averages in self._averages
         ]
         # `since` is the step at which t was 0, and `due` the last one to be given a snapshot.
@@ -89,6 +98,9 @@ class PostHocSnapshots(ExportingAction):
             )
         if self.state["since"] is None:
             self.state["since"] = self.run.step
+        for averages in self._averages:
+            if averages.statistics.are_unseen():  # They were made before the restore, which held none.
+                averages.statistics.reset()
 
     def after_update(self, step: tf.Tensor) -> None:
         t = self._t.read_value() + 1

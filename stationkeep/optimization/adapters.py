@@ -135,6 +135,7 @@ class Adapter:
         state += [average for averages in self.averages.ours for average in averages.values]
         if self.averages.of_garden:
             state += self.averages.of_garden.averages.variables
+        state += self.averages.statistics_slots()
         return distinct(filter(is_variable, state))
 
     def slot_owners(self, candidates: Iterable[Any] = ()) -> list[tuple[tf.Variable, tf.Variable]]:
@@ -167,7 +168,10 @@ class Adapter:
         found: list[tuple[str, Any, Any]] = []
         if self.averages.ours:
             for name, averages in zip(self.ema.average_names, self.averages.ours, strict=True):
-                found += [(f"average {name}", *pair) for pair in averages.pairs]
+                found += [
+                    (f"average {name}", *pair) for pair in [*averages.pairs, *averages.statistics.pairs]
+                ]
+                found += [(f"average {name} previous", *pair) for pair in averages.statistics.previous]
         if self.garden:
             found += [("average", weight, average) for average, weight in averages_and_weights(self.garden)]
         if dynamic := self.loss_scale.dynamic:
@@ -257,6 +261,10 @@ class WeightAverages:
     def pairs(self) -> list[tuple[tf.Variable, tf.Variable]]:
         """Returns a (weight, average) pair for each average that the `ExponentialMovingAverage` keeps."""
         return [pair for averages in self.ours for pair in averages.pairs]
+
+    def statistics_slots(self) -> list[tf.Variable]:
+        """Returns the variables that our wrapper keeps for BatchNorm's statistics. A checkpoint may lack them."""
+        return [slot for averages in self.ours for slot in averages.statistics.slots]
 
     def of(self, variable: Any) -> list[tf.Variable]:
         """Returns the averages of one weight that our wrapper or Model Garden's keeps."""

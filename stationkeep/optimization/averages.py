@@ -17,6 +17,7 @@ from stationkeep._compat.variables import (
     plain,
     strategy_of,
 )
+from stationkeep.optimization.batch_statistics import AveragedStatistics
 from stationkeep.optimization.decay import DecayProfile, blend_rate
 from stationkeep.optimization.variables import compiled, distinct, scope_of
 
@@ -57,10 +58,12 @@ class Averages:
         on_host: Keeps one copy of each average in the host's memory, not one on each device.
         name: The suffix of the new variables' names.
         previous: An earlier `Averages`, whose averages are reused for the variables that both cover.
+        norms: BatchNorm layers, whose statistics are to go with the averages.
 
     Attributes:
         weights: The plain variables that are averaged.
         values: Their averages, in the same order.
+        statistics: The statistics that go with them.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class Averages:
         on_host: bool = False,
         name: str = "average",
         previous: "Averages | None" = None,
+        norms: Iterable[Any] = (),
     ) -> None:
         self.decay = decay
         self.start_step = start_step
@@ -87,26 +91,37 @@ class Averages:
         with tf.init_scope():
             kept = [previous.of(weight) if previous else None for weight in self.weights]
             self.values = [
-                self._create(weight, name) if average is None else average
+                self._create(weight, name, self._lives_on_host(weight)) if average is None else average
                 for weight, average in zip(self.weights, kept, strict=True)
             ]
+            self.statistics: AveragedStatistics = AveragedStatistics(
+                norms,
+                lambda variable, suffix: self._create(variable, name + suffix, on_host=False),
+                previous.statistics if previous else None,
+            )
         self.pairs = list(zip(self.weights, self.values, strict=True))
-        self._by_weight = {id(weight): average for weight, average in self.pairs}
+        self._shown = [*self.pairs, *self.statistics.pairs]
+        self._by_weight = {id(weight): average for weight, average in self._shown}
         is_large = sum(average.shape.num_elements() or 0 for average in self.values) >= _FUSED_TOTAL
         self._may_fuse = is_large and sys.platform == "linux"  # XLA is not in every platform's build.
         self._unrounded: dict[int, tf.Tensor] = {}
         self._compiled_swap = compiled(self._swap)
-        self._compiled_show = compiled(lambda: self.assign_to(self.weights))
+        self._compiled_show = compiled(lambda: self.assign_to(self.replaced))
+
+    @property
+    def replaced(self) -> list[tf.Variable]:
+        """The model's variables that `show` overwrites: the weights, and BatchNorm's statistics."""
+        return [variable for variable, _ in self._shown]
 
     def _lives_on_host(self, weight: tf.Variable) -> bool:
         # A swap needs a place for each replica's statistics, and they are small.
         return self._on_host and not differs_by_replica(weight)
 
-    def _create(self, weight: tf.Variable, name: str) -> tf.Variable:
+    def _create(self, weight: tf.Variable, name: str, on_host: bool) -> tf.Variable:
         name = f"{weight.name.partition(':')[0]}/{name}"
         with scope_of(weight):
             value = tf.cast(weight.read_value(), weight.dtype if weight.dtype.size >= 4 else tf.float32)
-            if self._lives_on_host(weight):
+            if on_host:
                 return host_variable(value, name)
             with strategy_of(weight).extended.colocate_vars_with(weight):
                 return tf.Variable(value, trainable=False, name=name)
@@ -115,16 +130,19 @@ class Averages:
         """Returns the average of `variable`, or None if it has none."""
         return self._by_weight.get(id(plain(variable)))
 
-    def update(self, step: Any, instead: Blends | None = None) -> None:
-        """Blends in the weights after update `step`, which counts from 1. Call it in cross-replica context."""
-        blend = functools.partial(self._blend, instead or {})
+    def update(self, step: Any, instead: Blends | None = None, calls: int = 1) -> None:
+        """Blends in the weights after update `step`, which counts from 1. Call it in cross-replica context.
+
+        `calls` is the number of steps that make one update, if the optimizer accumulates gradients.
+        """
+        blend = functools.partial(self._blend, instead or {}, calls)
         if self.update_every == 1:
             blend(step)
         else:
             step = tf.convert_to_tensor(step)
             tf.cond(tf.equal(step % self.update_every, 0), lambda: blend(step), lambda: None)
 
-    def _blend(self, instead: Blends, step: Any) -> None:
+    def _blend(self, instead: Blends, calls: int, step: Any) -> None:
         def rate_in(dtype: tf.DType) -> tf.Tensor:
             rate = blend_rate(self.decay, step, self.start_step, self.update_every, dtype.real_dtype)
             return tf.cast(rate, dtype)
@@ -158,6 +176,9 @@ class Averages:
         for device, moves in fused.items():  # Each call of XLA costs as much as a pass over a large weight.
             with tf.device(device):
                 _fused_descend(moves)
+        if self.statistics.norms:
+            rate = rates[tf.float32] if tf.float32 in rates else rate_in(tf.float32)
+            self.statistics.update(rate, step, self.update_every, calls)
 
     def reset(self) -> None:
         """Sets the averages to the weights."""
@@ -166,6 +187,7 @@ class Averages:
                 value = tf.cast(weight.read_value(), average.dtype)
             for part in copies(average):
                 part.assign(value, read_value=False)
+        self.statistics.reset()
 
     def assign_to(self, variables: Iterable[Any]) -> None:
         """Overwrites each of `variables` with its average, if it has one."""
@@ -190,7 +212,7 @@ class Averages:
         A 16-bit weight rounds its average. Pass the result as `unrounded` to restore those averages exactly.
         """
         rounded = {}
-        for index, (weight, average) in enumerate(self.pairs):
+        for index, (weight, average) in enumerate(self._shown):
             shown = [part.read_value() for part in copies(weight)]
             hidden = [part.read_value() for part in copies(average)]
             for replica, part in enumerate(copies(weight)):

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ import tensorflow as tf
 from stationkeep import _checks
 from stationkeep._compat.layers import layers_in, seed_variables
 from stationkeep._compat.variables import plain, strategy_of
+from stationkeep.optimization.batch_statistics import batch_norms_in
+from stationkeep.optimization.inputs import input_batches, is_endless, source_of
 from stationkeep.optimization.variables import Undo, distinct, scope_of
 
 # A variance so large that any batch's own variance is negligible beside it.
@@ -18,7 +20,9 @@ _PROBE = 2.0**80
 
 
 @contextlib.contextmanager
-def recalibrated_batch_norm(model: Any, data: Iterable[Any], *, steps: int | None = None) -> Iterator[None]:
+def recalibrated_batch_norm(
+    model: Any, data: Any, *, steps: int | None = None, batch_size: int = 32
+) -> Iterator[None]:
     """Sets the model's BatchNorm statistics to those of `data` under its current weights, inside this context.
 
     The model runs over `data` in training mode. Each layer gets the mean and variance of all its inputs
@@ -31,17 +35,22 @@ def recalibrated_batch_norm(model: Any, data: Iterable[Any], *, steps: int | Non
 
     Args:
         model: A built model of either Keras.
-        data: Batches of `x`, `(x, y)` or `(x, y, weight)`. Only `x` is used.
-        steps: The most batches to use. An endless dataset needs it.
+        data: Anything that `fit` takes: arrays, as `x` or `(x, y)`; a dataset, a `PyDataset`, a `Sequence` or a
+            generator; or a list of batches. Only `x` is used.
+        steps: The most batches to use. Endless data needs it.
+        batch_size: The rows in a batch of arrays, which are read in a fixed random order.
     """
+    batch_size = _checks.integer("batch_size", batch_size, minimum=1)
+    data = source_of(data)
     if steps is not None:
-        data = itertools.islice(data, _checks.integer("steps", steps, minimum=1))
-    elif isinstance(data, tf.data.Dataset) and data.cardinality() == tf.data.INFINITE_CARDINALITY:
+        steps = _checks.integer("steps", steps, minimum=1)
+    elif is_endless(data):
         raise ValueError("`data` is endless. Pass `steps`, the number of batches to use.")
     layers = layers_in([model])
-    norms = [layer for layer in layers if getattr(layer, "moving_variance", None) is not None]
+    norms = batch_norms_in([model])
     if not norms:
         raise ValueError(f"This {type(model).__name__} has no built BatchNormalization layer to recalibrate.")
+    inputs = itertools.islice(input_batches(model, data, batch_size), steps)
     seeds = [seed for layer in layers for seed in seed_variables(layer)]
     undo = Undo(distinct([*model.non_trainable_weights, *seeds]))
     statistics = [_Statistics(plain(norm.moving_mean), plain(norm.moving_variance)) for norm in norms]
@@ -52,7 +61,6 @@ def recalibrated_batch_norm(model: Any, data: Iterable[Any], *, steps: int | Non
         def forward(x: Any) -> None:
             strategy.run(lambda: model(x, training=True))
 
-        inputs = (batch[0] if isinstance(batch, tuple) else batch for batch in data)
         statistics = _measure(statistics, inputs, forward, undo)
     with undo.restoring():
         for entry in statistics:

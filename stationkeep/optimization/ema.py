@@ -10,20 +10,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from stationkeep import _checks
+from stationkeep import _checks, _keras_loading
 from stationkeep._compat import optimizers as compat
-from stationkeep._compat.layers import keras_of
+from stationkeep._compat.layers import keras_of, learned_weights
 from stationkeep._compat.optimizer_wrapper import OptimizerWrapper, class_in_family
 from stationkeep.optimization import ema_config
 from stationkeep.optimization.averages import Averages, Blends, can_average
+from stationkeep.optimization.batch_statistics import batch_norms_in, can_follow
 from stationkeep.optimization.nesting import unwrap
 from stationkeep.optimization.variables import Undo, distinct
+
+_STATISTICS = ":statistics"
 
 
 class ExponentialMovingAverage(OptimizerWrapper):
     """Wraps an optimizer, and after each of its updates does `average += (1 - decay) * (weight - average)`.
 
-    The result is an optimizer of the same Keras, with the inner one's attributes.
+    The result is an optimizer of the same Keras, with the inner one's attributes. Each average has BatchNorm
+    statistics of its own, which come from the batches of the same steps.
 
     ```python
     model = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)])
@@ -38,8 +42,8 @@ class ExponentialMovingAverage(OptimizerWrapper):
     Args:
         optimizer: An optimizer of Keras 3 or tf_keras (new or legacy), with or without loss scaling. Its
             `iterations` counts the updates.
-        trainable_weights_only: If False, non-trainable weights such as BatchNorm's statistics are averaged
-            too. Integers, seeds and masks are never averaged.
+        trainable_weights_only: If False, all other weights are averaged by the same rule, BatchNorm's moving
+            statistics among them. Integers, seeds and masks are never averaged.
         average_decay: A number in [0, 1), a `DecayProfile`, or a dict of these to keep several named
             averages, of which the first is the default.
         start_step: Before this update, the averages follow the weights.
@@ -57,9 +61,15 @@ class ExponentialMovingAverage(OptimizerWrapper):
                 "`optimizer` keeps averages already. For several, give one wrapper a dict as `average_decay`."
             )
         declared = vars(cls).get("_declared_class", cls)
-        # So that Keras can load what this process saves, without `custom_objects`.
-        nesting.family.keras.utils.get_custom_objects().setdefault(declared.__name__, declared)
-        return object.__new__(class_in_family(declared, nesting.family, nesting.scaler is not None))
+        own = class_in_family(declared, nesting.family, nesting.scaler is not None)
+        utils = nesting.family.keras.utils
+        # So that this process can load a subclass, or a file with the bare name, without `custom_objects`.
+        utils.get_custom_objects().setdefault(declared.__name__, declared)
+        if (
+            declared is ExponentialMovingAverage
+        ):  # Files then have the name that importing the package registers.
+            utils.register_keras_serializable(_keras_loading.PACKAGE)(own)
+        return object.__new__(own)
 
     def __init__(
         self,
@@ -86,6 +96,9 @@ class ExponentialMovingAverage(OptimizerWrapper):
         }
         prefix = "average_" if isinstance(average_decay, Mapping) else ""
         self._names_by_slot = {prefix + name: name for name in self._profiles}
+        self._names_by_previous_slot = {
+            slot.replace("average", "previous", 1): name for slot, name in self._names_by_slot.items()
+        }
         self._nesting = unwrap(optimizer)
         self._averages: dict[str, Averages] = {}
         self._undo = Undo([])
@@ -121,32 +134,63 @@ class ExponentialMovingAverage(OptimizerWrapper):
                 f"The model is from {package} and the optimizer from {self._nesting.family.package}. "
                 "Take both from one Keras."
             )
-        self._start_averages(
-            model.trainable_weights if self._settings["trainable_weights_only"] else model.weights
-        )
+        weights = model.trainable_weights if self._settings["trainable_weights_only"] else model.weights
+        self._start_averages(weights, [model])
 
-    def _start_averages(self, variables: Iterable[Any]) -> None:
+    def _start_averages(self, variables: Iterable[Any], models: Iterable[Any] = ()) -> None:
         weights = [variable for variable in distinct(variables) if can_average(variable)]
         if not weights:
             raise ValueError(
                 "`shadow_copy` found no weights to average. Build the model first, for example by calling "
                 "it on a batch, and leave some of it trainable."
             )
-        if self._averages and {*map(id, weights)} == {*map(id, averages_in(self)[0].weights)}:
-            return
+        ids = {*map(id, weights)}
+        norms = self._norms_for(ids, models)
+        for first in averages_in(self)[:1]:
+            if ids == {*map(id, first.weights)} and {*map(id, norms)} <= {*map(id, first.statistics.norms)}:
+                return
         if self._showing or self._swapped:
             raise RuntimeError("`shadow_copy` needs the live weights, and the model holds averages now.")
         options = {key: self._settings[key] for key in ("start_step", "update_every", "on_host")}
         self._averages = {
             name: Averages(
-                weights, self._profiles[name], name=slot, previous=self._averages.get(name), **options
+                weights,
+                self._profiles[name],
+                name=slot,
+                previous=self._averages.get(name),
+                norms=norms,
+                **options,
             )
             for slot, name in self._names_by_slot.items()
         }
-        self._undo = Undo(weights)
+        self._undo = Undo(averages_in(self)[0].replaced)
         with tf.init_scope():
             self._take_loaded()
             self._restore_deferred_slots()
+
+    def _norms_for(self, averaged: set[int], models: Iterable[Any]) -> list[Any]:
+        """Returns the BatchNorm layers that get statistics of their own, given the ids of the averaged weights."""
+        if not self._settings["trainable_weights_only"]:
+            return []
+        known = averages_in(self)[0].statistics.norms if self._averages else []
+        return [
+            norm
+            for norm in filter(can_follow, batch_norms_in([*known, *models]))
+            if averaged.issuperset(map(id, distinct(learned_weights(norm))))
+        ]
+
+    def _catch_up(self) -> None:
+        """Starts the averages' statistics from the model's, if a checkpoint without them has been restored."""
+        statistics = [averages.statistics for averages in averages_in(self)]
+        if self._showing or self._swapped or not (tf.executing_eagerly() and statistics[0].are_unseen()):
+            return
+        period = getattr(self._nesting.core, "gradient_accumulation_steps", None) or 1
+        if (
+            int(self._nesting.family.iterations(self._nesting.core).numpy())
+            >= period * self._settings["update_every"]
+        ):
+            for each in statistics:
+                each.reset()
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
         """Applies the gradients with the inner optimizer, then updates the averages unless the step was skipped."""
@@ -255,15 +299,19 @@ class ExponentialMovingAverage(OptimizerWrapper):
 
     def _choose(self, name: str | None, default: str | None, *others: str) -> str:
         self._require_averages()
+        self._catch_up()
         names = (*self.average_names, *others)
         if name is None:
             return default if default is not None and default in names else names[0]
         return _checks.one_of("name", name, names)
 
     def _own_slot_names(self) -> list[str]:
-        return list(self._names_by_slot)
+        has_statistics = self._averages and averages_in(self)[0].statistics.norms
+        return [*self._names_by_slot, *(self._names_by_previous_slot if has_statistics else ())]
 
     def _own_slot(self, variable: Any, slot_name: str) -> tf.Variable | None:
+        if averages := self._averages.get(self._names_by_previous_slot.get(slot_name, "")):
+            return averages.statistics.previous_of(variable)
         averages = self._averages.get(self._names_by_slot.get(slot_name, ""))
         return averages.of(variable) if averages else None
 
@@ -283,13 +331,15 @@ class ExponentialMovingAverage(OptimizerWrapper):
         config = copy.deepcopy(config)
         keras = importlib.import_module(_checks.one_of("keras", config.pop("keras"), ("keras", "tf_keras")))
         inner = keras.optimizers.deserialize(config.pop("optimizer"), custom_objects=custom_objects)
-        return cls(inner, average_decay=ema_config.from_json(config.pop("average_decay")), **config)
+        declared = vars(cls).get("_declared_class", cls)
+        return declared(inner, average_decay=ema_config.from_json(config.pop("average_decay")), **config)
 
     def _stored(self) -> dict[str, tf.Variable]:
         return {
-            f"{name}-{position}": average
+            f"{name}{kind}-{position}": variable
             for name, averages in self._averages.items()
-            for position, average in enumerate(averages.values)
+            for kind, variables in (("", averages.values), (_STATISTICS, averages.statistics.slots))
+            for position, variable in enumerate(variables)
         }
 
     def save_own_variables(self, store: Any) -> None:
@@ -309,6 +359,13 @@ class ExponentialMovingAverage(OptimizerWrapper):
         if not loaded:
             return
         averages = self._stored()
+        # An older file has no statistics, and neither have averages that began without `shadow_copy`.
+        if not all(any(_STATISTICS in key for key in each) for each in (averages, loaded)):
+            averages, loaded = (
+                {k: v for k, v in each.items() if _STATISTICS not in k} for each in (averages, loaded)
+            )
+            for each in averages_in(self):
+                each.statistics.reset()
         shapes = {key: tuple(average.shape) for key, average in averages.items()}
         if shapes != {key: value.shape for key, value in loaded.items()}:
             raise ValueError(
@@ -323,6 +380,11 @@ def averages_in(ema: ExponentialMovingAverage) -> list[Averages]:
     return list(ema._averages.values())
 
 
+def follow_batch_norms(ema: ExponentialMovingAverage, models: Iterable[Any]) -> None:
+    """Gives averages that exist already their own statistics for the BatchNorm layers in `models`."""
+    ema._start_averages(averages_in(ema)[0].weights, models)
+
+
 def shown_average(ema: Any) -> str | None:
     """Returns the name that `averaged_weights` or `swap_weights` has put into the model, or None if neither has."""
     return ema._showing or ema._swapped
@@ -334,13 +396,13 @@ def update_averages(ema: ExponentialMovingAverage, instead: Blends | None = None
     core = ema._nesting.core
     calls = ema._nesting.family.iterations(core).read_value()
 
-    def update(step: tf.Tensor) -> None:
+    def update(step: tf.Tensor, period: int = 1) -> None:
         for averages in averages_in(ema):
-            averages.update(step, instead)
+            averages.update(step, instead, period)
 
     # When Keras 3 accumulates gradients, its counter also counts the calls that update nothing.
     if period := getattr(core, "gradient_accumulation_steps", None):
-        tf.cond(tf.equal(calls % period, 0), lambda: update(calls // period), lambda: None)
+        tf.cond(tf.equal(calls % period, 0), lambda: update(calls // period, period), lambda: None)
     else:
         update(calls)
 

@@ -41,13 +41,13 @@ def finishing(ema: Any) -> Iterator[None]:
     `averaged_weights()` then gives what the model holds, as after `EarlyStopping` has restored its best weights.
     """
     averages = averages_in(ema)[0]
-    put_back = Undo([*averages.weights, *averages.values]).snapshot()
-    ema.assign_average_vars(averages.weights)
-    have_changed = watching(averages.weights)
+    put_back = Undo([*averages.replaced, *averages.values, *averages.statistics.slots]).snapshot()
+    ema.assign_average_vars(averages.replaced)
+    have_changed = watching(averages.replaced)
     yield
     if have_changed():
         averages.reset()
-    _BEFORE[ema] = put_back, _values(averages.weights)
+    _BEFORE[ema] = put_back, _values(averages.replaced)
 
 
 def go_on_from_live_weights(ema: Any) -> None:
@@ -56,6 +56,6 @@ def go_on_from_live_weights(ema: Any) -> None:
     if before is None:
         return
     put_back, left = before
-    weights = averages_in(ema)[0].weights
+    weights = averages_in(ema)[0].replaced
     if len(weights) == len(left) and _are_same(left, _values(weights)):
         put_back()

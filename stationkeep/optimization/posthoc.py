@@ -24,6 +24,11 @@ def gamma_of(sigma_rel: float) -> float:
     return max(0.0, float(np.roots([1, 7, 16 - inverse, 12 - inverse]).real.max()))
 
 
+def sigma_rel_of(gamma: float) -> float:
+    """Returns the relative width of the power profile with the exponent `gamma`."""
+    return min(math.sqrt((gamma + 1) / ((gamma + 2) ** 2 * (gamma + 3))), UNIFORM_SIGMA_REL)
+
+
 def checked_sigma_rels(sigma_rels: Any) -> tuple[float, ...]:
     is_list = isinstance(sigma_rels, Iterable) and not isinstance(sigma_rels, str)
     widths = []

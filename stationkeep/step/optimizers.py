@@ -6,6 +6,7 @@ from typing import Any
 from stationkeep._compat import layers
 from stationkeep._compat.variables import copies, plain
 from stationkeep.optimization.adapters import Adapter
+from stationkeep.optimization.ema import follow_batch_norms
 from stationkeep.optimization.finishing import go_on_from_live_weights
 from stationkeep.step.calls import Call
 from stationkeep.step.setup import Setup
@@ -21,7 +22,8 @@ class BuiltOptimizers:
     Attributes:
         new: The optimizers that were not built before.
         weight_copies: Each slot that starts as a copy of its weight, with that weight.
-        idle_slots: The ids of the slots of weights that get no gradient.
+        idle_slots: The ids of the slots that a checkpoint may lack: those of weights that get no gradient, and
+            those of BatchNorm's statistics.
     """
 
     def __init__(self, setup: Setup, calls: list[Call], holders: list[Any]) -> None:
@@ -50,12 +52,20 @@ class BuiltOptimizers:
             self._with_new_averages.append(adapter)
         elif adapter.ema is None and adapter.averages.built_in is not None:
             self._with_new_averages.append(adapter)
+        if adapter.ema is not None:
+            follow_batch_norms(adapter.ema, self._layers_of(trained))
+            self.idle_slots |= set(map(id, adapter.averages.statistics_slots()))
 
-    def _as_model(self, trained: dict[int, Any]) -> Any:
-        """Returns a stand-in for a model, with one optimizer's weights and the statistics of their layers."""
+    def _layers_of(self, trained: dict[int, Any]) -> list[Any]:
+        """Returns the layers that belong to the optimizer which trains these weights."""
         found = layers.layers_in(self._holders)
         if len(self._setup.adapters) > 1:
             found = [layer for layer in found if any(id(w) in trained for w in layers.learned_weights(layer))]
+        return found
+
+    def _as_model(self, trained: dict[int, Any]) -> Any:
+        """Returns a stand-in for a model, with one optimizer's weights and the statistics of their layers."""
+        found = self._layers_of(trained)
         trainable = list(trained.values())
         weights = list(
             (trained | {id(weight): weight for layer in found for weight in layer.weights}).values()

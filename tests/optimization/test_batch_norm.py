@@ -1,4 +1,6 @@
+import h5py
 import numpy as np
+import pandas
 import pytest
 import tensorflow as tf
 
@@ -63,3 +65,36 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=message), recalibrated_batch_norm(*arguments):
             pass
+
+
+def test_it_takes_whatever_fit_takes(keras, tmp_path):
+    class Batches(keras.utils.Sequence):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return X[4 * index : 4 * index + 4], Y[4 * index : 4 * index + 4]
+
+    model = keras.Sequential([keras.Input([3]), norm := keras.layers.BatchNormalization()])
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        arrays = [X, X.astype("float64"), (X, Y), X.tolist(), tf.constant(X), pandas.DataFrame(X)]
+        arrays.append(file.create_dataset("x", data=X))
+        batches = [
+            Batches(),
+            (batch for batch in [(X[:5], Y[:5]), (X[5:], Y[5:])]),
+            [X[:4], X[4:]],
+            list(DATA),
+        ]
+        for data in [*arrays, *batches, lambda context: DATA]:
+            with recalibrated_batch_norm(model, data, batch_size=4):
+                assert_close(values(norm.weights[2:]), [X.mean(0), X.var(0)], 2e-5)
+
+
+def test_arrays_for_several_inputs(keras):
+    inputs, norm = [keras.Input([3], name="z"), keras.Input([2], name="a")], keras.layers.BatchNormalization()
+    model, joined = keras.Model(inputs, norm(keras.layers.Concatenate()(inputs))), np.hstack([X, Y])
+    for data in ([X, Y], (X, Y), ([X, Y], Y), {"z": X, "a": Y}, [((X, Y), Y)]):
+        with recalibrated_batch_norm(model, data):
+            assert_close(values(norm.weights[2:]), [joined.mean(0), joined.var(0)], 2e-5)
+    with pytest.raises(ValueError, match="same number of rows"), recalibrated_batch_norm(model, [X, Y[:3]]):
+        pass
