@@ -1,0 +1,1 @@
+"""Writes a run's weights as a Keras file, a SavedModel or a LiteRT file."""
