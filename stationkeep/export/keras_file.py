@@ -38,7 +38,7 @@ def write(model: Any, path: str) -> Written:
 
 def _own_code(layers: list[Any]) -> dict[str, Any]:
     """Returns by name the user's classes and functions that the layers are, or have as settings."""
-    found = {}
+    found: dict[str, Any] = {}
     for layer in layers:
         settings = [value for name, value in vars(layer).items() if not name.startswith("_")]
         for item in [layer, *settings]:

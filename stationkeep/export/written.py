@@ -36,7 +36,7 @@ def named(layers: list[Any]) -> str:
 def layers_of_ops(model: Any, op_names: list[str]) -> list[Any]:
     """Returns the innermost layer in each name such as "sequential/dense_1/MatMul", each layer once."""
     layers = {layer.name: layer for layer in layers_in([model])[1:]}
-    found = {}
+    found: dict[str, Any] = {}
     for op_name in op_names:
         # TensorFlow numbers a scope that is entered again.
         names = [name for scope in op_name.split("/")[:-1] for name in (re.sub(r"_\d+$", "", scope), scope)]
