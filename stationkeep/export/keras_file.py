@@ -8,6 +8,8 @@ from typing import Any
 from stationkeep._compat.layers import is_built_in, keras_of, layers_in
 from stationkeep.export.written import Written, cannot_hold, cause_of, named
 
+_BUILT_IN = ("keras.", "tf_keras.", "tensorflow.")
+
 
 def write(model: Any, path: str) -> Written:
     """Saves a model whose optimizer has been taken off, and loads the file again."""
@@ -43,7 +45,7 @@ def _own_code(layers: list[Any]) -> dict[str, Any]:
         settings = [value for name, value in vars(layer).items() if not name.startswith("_")]
         for item in [layer, *settings]:
             if inspect.isfunction(item):
-                if item.__name__ != "<lambda>" and not item.__module__.startswith(("keras.", "tf_keras.")):
+                if item.__name__ != "<lambda>" and not item.__module__.startswith(_BUILT_IN):
                     found[item.__name__] = item
             elif hasattr(type(item), "get_config") and not is_built_in(item):
                 found[type(item).__name__] = type(item)
