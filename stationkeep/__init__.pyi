@@ -6,6 +6,8 @@ from .actions.base import Action as Action
 from .checkpoints.posthoc import load_posthoc_average as load_posthoc_average
 from .checkpoints.posthoc_sweep import sweep_posthoc_average as sweep_posthoc_average
 from .checkpoints.weights import load_weights as load_weights
+from .export.exporting import export as export
+from .export.report import ExportReport as ExportReport
 from .session.fork import fork as fork
 from .trainers import runner as runner
 from .trainers.controller import controller as controller

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from stationkeep import _checks
+from stationkeep._compat.variables import plain
 from stationkeep.checkpoints.files import bundles
 from stationkeep.checkpoints.files.directory import CheckpointDirectory
 from stationkeep.checkpoints.files.ledger import Entry
@@ -21,6 +22,7 @@ from stationkeep.checkpoints.objects.graph import LiveGraph, read
 from stationkeep.checkpoints.objects.matching import Match
 from stationkeep.checkpoints.weights import load_prefix, require_built
 from stationkeep.optimization import posthoc
+from stationkeep.optimization.batch_statistics import batch_norms_in
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE
 
@@ -38,9 +40,9 @@ def load_posthoc_average(
 ) -> int:
     """Loads the power average that a run would have kept with `PowerDecay(sigma_rel)`.
 
-    It combines the snapshots of `actions.PostHocSnapshots`, and warns if they fit that profile poorly. What is
-    not trained comes from the nearest snapshot, and a weight that is zero there, as pruned ones are, stays
-    zero. It takes no lock, so the run may be live.
+    It combines the snapshots of `actions.PostHocSnapshots`, and warns if they fit that profile poorly. BatchNorm
+    gets the statistics of that average. Other state comes from the nearest snapshot, and a weight that is zero there,
+    as pruned ones are, stays zero. It takes no lock, so the run may be live.
 
     ```python
     sk.load_posthoc_average(model, "runs/mlp", sigma_rel=0.08)
@@ -68,6 +70,8 @@ class Snapshots:
             raise FileNotFoundError(f"There is no directory {self.model_dir}.")
         self._model = model
         self.graph = LiveGraph(tf.train.Checkpoint(model=model))
+        # Coefficients may be negative, so variances are combined as standard deviations.
+        self._variances = {id(plain(norm.moving_variance)) for norm in batch_norms_in(self.graph.objects)}
         self._list()
 
     def _list(self) -> None:
@@ -89,18 +93,20 @@ class Snapshots:
             averages = [(entry.info["t"], gamma) for entry in entries for gamma in entry.info["gammas"]]
             fit = posthoc.fit(averages, sigma_rel, t)
             sums: dict[int, np.ndarray] = {}
+            lacking: set[int] = set()
             try:
                 per_entry = np.split(fit.coefficients, len(entries))
                 for entry, coefficients in zip(entries, per_entry, strict=True):
-                    self._add(entry, coefficients, sums)
+                    lacking |= self._add(entry, coefficients, sums)
                 entry = min(reversed(entries), key=lambda entry: abs(entry.step - end))
                 load_prefix(self._model, self._directory.prefix(entry))
                 break
             except bundles.Damaged as error:
                 self._pass_over(entry, error)
-        for node, total in sums.items():
+        for node in sums.keys() - lacking:
             variable = self.graph.values[node].variable
             assert variable is not None
+            total = sums[node] ** 2 if id(variable) in self._variances else sums[node]
             average = np.where(read(variable).numpy() == 0, 0, total)  # Pruned weights stay zero.
             variable.assign(average.astype(variable.dtype.as_numpy_dtype))
         provenance.note_loaded(self._model, self.model_dir)
@@ -130,22 +136,27 @@ class Snapshots:
             raise ValueError(f"`step` must be after {series}, where the averages began. Received: {step}")
         return [e for e in self._entries if e.info["series"] == series and e.step <= last.step]
 
-    def _add(self, entry: Entry, coefficients: np.ndarray, sums: dict[int, np.ndarray]) -> None:
+    def _add(self, entry: Entry, coefficients: np.ndarray, sums: dict[int, np.ndarray]) -> set[int]:
         """Adds a snapshot's averages, times their coefficients, to `sums`, one weight at a time.
 
-        Coefficients of both signs cancel, so the sums are in double precision.
+        Coefficients of both signs cancel, so the sums are in double precision. It returns the nodes that have no
+        average in this snapshot, as BatchNorm's statistics have none in an older one.
         """
         bundle = bundles.Bundle(self._directory.prefix(entry))
         match = Match(self.graph, bundle)
         match.check(complete=True, weights_only=True)
+        lacking = set()
         for node, value in self.graph.values.items():
             saved = match.partner(value)
             if saved is None or average_key(0, saved.keys[0]) not in bundle.shapes:
+                lacking.add(node)
                 continue
             keys = [average_key(index, saved.keys[0]) for index in range(len(coefficients))]
             for coefficient, tensor in zip(coefficients, bundle.read(keys), strict=True):
                 average = tensor.numpy().astype(np.complex128 if tensor.dtype.is_complex else np.float64)
+                average = np.sqrt(average) if id(value.variable) in self._variances else average
                 sums[node] = sums.get(node, 0) + coefficient * average
+        return lacking
 
     def _pass_over(self, entry: Entry, error: bundles.Damaged) -> None:
         if self._directory.changed_on_disk():  # A live run may have deleted the snapshot meanwhile.

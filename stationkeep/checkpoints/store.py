@@ -127,6 +127,8 @@ class CheckpointStore:
         # The match has found whatever matters. What is left over waits for variables yet to be built.
         with match.live.constants.restored(match.bundle, match.pairs, warn):
             match.bundle.reading(lambda: self.checkpoint.read(match.bundle.prefix).expect_partial())
+        for statistics in match.statistics_left_out():
+            statistics.reset()
 
     def check_late_variables(self) -> None:
         """Checks the restored checkpoint against the variables that were built after the restore."""

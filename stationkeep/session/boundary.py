@@ -8,6 +8,9 @@ from stationkeep.actions.base import Output
 from stationkeep.actions.run import Run
 from stationkeep.checkpoints.protocols import SaveResult
 from stationkeep.checkpoints.registry import Stage
+from stationkeep.optimization.adapters import emas_in
+from stationkeep.optimization.ema import shown_average
+from stationkeep.optimization.ema_config import LIVE
 from stationkeep.reporting import values
 from stationkeep.session.dispatch import RollBack, agree, run_actions, run_guards, run_guards_early
 from stationkeep.session.parts import Parts
@@ -160,6 +163,7 @@ def run_evaluation(parts: Parts, steps: int) -> Output:
         output = parts.engine.evaluate(steps, interruptible=state.is_training)
     if output is None:
         return {}
+    scored = parts.engine.scored_average or parts.engine.swapped_in
     rate = steps / (time.perf_counter() - began) if steps > 0 else None
     run_actions(parts, "eval", output, guards=True)
     if state.is_training and parts.actions.group("eval", guards=True):
@@ -170,6 +174,8 @@ def run_evaluation(parts: Parts, steps: int) -> Output:
         state.boundary.evaluation_owed = False
         state.boundary.evaluated_at = state.step
         state.boundary.metrics = values.plain(output)
+        shown = filter(None, map(shown_average, emas_in(parts.engine.optimizer)))
+        state.boundary.scored = scored or next(shown, LIVE)
         parts.log.emit("eval", metrics=output)
         parts.checkpointer.saver.note_change()
     return output

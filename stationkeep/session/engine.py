@@ -57,6 +57,7 @@ class Engine(Protocol):
 
     Attributes:
         scored_average: The average that the last evaluation has swapped in and out by itself.
+        swapped_in: The same, where actions are to get the live weights nonetheless, as under Orbit.
         interruptible: Which of the phases "step" and "evaluation" a signal can end early.
     """
 
@@ -66,6 +67,7 @@ class Engine(Protocol):
     strategy: tf.distribute.Strategy
     global_step: tf.Variable
     scored_average: str | None = None
+    swapped_in: str | None = None
     interruptible: tuple[str, ...] = ("step", "evaluation")
 
     def before_restore(self, *, training: bool) -> None:

@@ -149,6 +149,8 @@ class BoundaryState:
     evaluation_owed: bool = False
     evaluated_at: int | None = None
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The weights behind `metrics`: the name of an average, or "live".
+    scored: str | None = None
     # An action stopped the run on its way to this step.
     stopped_short_of: int | None = None
     stop_reason: str | None = None

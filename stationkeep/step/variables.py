@@ -14,6 +14,7 @@ from stationkeep.checkpoints.registry import PutBack, Saveable
 from stationkeep.optimization.variables import Undo, distinct
 from stationkeep.step.calls import Call
 from stationkeep.step.discovery import Step, TracedStep
+from stationkeep.step.forward_passes import note_forward_passes
 from stationkeep.step.guard import scalar_names
 from stationkeep.step.optimizers import BuiltOptimizers
 from stationkeep.step.step_state import ExtraVariables, named_by_use, seeds_in, statistics_in
@@ -44,6 +45,7 @@ class RunVariables(Saveable):
         self.optimizers = BuiltOptimizers(
             setup, calls, [*tf.nest.flatten(setup.model), *step.attributes().values()]
         )
+        note_forward_passes(traced)
         self.checkpoint = checkpoint or _checkpoint_of(traced)
         self.constants = TracedConstants(self.checkpoint, step)
         self.sums = LoopSums(scalar_names(calls, traced.dry_runs.reported))

@@ -33,6 +33,12 @@ def test_a_stored_run_resumes_as_if_it_had_just_been_trained(stored, tmp_path):
     assert (resumed["actions"]["Counter"], resumed["actions"]["Recovery"]["trials"]) == ({"loops": 6}, 1)
     del resumed["actions"], fresh["actions"]
     assert resumed.keys() == fresh.keys()
+    # Its averages had no statistics. These have set out from the moving ones, towards the fresh run's.
+    for name in ("moving_mean", "moving_variance"):
+        [moving] = (value for key, value in fresh.items() if f"{name}/.ATTRIBUTES" in key)
+        for key in [key for key in fresh if name in key and "average" in key and "previous" not in key]:
+            target = fresh.pop(key)
+            assert np.linalg.norm(resumed[key] - target) < 0.6 * np.linalg.norm(moving - target), key
     for key in fresh:  # Another processor rounds differently, which Adam's early steps magnify.
         np.testing.assert_allclose(resumed[key], fresh[key], rtol=1e-3, atol=1e-4, err_msg=key)
 

@@ -14,6 +14,7 @@ from stationkeep._compat.variables import HOST, is_undistributed, is_variable, p
 from stationkeep.checkpoints.files import bundles
 from stationkeep.checkpoints.objects.layer_constants import LayerConstants
 from stationkeep.optimization.adapters import adapt, is_optimizer
+from stationkeep.optimization.batch_statistics import AveragedStatistics
 
 Snapshot = dict[bundles.Key, tf.Tensor]
 # The names of edges that this package adds to an optimizer's node. TensorFlow ignores them.
@@ -173,6 +174,14 @@ class LiveGraph:
         pairs = (pair for optimizer in self.optimizers.values() for pair in adapt(optimizer).averages.pairs())
         frozen |= {id(average) for weight, average in pairs if id(weight) in frozen}
         return {value.keys[0] for value in self.values.values() if id(value.variable) in frozen}
+
+    def averaged_statistics(self) -> list[AveragedStatistics]:
+        """Returns the BatchNorm statistics of each average that the optimizers keep."""
+        return [
+            each.statistics
+            for optimizer in self.optimizers.values()
+            for each in adapt(optimizer).averages.ours
+        ]
 
     def non_finite(self, snapshot: Snapshot) -> list[Value]:
         return [value for value in self.weights() if not bundles.is_finite(snapshot[value.keys[0]])]

@@ -13,6 +13,7 @@ from stationkeep.checkpoints.objects.graph import (
     reached_from,
     values_of,
 )
+from stationkeep.optimization.batch_statistics import AveragedStatistics
 
 # Where Keras keeps a compiled model's optimizer and metrics, which are not part of its weights.
 _COMPILED_EDGES = ("optimizer", "keras_api")
@@ -103,6 +104,8 @@ class Match:
         paired = [(value, partner) for value in values if (partner := self.partner(value))]
         # A `compile` since the save, say for `model.evaluate`, brings an optimizer that the run does not use.
         missing = [value for value in values if not (self.partner(value) or self._is_compiled_in(value))]
+        optional = {id(slot) for each in self.live.averaged_statistics() for slot in each.slots}
+        missing = [value for value in missing if id(value.variable) not in optional]
         unused = self._unused(weights_only)
         fresh = not (complete or unused) and all(value.node in self.live.optimizer_nodes for value in missing)
         reordered = [value for node, value in self._reordered.items() if node not in ignored]
@@ -130,6 +133,13 @@ class Match:
                 "changed, `init_checkpoint` can start that run from these weights."
             )
         return missing
+
+    def statistics_left_out(self) -> list[AveragedStatistics]:
+        """Returns the averages' BatchNorm statistics that the checkpoint lacks, as one of Model Garden's does."""
+        paired = {id(value.variable) for value in self.live.values.values() if self.partner(value)}
+        return [
+            each for each in self.live.averaged_statistics() if not paired.issuperset(map(id, each.slots))
+        ]
 
     def _causes(self, values: list[Value]) -> list[Value]:
         """Returns the model's variables among `values`, which the optimizer's only mirror, or else all `values`."""
