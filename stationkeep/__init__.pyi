@@ -7,6 +7,8 @@ from .checkpoints.posthoc import load_posthoc_average as load_posthoc_average
 from .checkpoints.posthoc_sweep import sweep_posthoc_average as sweep_posthoc_average
 from .checkpoints.run_id import run_id as run_id
 from .checkpoints.weights import load_weights as load_weights
+from .export.exporting import export as export
+from .export.report import ExportReport as ExportReport
 from .session.fork import fork as fork
 from .trainers import runner as runner
 from .trainers.controller import controller as controller
