@@ -79,8 +79,9 @@ bench-buckets: .venv/.test .venv-minio/bin/minio
 fine-tune: .venv-hub/.hub
 	.venv-hub/bin/python benchmarks/fine_tune_kills.py --data $(FORTUNES)
 
-docs: .venv/.examples
-	.venv/bin/python docs/make_api.py
+# Open build/site/index.html. A warning, such as for a broken link, fails the build.
+docs: .venv/.docs
+	.venv/bin/mkdocs build
 
 lint: .venv/.test
 	.venv/bin/ruff check
@@ -99,7 +100,11 @@ lint: .venv/.test
 	touch $@
 
 .venv/.test: setup.cfg | .venv/bin/python
-	.venv/bin/python -m pip install -q -e '.[examples,report,tfmot,test,lint]'
+	.venv/bin/python -m pip install -q -e '.[examples,report,tfmot,test,lint,docs]'
+	touch $@
+
+.venv/.docs: setup.cfg | .venv/bin/python
+	.venv/bin/python -m pip install -q -e '.[docs]'
 	touch $@
 
 .venv/.gpu: .venv/.test

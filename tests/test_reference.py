@@ -94,3 +94,10 @@ def test_the_scripts_run(tmp_path):
 
 def test_the_doctests_print_what_they_show(tmp_path):
     assert exit_code(start(run_examples, tmp_path, "pycon")) == 0
+
+
+def test_what_an_action_can_use_is_described():
+    """The reference leaves out a member that has no docstring."""
+    for owner in (sk.Action, sk.actions.Run, sk.optimization.Update, sk.CustomLoop):
+        members = {name: each for name, each in vars(owner).items() if hasattr(each, "__get__")}
+        assert [name for name, each in members.items() if name[0] != "_" and not each.__doc__] == []

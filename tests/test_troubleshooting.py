@@ -1,5 +1,6 @@
 """Keeps docs/troubleshooting.md in step with the messages in the source. It needs no TensorFlow."""
 
+import functools
 import re
 
 import pytest
@@ -13,7 +14,7 @@ MESSAGES, STRINGS = messages.read()
 # A quote that fits more messages than this would cover new ones that nobody has explained.
 MOST_FITS = 4
 
-# These only pass on the text of another message, or of a library's error.
+# These only pass on the text of another message or of a library's error, or a path.
 PASSED_ON = {
     ("_compat/optimizer_wrapper.py", "name"),
     ("_compat/tracing.py", "inner"),
@@ -23,6 +24,9 @@ PASSED_ON = {
     ("reporting/run_log.py", "message"),
     ("reporting/run_log.py", "values.printable(message)"),
     ("session/experiment/experiment.py", "message"),
+    ("storage/buckets.py", "path"),
+    ("storage/buckets.py", "source"),
+    ("storage/uploads.py", "self._cause"),
     ("storage/lease.py", "self._directory"),
     ("storage/lock.py", "directory"),
 }
@@ -39,8 +43,13 @@ COMPOSED = {
 NEVER_SEEN = {f"{GAP} cannot be a hard link", "End of sequence"}
 
 
+@functools.cache
+def pattern_of(quote):
+    return re.compile(".*".join(map(re.escape, quote.strip(GAP).split(GAP))), re.DOTALL)
+
+
 def fits(quote, text):
-    return re.search(".*".join(map(re.escape, quote.split(GAP))), text, re.DOTALL) is not None
+    return pattern_of(quote).search(text) is not None
 
 
 def is_covered(message):

@@ -12,10 +12,12 @@ class ConditionalAction:
     The condition and the actions may be plain functions or `Action`s. In this package's loops, a wrapped
     `Action` keeps its `run`, its hooks and its saved state.
 
+    ```pycon
     >>> report = ConditionalAction(lambda output: output["loss"] > 1, print)
     >>> report({"loss": 0.5})
     >>> report({"loss": 2.0})
     {'loss': 2.0}
+    ```
     """
 
     def __init__(self, condition: OutputFn, action: OutputFn | Sequence[OutputFn]) -> None:

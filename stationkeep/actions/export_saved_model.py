@@ -27,8 +27,10 @@ class ExportFileManager:
             that exists.
         subdirectory: Exports go to `{base_name}-{id}/{subdirectory}`, and only that part is ever deleted.
 
+    ```pycon
     >>> os.path.basename(ExportFileManager("exports/model", next_id_fn=lambda: 500).next_name())
     'model-500'
+    ```
     """
 
     def __init__(
@@ -93,10 +95,12 @@ class ExportSavedModel:
     `signatures` and `options` are those of `tf.saved_model.save`. With several workers, give each a
     `base_name` of its own.
 
+    ```pycon
     >>> manager = ExportFileManager("exports/model", max_to_keep=1)
     >>> ExportSavedModel(tf.Module(), manager, signatures={})({})
     >>> tf.saved_model.contains_saved_model(manager.managed_files[-1])
     True
+    ```
     """
 
     def __init__(

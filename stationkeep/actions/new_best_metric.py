@@ -23,9 +23,11 @@ class NewBestMetric:
         filename: A JSON file that carries the record across restarts. Without one, a restart forgets it.
         write_metric: False reads the file but never writes it, as all workers but one should.
 
+    ```pycon
     >>> improved = NewBestMetric("accuracy")
     >>> [improved({"accuracy": value}) for value in (0.7, 0.6, 0.8)]
     [True, False, True]
+    ```
     """
 
     def __init__(
@@ -92,9 +94,11 @@ class JSONPersistedValue:
         filename: The file, which is read once, here. None keeps the value in memory alone.
         write_value: False never writes the file.
 
+    ```pycon
     >>> JSONPersistedValue(0, "count.json").write(3)
     >>> JSONPersistedValue(0, "count.json").read()
     3
+    ```
     """
 
     def __init__(self, initial_value: Any, filename: paths.PathLike | None, write_value: bool = True) -> None:

@@ -18,9 +18,11 @@ class RecoveryCondition:
         recovery_begin_steps: The bound applies from this step on. A NaN counts at any step.
         recovery_max_trials: How many times it may be true in this process. One more raises RuntimeError.
 
+    ```pycon
     >>> diverged = RecoveryCondition(tf.Variable(0), loss_upper_bound=10.0)
     >>> [diverged({"training_loss": loss}) for loss in (2.0, 50.0, float("nan"))]
     [False, True, True]
+    ```
     """
 
     def __init__(
@@ -64,7 +66,13 @@ class RecoveryCondition:
 class RecoveryAction:
     """Restores the newest checkpoint of `checkpoint_manager`, and warns that it did.
 
-    Use it in a train action: `ConditionalAction(RecoveryCondition(step, 10.0), RecoveryAction(manager))`.
+    Use it in a train action:
+
+    ```python
+    manager = tf.train.CheckpointManager(tf.train.Checkpoint(model=model), "runs/garden", max_to_keep=3)
+    diverged = actions.RecoveryCondition(optimizer.iterations, loss_upper_bound=10.0)
+    recover = actions.ConditionalAction(diverged, actions.RecoveryAction(manager))
+    ```
     """
 
     def __init__(self, checkpoint_manager: tf.train.CheckpointManager) -> None:

@@ -103,6 +103,7 @@ class Run:
 
     @property
     def model(self) -> Any:
+        """The model that is being trained."""
         return self._parts.engine.model
 
     @property
@@ -112,6 +113,7 @@ class Run:
 
     @property
     def model_dir(self) -> str | None:
+        """The run's directory, or None if it has none."""
         return self._parts.checkpointer.model_dir
 
     @property
@@ -215,6 +217,7 @@ class Run:
         self._parts.pause(str(reason))
 
     def request_checkpoint(self) -> None:
+        """Saves a checkpoint at this boundary, whether or not one is due."""
         self._parts.state.request(save=True)
 
     def request_rollback(

@@ -38,7 +38,12 @@ class Every:
 
 
 class At:
-    """A trigger that is due at the given steps, as in `At(100, 5000)`."""
+    """A trigger that is due at the given steps.
+
+    ```python
+    trainer.add_action(print, when=actions.At(100, 5000))
+    ```
+    """
 
     def __init__(self, *steps: int) -> None:
         if not steps:

@@ -34,8 +34,10 @@ def get_distribution_strategy(
 ) -> tf.distribute.Strategy:
     """Builds one of TensorFlow's strategies.
 
+    ```pycon
     >>> get_distribution_strategy("one_device").num_replicas_in_sync
     1
+    ```
 
     Args:
         distribution_strategy: "off", "one_device", "mirrored", "multi_worker_mirrored", "parameter_server"
@@ -95,7 +97,14 @@ def get_distribution_strategy(
 
 
 def get_strategy_scope(strategy: tf.distribute.Strategy | None) -> contextlib.AbstractContextManager:
-    """Returns the strategy's scope, or a context that does nothing if `strategy` is None."""
+    """Returns the strategy's scope, or a context that does nothing if `strategy` is None.
+
+    ```pycon
+    >>> with get_strategy_scope(None):
+    ...     tf.distribute.has_strategy()
+    False
+    ```
+    """
     return contextlib.nullcontext() if strategy is None else strategy.scope()
 
 

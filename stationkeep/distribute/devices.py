@@ -11,7 +11,9 @@ from stationkeep import _checks
 def use_cpu_devices(n: int) -> list[str]:
     """Splits the CPU into `n` devices and returns their names. Call it before TensorFlow's first operation.
 
+    ```pycon
     >>> strategy = tf.distribute.MirroredStrategy(use_cpu_devices(4))
+    ```
     """
     n = _checks.integer("n", n, minimum=1)
     cpu = tf.config.list_physical_devices("CPU")[0]

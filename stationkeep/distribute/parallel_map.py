@@ -53,9 +53,11 @@ class ShardedArray(tf.experimental.ExtensionType):
 def pmap(f: Callable, axis_name: Hashable = None, devices: Sequence[Any] | None = None) -> Callable:
     """Maps `f` over the leading axis of its arguments, one slice on each device.
 
+    ```pycon
     >>> share = pmap(lambda x: x / psum(x), devices=["/cpu:0", "/cpu:1"])
     >>> share(tf.constant([1.0, 3.0])).numpy().tolist()
     [0.25, 0.75]
+    ```
 
     Args:
         f: A function of nested tensors. It is traced as by `tf.function`.

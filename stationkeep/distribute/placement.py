@@ -18,9 +18,11 @@ from stationkeep.distribute.spmd import SPMDStrategy
 class LogicalDeviceStrategy(tf.distribute.MirroredStrategy):
     """A MirroredStrategy whose replicas each own a row of devices, chosen with `logical_device`.
 
+    ```pycon
     >>> strategy = LogicalDeviceStrategy([["/cpu:0", "/cpu:1"], ["/cpu:2", "/cpu:3"]])
     >>> with strategy.scope(), logical_device(1):
     ...     weight = tf.Variable(1.0)  # Its copies are on CPUs 1 and 3.
+    ```
     """
 
     def __init__(self, devices: Sequence[Sequence[Any]]) -> None:
@@ -59,8 +61,10 @@ def outside_compilation(fn: Callable, *args: Any) -> Any:
     A compiled `SPMDStrategy` step has no host: there `fn` gets replicated values, and cannot call back
     into Python.
 
+    ```pycon
     >>> int(outside_compilation(tf.add, 1, 2))
     3
+    ```
     """
     strategy = tf.distribute.get_strategy()
     if isinstance(strategy, tf.distribute.TPUStrategy):

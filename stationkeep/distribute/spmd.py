@@ -18,11 +18,13 @@ from stationkeep.distribute import mesh_input
 class SPMDStrategy(mesh_strategy.MeshStrategy):
     """Splits variables and batches over a mesh. A step sees whole tensors, as it would on one device.
 
+    ```pycon
     >>> strategy = SPMDStrategy({"batch": 2, "model": 2}, layouts={"kernel": [None, "model"]})
     >>> with strategy.scope():
     ...     kernel = tf.Variable(tf.ones([3, 4]), name="kernel")  # Each device holds 3 by 2 of it.
     >>> float(strategy.run(lambda x: tf.reduce_sum(x @ kernel), args=(tf.ones([2, 3]),)))
     24.0
+    ```
 
     Args:
         mesh: The size of each named axis, or a `dtensor.Mesh`. Batches are split along the axis "batch".

@@ -65,6 +65,7 @@ class Update:
         self.skipped = tf.logical_or(self.skipped, condition)
 
     def scale_gradients(self, factor: tf.Tensor) -> None:
+        """Multiplies every gradient by `factor`. A factor of 0 gives 0 even where a gradient is NaN."""
         self.gradients = [scaled(gradient, factor) for gradient in self.gradients]
 
 

@@ -35,8 +35,10 @@ class SummaryManager(SummaryManagerInterface):
         summary_fn: Called as `summary_fn(name, value, step=step)`, as `tf.summary.scalar` is.
         global_step: The variable that holds the step. By default, `tf.summary`'s own default step.
 
+    ```pycon
     >>> manager = SummaryManager("logs", tf.summary.scalar, tf.Variable(0, dtype=tf.int64))
     >>> manager.write_summaries({"loss": 0.5, "held_out": {"loss": 0.7}})  # logs/ and logs/held_out/
+    ```
     """
 
     def __init__(

@@ -11,8 +11,10 @@ import tensorflow as tf
 def create_global_step() -> tf.Variable:
     """Returns an int64 step counter at 0. When all replicas add 1 to it, it goes up by 1.
 
+    ```pycon
     >>> int(create_global_step().assign_add(1))
     1
+    ```
     """
     once_per_step = tf.VariableAggregation.ONLY_FIRST_REPLICA
     return tf.Variable(0, name="global_step", dtype=tf.int64, aggregation=once_per_step, trainable=False)
@@ -21,8 +23,10 @@ def create_global_step() -> tf.Variable:
 def get_value(x: Any) -> Any:
     """Returns a tensor's or variable's NumPy value, and anything else as it is.
 
+    ```pycon
     >>> print(get_value(tf.constant(2)), get_value("two"))
     2 two
+    ```
     """
     return x.numpy() if tf.is_tensor(x) else x
 
@@ -40,9 +44,11 @@ def make_distributed_dataset(
     named `input_context`, that receives the worker's `tf.distribute.InputContext`. The keyword
     `input_options` goes to the strategy instead of the function.
 
+    ```pycon
     >>> data = make_distributed_dataset(None, tf.data.Dataset.range, 3)
     >>> [int(x) for x in data]
     [0, 1, 2]
+    ```
     """
     strategy = strategy or tf.distribute.get_strategy()
     options = kwargs.pop("input_options", None)

@@ -29,6 +29,23 @@ class Controller:
     It restores the newest checkpoint that verifies when it is constructed. It holds the directory's lock while
     it trains; with no `trainer` it locks and deletes nothing. SIGTERM and SIGINT save at the next boundary.
 
+    ```python
+    class Runner(sk.StandardTrainer):
+        def train_step(self, iterator):
+            x, y = next(iterator)
+            with tf.GradientTape() as tape:
+                value = loss(y, model(x, training=True))
+            weights = model.trainable_variables
+            optimizer.apply_gradients(zip(tape.gradient(value, weights), weights))
+            step.assign_add(1)
+
+
+    step = utils.create_global_step()
+    checkpoint = tf.train.Checkpoint(model=model, optimizer=optimizer, global_step=step)
+    manager = tf.train.CheckpointManager(checkpoint, "runs/orbit", 3, step_counter=step, checkpoint_interval=50)
+    sk.Controller(trainer=Runner(train), global_step=step, steps_per_loop=50, checkpoint_manager=manager).train(100)
+    ```
+
     Args:
         global_step: The step counter, which the trainer advances.
         trainer: Needed to train.

@@ -10,6 +10,7 @@ class EpochHelper:
 
     Call `epoch_begin` before each inner loop and `epoch_end` after it; each is true once per epoch.
 
+    ```pycon
     >>> step = tf.Variable(0)
     >>> epochs = EpochHelper(10, step)
     >>> epochs.epoch_begin(), epochs.epoch_end()
@@ -17,6 +18,7 @@ class EpochHelper:
     >>> _ = step.assign(10)
     >>> epochs.epoch_end(), epochs.epoch_begin(), epochs.current_epoch
     (True, True, 1)
+    ```
     """
 
     def __init__(self, epoch_steps: int, global_step: tf.Variable) -> None:

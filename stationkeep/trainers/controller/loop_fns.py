@@ -20,9 +20,11 @@ def create_loop_fn(step_fn: StepFn) -> Callable[..., Any]:
     It takes `num_steps` steps, or fewer if the data ends first; -1 means all of the data. It folds each
     step's result into the state, as `state = reduce_fn(state, result)`, and returns the last state.
 
+    ```pycon
     >>> loop = create_loop_fn(next)
     >>> loop(iter([1, 2, 3]), -1, state=0, reduce_fn=lambda total, x: total + x)
     6
+    ```
     """
 
     def loop(iterator: Any, num_steps: Any, state: Any = None, reduce_fn: ReduceFn | None = None) -> Any:
@@ -46,11 +48,13 @@ def create_tf_while_loop_fn(step_fn: StepFn) -> Callable[..., None]:
 
     `num_steps` is a tensor. If the data ends first, the loop raises `tf.errors.OutOfRangeError`.
 
+    ```pycon
     >>> total = tf.Variable(0)
     >>> loop = tf.function(create_tf_while_loop_fn(lambda iterator: total.assign_add(next(iterator))))
     >>> loop(iter(tf.data.Dataset.from_tensor_slices([1, 2, 3])), tf.constant(2))
     >>> int(total)
     3
+    ```
     """
     fold = create_tf_while_loop_fn_with_state(step_fn)
 

@@ -15,10 +15,12 @@ class OptionalSummariesFunction:
     second program holds no such ops. A subclass's `__call__` chooses between the two, and the subclass can
     decorate functions and methods alike. `tf_function_kwargs` go to both `tf.function`s.
 
+    ```pycon
     >>> recording = OptionalSummariesFunction(tf.summary.should_record_summaries)
     >>> with tf.summary.create_file_writer("logs").as_default():
     ...     bool(recording.with_summaries()), bool(recording.without_summaries())
     (True, False)
+    ```
     """
 
     def __init__(self, function: Callable[..., Any], **tf_function_kwargs: Any) -> None:

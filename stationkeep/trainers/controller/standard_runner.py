@@ -50,6 +50,7 @@ class StandardTrainer(AbstractTrainer):
 
     `train_dataset` is a dataset, distributed or not, or a nest of them.
 
+    ```pycon
     >>> class Summer(StandardTrainer):
     ...     total = tf.Variable(0, dtype=tf.int64)
     ...     def train_step(self, iterator):
@@ -58,6 +59,7 @@ class StandardTrainer(AbstractTrainer):
     ...         return {"total": int(self.total)}
     >>> Summer(tf.data.Dataset.range(100)).train(tf.constant(5))
     {'total': 10}
+    ```
     """
 
     # Neither constructor calls `super().__init__`: a runner that is both kinds calls each of them itself.
@@ -117,6 +119,7 @@ class StandardEvaluator(AbstractEvaluator):
 
     `eval_dataset` is a dataset, distributed or not, or a nest of them.
 
+    ```pycon
     >>> class Largest(StandardEvaluator):
     ...     def eval_step(self, iterator):
     ...         return next(iterator)
@@ -126,6 +129,7 @@ class StandardEvaluator(AbstractEvaluator):
     ...         return {"largest": state}
     >>> Largest(tf.data.Dataset.range(5)).evaluate(tf.constant(-1))
     {'largest': 4}
+    ```
     """
 
     def __init__(self, eval_dataset: Any, options: StandardEvaluatorOptions | None = None) -> None:

@@ -26,9 +26,26 @@ class GuardedController(Controller):
     The runner stays as it is, and on healthy data gives what it gives under Orbit. Every action works, and a signal
     ends a long loop at once. A runner that cannot be guarded gets a ValueError that names the cause.
 
-    ```python title="not run"
-    train_lib.run_experiment(strategy, task, "train", params, model_dir, controller_cls=sk.GuardedController)
+    ```python
+    class Runner(sk.StandardTrainer):
+        def __init__(self):
+            super().__init__(train)
+            self.model, self.optimizer, self.step = model, optimizer, utils.create_global_step()
+
+        def train_step(self, iterator):
+            x, y = next(iterator)
+            with tf.GradientTape() as tape:
+                value = loss(y, model(x, training=True))
+            weights = model.trainable_variables
+            optimizer.apply_gradients(zip(tape.gradient(value, weights), weights))
+            self.step.assign_add(1)
+
+
+    runner = Runner()
+    sk.GuardedController(trainer=runner, global_step=runner.step, steps_per_loop=50).train(100)
     ```
+
+    Its methods are `Controller`'s. In Model Garden, pass `controller_cls=sk.GuardedController` to `run_experiment`.
 
     Args:
         actions: Each runs after the loops or the evaluations, as its own `on` says, and after those in
