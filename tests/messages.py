@@ -93,7 +93,8 @@ def _message_of(call, errors):
     name = _name(call.func)
     owner = next((each.name for each in _around(call) if isinstance(each, ast.ClassDef)), None)
     if name.endswith("Error") or name in errors or (name == "__init__" and owner in errors):
-        return call.args[-1]
+        is_numbered = ast.unparse(call.args[0]).startswith("errno.")
+        return call.args[1 if is_numbered else -1]
     is_printed = name == "print" and any(_name(each.value) == "stderr" for each in call.keywords)
     is_said = name == "_say" and "sys.stderr" in ast.unparse(list(_around(call))[-1])
     return call.args[0] if _WARNS.fullmatch(name) or is_printed or is_said else None

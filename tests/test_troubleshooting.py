@@ -24,8 +24,6 @@ PASSED_ON = {
     ("reporting/run_log.py", "message"),
     ("reporting/run_log.py", "values.printable(message)"),
     ("session/experiment/experiment.py", "message"),
-    ("storage/buckets.py", "path"),
-    ("storage/buckets.py", "source"),
     ("storage/uploads.py", "self._cause"),
     ("storage/lease.py", "self._directory"),
     ("storage/lock.py", "directory"),
