@@ -1,95 +1,77 @@
 """Runs each page's code blocks in order, in a process of its own, and the quickstart."""
 
 import contextlib
-import doctest
 import io
 import os
-import pathlib
 import re
 import runpy
 import shutil
 
 import pytest
-import tensorflow as tf
 
-import stationkeep as sk
 from tests import toy
 from tests.faults.children import exit_code, start
+from tests.pages import ROOT, assert_shown, blocks, fenced
 
-ROOT = pathlib.Path(__file__).parent.parent
-PAGES = {
-    path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-}
-
-
-def blocks(page, language="python"):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", PAGES[page].read_text(encoding="utf-8"))
+MANUAL = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))
+PAGES = ["README.md", "CHANGELOG.md", *MANUAL]
 
 
 def run_page(page, directory):
     os.chdir(directory)
     namespace = {"__name__": "__main__"}
-    for index, block in enumerate(blocks(page)):
-        # AutoGraph reads a function's source from its file.
-        (path := directory / f"block_{index}.py").write_text(block, encoding="utf-8")
-        exec(compile(block, str(path), "exec"), namespace)
+    for index, (opening, text) in enumerate(fenced(page)):
+        if opening == "python":
+            # AutoGraph reads a function's source from its file.
+            (path := directory / f"block_{index}.py").write_text(text, encoding="utf-8")
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                exec(compile(text, str(path), "exec"), namespace)
+            print(printed.getvalue())
+        elif opening == 'text title="output"':
+            assert_shown(text, printed.getvalue(), directory)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "api.md"])
-def test_code_blocks_run(page, tmp_path):
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "docs/api.md"])
+def test_code_blocks_run_and_print_what_is_shown(page, tmp_path):
     assert exit_code(start(run_page, page, tmp_path)) == 0
 
 
-def run_reference(directory):
-    """A docstring's example takes a model, a trainer and a finished run for granted."""
-    os.chdir(directory)
-    sk.distribute.use_cpu_devices(4)
-    keras, modules = toy.KERAS["keras3"], (sk.actions, sk.optimization, sk.distribute, sk.utils, sk)
-    names = {name: getattr(module, name) for module in modules for name in module.__all__}
-    names |= {
-        "sk": sk,
-        "keras": keras,
-        "tf": tf,
-        "os": os,
-        "train": toy.train_data(),
-        "validation": toy.eval_data(),
-    }
-    finished = toy.trainer(keras, "runs/mlp", checkpoint_interval=1000, steps_per_loop=100)
-    finished.add_action(sk.actions.ExportBest("accuracy", "max"))
-    finished.add_action(sk.actions.PostHocSnapshots(100))
-    finished.fit(1000)
-    names |= {"model": finished.model, "optimizer": finished.optimizer, "loss": finished.loss}
-    for index, block in enumerate(blocks("api.md")):
-        own = dict(names)
-        if block.startswith("trainer."):
-            own["trainer"] = toy.trainer(keras, f"runs/{index}", checkpoint_interval=1000, steps_per_loop=500)
-            own["model"] = own["trainer"].model
-        elif "model.evaluate(validation" in block:
-            own["model"] = toy.model(keras)
-            own["model"].compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"])
-        # One that makes a trainer of its own is another experiment.
-        exec(block.replace("runs/mlp", f"runs/{index}") if "Trainer(" in block else block, own)
-    for block in blocks("api.md", "pycon"):
-        example = doctest.DocTestParser().get_doctest(
-            block, {**names, "__name__": __name__}, "api.md", None, 0
-        )
-        assert doctest.DocTestRunner().run(example).failed == 0
+@pytest.mark.parametrize("printed", ["step 1: saved\nloss 0.5", "loss 0.5", "loss nan\nstep 1: saved"])
+def test_output_in_another_order_or_wording_is_noticed(printed, tmp_path):
+    assert_shown("loss 0.25\n...\nstep 20: ...", "start\nloss 1e-3\nstep 1: saved", tmp_path)
+    with pytest.raises(AssertionError):
+        assert_shown("loss 0.25\n...\nstep 20: ...", printed, tmp_path)
 
 
-def test_the_references_examples_run(tmp_path):
-    assert exit_code(start(run_reference, tmp_path)) == 0
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
 
 
-def anchors_in(path):
-    headings = re.findall(r"(?m)^#+ (.*)$", path.read_text(encoding="utf-8"))
+def anchors_in(page):
+    headings = re.findall(r"(?m)^#+ (.*)$", text_of(page))
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def links_in(page):
+    """Returns the file and the anchor of each link that has no scheme."""
+    path = ROOT / page
+    links = re.findall(r"\]\(([^):#]*)#?([^):]*)\)", text_of(page))
+    return [((path.parent / (target or path.name)).resolve(), anchor) for target, anchor in links]
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", PAGES[page].read_text(encoding="utf-8")):
-        path = PAGES[page].parent / (target or page)
-        assert path.exists() and (not anchor or anchor in anchors_in(path)), f"{target}#{anchor}"
+    for path, anchor in links_in(page):
+        assert path.exists() and (not anchor or anchor in anchors_in(path)), f"{path}#{anchor}"
+
+
+def test_the_index_lists_every_page():
+    listed = {path for path, _ in links_in("docs/index.md")}
+    assert [page for page in MANUAL if (ROOT / page).resolve() not in listed] == ["docs/index.md"]
+
+
+def test_the_guides_stay_short():
+    assert 0 < sum(len(text_of(page).split()) for page in MANUAL if "/guides/" in page) <= 12_000
 
 
 def run_quickstart(directory):

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. Run it with `make bench`, while nothing else runs."""
+"""Prints the tables of docs/reference/performance.md. Run it with `make bench`, while nothing else runs."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""docs/private-names.md lists every file of `_compat`, with its count of private names and a test."""
+"""docs/contributing/private-names.md lists every file of `_compat`, with its count of private names and a test."""
 
 import ast
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 COMPAT = ROOT / "stationkeep/_compat"
-PAGE = ROOT / "docs/private-names.md"
+PAGE = ROOT / "docs/contributing/private-names.md"
 
 
 def rows():

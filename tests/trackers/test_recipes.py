@@ -1,4 +1,4 @@
-"""The scripts of docs/trackers.md, with the real trackers and tuners, stopped and resumed.
+"""The scripts of docs/guides/trackers.md, with the real trackers and tuners, stopped and resumed.
 
 This process imports none of those libraries. They run with all reporting off, and with no network where a namespace
 can be made.
@@ -26,7 +26,7 @@ from tests import toy
 ROOT = pathlib.Path(__file__).parents[2]
 SCRIPTS = dict(
     re.findall(
-        r'(?ms)^```python title="(\w+\.py)"\n(.*?)^```$', (ROOT / "docs/trackers.md").read_text("utf-8")
+        r'(?ms)^```python title="(\w+\.py)"\n(.*?)^```$', (ROOT / "docs/guides/trackers.md").read_text("utf-8")
     )
 )
 OFFLINE = {

@@ -1,4 +1,4 @@
-"""The way in that docs/architecture.md shows gets the protections without asking for each."""
+"""The way in that docs/contributing/architecture.md shows gets the protections without asking for each."""
 
 import keras
 import numpy as np
@@ -6,13 +6,13 @@ import pytest
 import tensorflow as tf
 
 import stationkeep as sk
-from tests.test_docs import blocks
+from tests.pages import blocks
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
 
 
 def test_it_skips_scores_the_averages_and_refuses_another_teacher_or_other_data(tmp_path):
-    [block] = blocks("architecture.md")
+    [block] = blocks("docs/contributing/architecture.md")
     exec(block.partition("\nteacher, data")[0], page := {})
 
     def trained(target):
