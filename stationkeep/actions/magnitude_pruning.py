@@ -15,6 +15,8 @@ from stationkeep.optimization.adapters import adapters_in
 from stationkeep.optimization.channels.groups import ChannelGroups
 from stationkeep.optimization.masks import Mask, Pattern, prune, ramp
 
+# Below this `gamma`, a power average spans more than about a seventh of the run. SWA has 0.
+_LONG_AVERAGE = 4
 # Up to this many weights, a float copy of the masks saves a cast. With more, the copy would take too much memory.
 _WIDENED_UP_TO = 2**24
 
@@ -109,6 +111,14 @@ class MagnitudePruning(Action):
             for item, weight in zip(items, weights, strict=True)
         }
         self._adapters = adapters_in(run.optimizer)
+        for averages in (each for adapter in self._adapters for each in adapter.averages.ours):
+            # The statistics of the network before it was pruned would stay in a long average, and fit no weights.
+            if (
+                averages.statistics.norms
+                and averages.decay.gamma is not None
+                and averages.decay.gamma < _LONG_AVERAGE
+            ):
+                averages.start_step = max(averages.start_step, self.end_step)
         # An optimizer with `use_ema=True` has averaged a weight before it can be masked.
         self._built_in = {
             id(w): [average] for adapter in self._adapters for average, w in adapter.averages.built_in_pairs()
