@@ -5,6 +5,55 @@ strict: true
 hooks: [docs/site_hooks.py]
 exclude_docs: "*.py"
 
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - Troubleshooting: troubleshooting.md
+  - Comparison: comparison.md
+  - Guides:
+      - guides/keras-script.md
+      - guides/own-loop.md
+      - guides/trainer.md
+      - guides/orbit.md
+      - guides/bad-steps.md
+      - guides/experiments.md
+      - guides/watching.md
+      - guides/trackers.md
+      - guides/actions.md
+      - guides/averaging.md
+      - guides/shipping.md
+      - guides/unattended.md
+      - guides/devices.md
+  - Reference:
+      - api.md
+      - reference/glossary.md
+      - reference/keras-fit.md
+      - reference/custom-loop.md
+      - reference/trainer.md
+      - reference/controllers.md
+      - reference/recovery.md
+      - reference/experiments.md
+      - reference/data.md
+      - reference/diagnosis.md
+      - reference/stability.md
+      - reference/actions.md
+      - reference/averaging.md
+      - reference/pruning.md
+      - reference/export.md
+      - reference/long-runs.md
+      - reference/buckets.md
+      - reference/watching.md
+      - reference/trackers.md
+      - reference/formats.md
+      - reference/strategies.md
+      - reference/accelerators.md
+      - reference/large-models.md
+      - reference/performance.md
+  - Contributing:
+      - contributing/index.md
+      - contributing/architecture.md
+      - contributing/private-names.md
+
 validation:
   omitted_files: warn
   absolute_links: warn
