@@ -26,7 +26,8 @@ from tests import toy
 ROOT = pathlib.Path(__file__).parents[2]
 SCRIPTS = dict(
     re.findall(
-        r'(?ms)^```python title="(\w+\.py)"\n(.*?)^```$', (ROOT / "docs/guides/trackers.md").read_text("utf-8")
+        r'(?ms)^```python title="(\w+\.py)"\n(.*?)^```$',
+        (ROOT / "docs/guides/trackers.md").read_text("utf-8"),
     )
 )
 OFFLINE = {
