@@ -136,7 +136,7 @@ def sweep_chart(sweeps: Sequence[tuple[Sweep, str]]) -> str:
         return _svg(axes)
 
 
-def is_long(steps: Sequence[int]) -> bool:
+def is_long(steps: Sequence[float]) -> bool:
     return len(steps) > 2 * _COLUMNS
 
 
