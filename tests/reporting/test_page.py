@@ -173,3 +173,11 @@ def test_a_missing_extra_is_named(tmp_path, capsys, monkeypatch):
     assert cli.main(["report", str(write_run(tmp_path, EVENTFUL)), "-o", str(tmp_path / "x.html")]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert 'pip install "stationkeep[report]"' in line
+
+
+def test_diagnosed_skips_do_not_push_an_earlier_rollback_out_of_sight(tmp_path):
+    events = [event("start", 0), event("rollback", 10, to_step=0, reason="ruined")]
+    for step in range(1, 20):
+        events += [event("diagnosis", step, cause="input", after="skip"), event("skip", step, count=1)]
+    page = report(tmp_path, write_run(tmp_path / "run", events))
+    assert "rolled back to step 0" in page.partition("<details>")[0]

@@ -197,10 +197,13 @@ class Overview:
         return [wording.counted(count, noun) + rest for count, noun, rest in phrases if count]
 
     def notable(self, limit: int) -> list[Event]:
-        """Returns the latest `limit` incidents, in order. Undiagnosed skips, being many and mild, are dropped first."""
+        """Returns the latest `limit` incidents, in order. Skips, being many and mild, are dropped first."""
         ranked = sorted(
             enumerate(self.incidents),
-            key=lambda item: item[1]["kind"] != "skip" or bool(item[1]["diagnoses"]),
+            key=lambda item: (
+                item[1]["kind"] != "skip",
+                item[1]["kind"] == "skip" and bool(item[1]["diagnoses"]),
+            ),
         )
         return [event for _, event in sorted(ranked[-limit:])]
 
