@@ -70,6 +70,7 @@ QUICK = (
     "optimization/test_shrink_layers",
     "reporting/",
     "session/",
+    "test_troubleshooting",
     "trainers/controller/test_faults",
     "trainers/controller/test_loops",
     "trainers/controller/test_manager",

@@ -1,1 +1,1 @@
-"""Every private TensorFlow or Keras name that the package uses. docs/private-names.md lists the modules."""
+"""Every private TensorFlow or Keras name that the package uses. docs/contributing/private-names.md lists them."""

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclasses.dataclass
 class Diagnosis:
-    """The first thing that was wrong. docs/diagnosis.md lists the causes."""
+    """The first thing that was wrong. docs/reference/diagnosis.md lists the causes."""
 
     step: int
     cause: str
