@@ -98,10 +98,11 @@ class Exports:
     def _publish(self, entry: Entry, lineage: Lineage, stage: Callable[[str], object]) -> str | None:
         with self._writing():
             for stored in self.directory.entries:
+                # An earlier try got as far as the commit.
                 if (stored.step, stored.time) == (
                     entry.step,
                     entry.time,
-                ):  # An earlier try got as far as the commit.
+                ):
                     return self.directory.prefix(stored)
             entry = dataclasses.replace(entry, name=self.directory.free_name(entry.name))
             entries = self._with(entry, self.directory.entries, lineage)

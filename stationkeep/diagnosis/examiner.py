@@ -145,9 +145,8 @@ class Examiner:
             # The skip has halved the scale.
             if self._loss_scales and self.replay(batch, lambda scale: scale * 2).finding:
                 return None
-            if (
-                self._setup.has_noisy_kernels()
-            ):  # Rounding may have made the difference, and not the hardware.
+            # Rounding may have made the difference, and not the hardware.
+            if self._setup.has_noisy_kernels():
                 return None
             workers = [
                 index for index, is_finite in enumerate(self.team.share(was_finite_here)) if not is_finite

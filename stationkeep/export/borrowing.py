@@ -50,9 +50,8 @@ def borrowed(model: Any, scratch: str) -> Iterator[None]:
         try:
             yield
         finally:
-            if (
-                graph.constants.have_changed()
-            ):  # A function that was traced meanwhile holds the run's constants.
+            # A function that was traced meanwhile holds the run's constants.
+            if graph.constants.have_changed():
                 for layer in layers:
                     stale.callback(forget_traces, layer)
 

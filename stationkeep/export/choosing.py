@@ -114,9 +114,8 @@ class _Run:
 
     def scored_weights(self, which: Which) -> bool | str:
         """Returns the `averaged` that loads what the run scores. A run that does not say gives its first average."""
-        if any(
-            entry.info for entry in self._entries(which)
-        ):  # An action's export has them in the model's place.
+        # An action's export has them in the model's place.
+        if any(entry.info for entry in self._entries(which)):
             return False
         names, record = self._recorded(which)
         scored = record.get("scored")

@@ -65,9 +65,8 @@ class ExponentialMovingAverage(OptimizerWrapper):
         utils = nesting.family.keras.utils
         # So that this process can load a subclass, or a file with the bare name, without `custom_objects`.
         utils.get_custom_objects().setdefault(declared.__name__, declared)
-        if (
-            declared is ExponentialMovingAverage
-        ):  # Files then have the name that importing the package registers.
+        # Files then have the name that importing the package registers.
+        if declared is ExponentialMovingAverage:
             utils.register_keras_serializable(_keras_loading.PACKAGE)(own)
         return object.__new__(own)
 

@@ -40,9 +40,8 @@ def _lock_in(home: str) -> Any:
 
 
 def _remove(home: str, lock: Any, owner: int) -> None:
-    if (
-        os.getpid() == owner
-    ):  # A forked child, such as a worker of the input, frees its copy of the object too.
+    # A forked child, such as a worker of the input, frees its copy of the object too.
+    if os.getpid() == owner:
         lock.release()
         shutil.rmtree(home, ignore_errors=True)
 

@@ -37,9 +37,8 @@ class Storage:
             return operation()
         stop: tenacity.stop.stop_base = tenacity.stop_after_attempt(TRIES)
         wait, within = tenacity.wait_exponential(FIRST_WAIT_SECONDS), f"in {TRIES} tries"
-        if paths.is_bucket(
-            path
-        ):  # A try may last until it times out, so the clock decides and not the count.
+        # A try may last until it times out, so the clock decides and not the count.
+        if paths.is_bucket(path):
             stop, within = tenacity.stop_after_delay(buckets.RETRY_SECONDS), f"in {buckets.RETRY_SECONDS:g} s"
             wait = tenacity.wait_exponential(FIRST_WAIT_SECONDS, max=1)
         try:

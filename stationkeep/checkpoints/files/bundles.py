@@ -195,9 +195,8 @@ class Bundle:
     def restore(self, checkpoint: tf.train.Checkpoint) -> None:
         """Restores whatever `checkpoint` has a match for."""
         self._reading(lambda prefix: checkpoint.read(prefix).expect_partial())
-        vars(checkpoint)[_RESTORED_FROM] = (
-            self._download
-        )  # A variable that is built later reads its value then.
+        # A variable that is built later reads its value then.
+        vars(checkpoint)[_RESTORED_FROM] = self._download
 
     def read(self, keys: list[str]) -> list[tf.Tensor]:
         def restore(prefix: str) -> list[tf.Tensor]:

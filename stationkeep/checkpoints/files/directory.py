@@ -245,9 +245,8 @@ class CheckpointDirectory:
             for each in sorted(staged, key=lambda each: each == name):
                 home = self._hidden if name == START else self.path
                 target = os.path.join(home if each == name else os.path.join(self.path, paths.EXTRAS), each)
-                if (
-                    name not in staged
-                ):  # The checkpoint counts already, and an old index would not fit the new data.
+                # The checkpoint counts already, and an old index would not fit the new data.
+                if name not in staged:
                     self.storage.remove(f"{target}.index")
                 bundles.copy(os.path.join(folder, each), target, self.storage)
 

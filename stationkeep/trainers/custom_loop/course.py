@@ -86,9 +86,8 @@ class Course:
         self._require_no_interruption()
         self._leave_pass()
         self._validating.close()
-        if (
-            steps.put_back is self._restore_at_entry
-        ):  # If there was one, the epoch has not asked for its batches.
+        # If there was one, the epoch has not asked for its batches.
+        if steps.put_back is self._restore_at_entry:
             steps.go_back()
         if steps.put_back or not self._run.plan.in_epochs:
             return

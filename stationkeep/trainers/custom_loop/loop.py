@@ -165,9 +165,8 @@ class CustomLoop:
         Its loss is the scalar that it returns, or `"loss"` in a dict, whose other scalars join the train output.
         Without a `tf.function` around it, it stays eager.
         """
-        step = getattr(
-            step, _UNGUARDED, step
-        )  # A script that runs twice in one process has guarded it before.
+        # A script that runs twice in one process has guarded it before.
+        step = getattr(step, _UNGUARDED, step)
         if not callable(step):
             raise TypeError(f"`loop.guard` takes the function, and not its result. Received: {step!r}")
         function = next((each for each in self._functions if each.given == step), None)

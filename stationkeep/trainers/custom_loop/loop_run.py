@@ -241,9 +241,8 @@ class LoopRun(Saveable):
         self._build(traced, cautions)
         self.directory.extend(loop.variables, trace_name(len(self.step.forms) - 1))
         parts.prepare_training()
-        if (
-            self._before_the_first_step
-        ):  # The start is saved again, so that a rollback can still return to it.
+        # The start is saved again, so that a rollback can still return to it.
+        if self._before_the_first_step:
             with contextlib.ExitStack() as stack:
                 for put_back in self._snapshots():
                     stack.callback(put_back)

@@ -84,9 +84,8 @@ class OuterVariables:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._owner, function = getattr(function, "__self__", None), getattr(function, "__func__", function)
-        if (
-            type(self._owner).__name__ == "TfMethodTarget"
-        ):  # A `tf.function` holds its object weakly, in this.
+        # A `tf.function` holds its object weakly, in this.
+        if type(self._owner).__name__ == "TfMethodTarget":
             self._owner = self._owner.target  # type: ignore[union-attr]
         code = getattr(function, "__code__", None)
         self._globals: dict[str, Any] = getattr(function, "__globals__", {})
