@@ -7,8 +7,6 @@ import secrets
 import zipfile
 from collections.abc import Iterator
 
-import tensorflow as tf
-
 from stationkeep.storage import paths
 from stationkeep.storage.storage import DEFAULT_STORAGE as STORAGE
 
@@ -37,7 +35,7 @@ class Destination:
 
     def _obstacle(self) -> str | None:
         target = self._target
-        if tf.io.gfile.isdir(target) != self._is_folder:
+        if STORAGE.is_directory(target) != self._is_folder:
             return "is a file, and a SavedModel is a folder" if self._is_folder else "is a folder"
         if not self._is_folder:
             is_ours = STORAGE.read(target, max(0, STORAGE.size(target) - len(_MARK)), len(_MARK)) == _MARK
@@ -55,6 +53,9 @@ class Destination:
         STORAGE.make_directory(os.path.dirname(self._target))
         if self._is_folder and not paths.is_local(self._target):
             self._upload_folder(local)
+            return size
+        if paths.is_bucket(self._target):  # An object appears whole.
+            STORAGE.copy(local, self._target)
             return size
         with self._draft() as draft:
             if self._is_folder:
@@ -98,7 +99,7 @@ class Destination:
 
 def _files_in(folder: str) -> Iterator[str]:
     for name in STORAGE.names_in(folder):
-        if tf.io.gfile.isdir(path := os.path.join(folder, name)):
+        if STORAGE.is_directory(path := os.path.join(folder, name)):
             yield from (f"{name}/{inner}" for inner in _files_in(path))
         else:
             yield name

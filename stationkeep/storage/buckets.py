@@ -100,6 +100,9 @@ class Bucket:
         if self._key(path):
             with contextlib.suppress(FileNotFoundError):
                 return bool(self._head(path))
+        return self.is_directory(path)
+
+    def is_directory(self, path: str) -> bool:
         first = self._ask("list", path, lambda store, key: next(iter(store.list(key, chunk_size=1)), None))
         return bool(first) or not self._key(path)
 

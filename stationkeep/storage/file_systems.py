@@ -21,6 +21,9 @@ class FileSystem(Protocol):
         """Returns a file's size in bytes, or raises `FileNotFoundError`."""
 
     def exists(self, path: str) -> bool: ...
+    def is_directory(self, path: str) -> bool:
+        """Returns whether a path that exists is a directory."""
+
     def names_in(self, directory: str) -> list[str]: ...
     def make_directory(self, path: str) -> None: ...
     def read(self, path: str, start: int, count: int) -> bytes:
@@ -71,6 +74,9 @@ class _Local:
         except (FileNotFoundError, NotADirectoryError):
             return False
         return True
+
+    def is_directory(self, path: str) -> bool:
+        return os.path.isdir(path)
 
     def names_in(self, directory: str) -> list[str]:
         return os.listdir(directory)
@@ -173,6 +179,10 @@ class _GFile:
     def exists(self, path: str) -> bool:
         with _gfile() as gfile:
             return bool(gfile.exists(path))
+
+    def is_directory(self, path: str) -> bool:
+        with _gfile() as gfile:
+            return bool(gfile.isdir(path))
 
     def names_in(self, directory: str) -> list[str]:
         try:

@@ -56,6 +56,9 @@ class Storage:
     def exists(self, path: str) -> bool:
         return self._on(path, lambda files: files.exists(path))
 
+    def is_directory(self, path: str) -> bool:
+        return self._on(path, lambda files: files.is_directory(path))
+
     def size(self, path: str) -> int:
         return self._on(path, lambda files: files.size(path))
 

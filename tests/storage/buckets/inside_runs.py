@@ -18,6 +18,7 @@ import warnings
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 
 import stationkeep as sk
@@ -369,6 +370,32 @@ def test_forks_go_into_a_bucket_between_buckets_and_out_again(runs, url, tmp_pat
     toy.assert_same_state(tmp_path / "back", runs.root / "unbroken", ignore=["Recovery"])
     with pytest.raises(FileExistsError):
         sk.fork(runs.url, url)
+
+
+def test_a_model_is_exported_from_a_bucket_into_one_and_replaces_only_an_export(runs, url, tmp_path):
+    runs.reset()
+    for which in (10, None):  # The second replaces the first.
+        for name in ("model.keras", "served"):
+            sk.export(toy.model(tf_keras, seed=4), runs.url, f"{url}/{name}", which=which)
+    sk.load_weights(best := toy.model(tf_keras), runs.root / "disk", "best")
+    x, copy = toy.arrays()[0], server.download(url, tmp_path)
+    assert sorted(os.listdir(copy)) == ["model.keras", "served"]
+    np.testing.assert_array_equal(tf_keras.models.load_model(copy / "model.keras")(x), best(x))
+    served = tf.saved_model.load(copy / "served")
+    np.testing.assert_allclose(served.serve(x), best(x), atol=1e-6)
+
+    for taken, path in [("mine.keras", "mine.keras"), ("served/notes/a.txt", "served"), ("file", "file")]:
+        server.put(f"{url}/{taken}", b"The user's own.")
+        with pytest.raises(FileExistsError):
+            sk.export(best, runs.url, f"{url}/{path}")
+        assert server.get(f"{url}/{taken}") == b"The user's own."
+
+
+def test_a_run_keeps_the_id_that_it_was_given_before_it_began(url, tmp_path):
+    with concurrent.futures.ThreadPoolExecutor(3) as workers:
+        [given] = set(workers.map(sk.run_id, [url] * 3))
+    toy.trainer(tf_keras, url).fit(5)
+    assert sk.run_id(url) == sk.run_id(server.download(url, tmp_path)) == given
 
 
 def test_the_commands_read_a_bucket_without_tensorflow(runs, tmp_path):
