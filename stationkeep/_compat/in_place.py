@@ -64,7 +64,8 @@ def _subtracting(sign: int, otherwise: Callable[[Any, Any], None]) -> Callable[[
             otherwise(variable, value)
         elif product := _with_scalar(value, "Mul"):
             delta, factor = product
-            tf.raw_ops.ResourceApplyGradientDescent(var=target.handle, alpha=factor * sign, delta=delta)
+            alpha = factor if sign > 0 else tf.raw_ops.Neg(x=factor)
+            tf.raw_ops.ResourceApplyGradientDescent(var=target.handle, alpha=alpha, delta=delta)
         elif quotient := _over_root(value):
             numerator, squares, epsilon = quotient
             tf.raw_ops.ResourceApplyAdagradV2(

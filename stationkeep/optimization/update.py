@@ -84,7 +84,8 @@ def total_of(values: Sequence[Gradient]) -> tf.Tensor:
     """Returns the sum of all `values`, which shows any NaN or infinity in one pass and with no temporaries."""
     dense = [value.values if isinstance(value, tf.IndexedSlices) else value for value in values]
     wide = [tf.cast(value, tf.float32) if value.dtype == tf.float16 else value for value in dense]
-    return tf.add_n([tf.cast(tf.reduce_sum(value), tf.float32) for value in wide])
+    # The graph optimizer would take seconds to turn a large model's `add_n` into one update for each term.
+    return tf.reduce_sum(tf.stack([tf.cast(tf.reduce_sum(value), tf.float32) for value in wide]))
 
 
 def norm_of(gradients: Sequence[Gradient], dtype: tf.DType = tf.float32) -> tf.Tensor:

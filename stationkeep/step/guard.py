@@ -147,7 +147,7 @@ class GuardedStep:
         def refuse() -> tf.Tensor:
             if self.on_skip:
                 own = [part for value in values for part in self.replicas.local_parts(value)]
-                self.on_skip(finite, all_finite(own))
+                self.on_skip(finite, finite if self.replicas.count == 1 else all_finite(own))
             if ends_step:
                 self._skip(attempt)
             return tf.constant(0)
