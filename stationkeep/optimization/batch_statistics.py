@@ -105,8 +105,9 @@ class AveragedStatistics:
         # The first update starts from the statistics that the averages were made with. If they first see a run
         # later on, as after a checkpoint that lacks them, they start from its moving statistics.
         is_unseen = before[1] < 0
+        is_late = is_unseen & (step > stride)  # A mesh crashes where a scalar chooses between vectors.
         before = [
-            tf.where(is_unseen, tf.where(step > stride, now, initial), seen)
+            tf.where(is_late, now, tf.where(is_unseen, initial, seen))
             for now, initial, seen in zip(live, average, before, strict=True)
         ]
         share = self._share_of_batches(live[1], before[1], stride * calls)

@@ -76,13 +76,27 @@ def test_a_run_counts_the_forward_passes(keras, way):
     given = {"loss": keras.losses.MeanSquaredError(), "accumulation_steps": accumulation, "progress": False}
     sk.Trainer(model, optimizer=ema, train_data=data, **given).fit(len(BATCHES) // accumulation)
     (mean, variance), expected = shown(ema, norm), statistics_of(BATCHES)
-    if (
-        way == "replicas"
-    ):  # As a checkpoint has them: Keras 3's from the first replica, and tf_keras's from all.
+    # As a checkpoint has them: Keras 3's from the first replica, and tf_keras's from all.
+    if way == "replicas":
         shards = BATCHES.reshape([24, 2, 8, 3])[:, : 1 if keras is KERAS3.keras else 2]
         expected = [shards.mean((0, 1, 2)), np.sqrt(shards.var(2).mean(1)).mean(0) ** 2]
     np.testing.assert_allclose(mean, expected[0], rtol=0.01)
     np.testing.assert_allclose(variance, expected[1], rtol=0.05)
+
+
+def test_on_a_mesh_they_are_those_of_one_device(keras):
+    def trained(strategy):
+        with strategy.scope():
+            norms = [keras.layers.BatchNormalization() for _ in range(2)]
+            wide = keras.layers.Dense(8, kernel_initializer=keras.initializers.GlorotUniform(1), name="wide")
+            model = keras.Sequential([keras.Input([3]), norms[0], wide, norms[1]])
+            ema = uniform(keras.optimizers.SGD(0.01))
+        data = toy.untuned(tf.data.Dataset.from_tensor_slices((BATCHES, np.tile(BATCHES[..., :1], 8))))
+        sk.Trainer(model, optimizer=ema, loss="mse", train_data=data, progress=False).fit(len(BATCHES))
+        return [value for norm in norms for value in shown(ema, norm)]
+
+    mesh = sk.distribute.SPMDStrategy({"batch": 2, "model": 2}, {"wide/kernel": [None, "model"]})
+    assert_close(trained(mesh), trained(tf.distribute.get_strategy()), 1e-3)
 
 
 def test_passes_that_nobody_has_counted_show_in_a_falling_variance():
