@@ -48,6 +48,12 @@ def test_each_main_name_has_an_example():
     assert {name for name in PUBLIC if not examples(name)} == WITHOUT_AN_EXAMPLE
 
 
+def test_no_doctest_of_the_package_is_left_out():
+    sources = pathlib.Path(sk.__file__).parent.rglob("*.py")
+    written = sum(path.read_text("utf-8").count(">>>") for path in sources)
+    assert written == sum(code.count(">>>") for name in PUBLIC for _, code in examples(name))
+
+
 def given(keras, name, code):
     """What an example takes for granted. One that trains gets a model of its own, and leaves the run's alone."""
     if code.startswith("trainer."):

@@ -1,7 +1,5 @@
 """Orbit's runners and utilities, where its own tests leave off."""
 
-import doctest
-import importlib
 
 import pytest
 import tensorflow as tf
@@ -10,26 +8,6 @@ import stationkeep as orbit
 from stationkeep import utils
 from tests import toy
 from tests.trainers.controller.jobs import summaries
-
-WITH_EXAMPLES = [
-    "trainers.common",
-    *(
-        f"trainers.controller.{name}"
-        for name in ("epoch_helper", "loop_fns", "optional_summaries", "standard_runner")
-    ),
-    *(
-        f"actions.{name}"
-        for name in ("conditional_action", "export_saved_model", "new_best_metric", "recovery_condition")
-    ),
-    "reporting.summary_manager",
-]
-
-
-@pytest.mark.parametrize("name", WITH_EXAMPLES)
-def test_the_examples_in_docstrings_hold(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    result = doctest.testmod(importlib.import_module(f"stationkeep.{name}"))
-    assert result.attempted and not result.failed
 
 
 def test_orbits_modules_resolve_as_attributes():

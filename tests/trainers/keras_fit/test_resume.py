@@ -187,7 +187,7 @@ def test_a_finished_run_says_so_and_more_epochs_go_on(keras, tmp_path, capsys):
 
 
 def test_a_long_epoch_is_saved_by_the_clock(tmp_path, monkeypatch):
-    monkeypatch.setattr("stationkeep.trainers.keras_fit.fit_run._SECONDS_BETWEEN_SAVES", 1e-9)
+    monkeypatch.setattr("stationkeep.trainers.protection._SECONDS_BETWEEN_SAVES", 1e-9)
     sk.fit(compiled(keras3), dataset().repeat(), steps_per_epoch=250, verbose=0, model_dir=tmp_path)
     assert [event["step"] for event in toy.events(tmp_path, "save")] == [100, 200, 250]
 

@@ -87,7 +87,7 @@ def test_an_action_may_evaluate_fork_and_set_a_schedule(keras):
     trainer = quick(keras=keras, optimizer=optimizer, actions=[toy.Once(5, fork), toy.Once(15, freeze)])
     trainer.add_action(toy.Once(5, lambda run: trainer.evaluate(1)))
     trainer.add_action(toy.Once(5, lambda run: setattr(optimizer, "learning_rate", schedule)))
-    with pytest.warns(UserWarning, match="frozen or unfrozen layers, which has no effect"):
+    with pytest.warns(UserWarning, match="frozen or unfrozen, which has no effect"):
         result = trainer.fit(15)
     assert (result.outcome, result.metrics) == ("completed", trainer.evaluate())
     assert [row["learning_rate"] for row in result.history] == pytest.approx([0.1, 0.001, 0.001])
