@@ -1,13 +1,8 @@
-"""Lets a restore work on a model's layers without reaching its optimizer, and without leaving anything queued.
-
-A restore follows an object's private lists of children, and queues there whatever has no object yet.
-"""
+"""Takes a layer's optimizer off it for a while. Checkpoints and SavedModels follow its private lists of children."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import tensorflow as tf
 
 
 @contextlib.contextmanager
@@ -24,20 +19,3 @@ def attributes_kept(layer: Any, is_hidden: Callable[[Any], bool]) -> Iterator[No
     finally:
         own.clear()
         own.update(before)
-
-
-@contextlib.contextmanager
-def nothing_left_queued(objects: Iterable[Any]) -> Iterator[None]:
-    """Drops the values that a restore inside the block leaves waiting for children that are yet to be made."""
-    queues = [item._deferred_dependencies for item in objects if _is_initialized(item)]
-    before = [{name: list(waiting) for name, waiting in queue.items()} for queue in queues]
-    try:
-        yield
-    finally:
-        for queue, content in zip(queues, before, strict=True):
-            queue.clear()
-            queue.update(content)
-
-
-def _is_initialized(item: Any) -> bool:
-    return isinstance(item, tf.__internal__.tracking.Trackable) and hasattr(item, "_deferred_dependencies")

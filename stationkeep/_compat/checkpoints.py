@@ -46,6 +46,18 @@ def as_trackable(value: Any) -> Any:
     return node
 
 
+def checkpoint_of_nodes(graph: TrackableObjectGraph, objects: Mapping[int, Any]) -> tf.train.Checkpoint:
+    """Returns a checkpoint that holds only `objects`, each in the place of its node in a saved graph."""
+    places, queue = {0: objects[0] if 0 in objects else Trackable()}, [0]
+    for node in queue:
+        for child in () if node in objects else graph.nodes[node].children:
+            if child.node_id not in places:
+                places[child.node_id] = objects[child.node_id] if child.node_id in objects else Trackable()
+                places[node]._track_trackable(places[child.node_id], child.local_name)
+                queue.append(child.node_id)
+    return tf.train.Checkpoint(places[0])
+
+
 def _track_containers(layer: Any) -> None:
     """Adds a Keras 3 layer's lists and dicts to TensorFlow's checkpoints, which Keras silently fails to do."""
     for name in set(layer._tracked):

@@ -41,7 +41,6 @@ PROBED = {
         (f"{_OPS}.from_tensor_slices_op", "", "_tensors"),
         ("python.distribute.input_lib", "", "_dataset_fn _cloned_datasets _original_dataset"),
         ("python.distribute.values", "", "_distribute_strategy _distributed_container _value_specs"),
-        ("python.trackable.base", "Trackable", "_deferred_dependencies"),
         ("python.checkpoint.checkpoint_management", "", "_step_counter _last_checkpoint_step"),
         ("python.ops.resource_variable_ops", "", "_handle _handle_data"),
         ("python.eager.context", "Context", "_rng"),

@@ -155,7 +155,7 @@ class DirectoryRestorer(Restorer):
         self.needs_restore = True
         with run.experiment.restoring(extras):
             if run.optimizer_state and run.optimizer_state.has_changed(extras):
-                assign_weights(match, run.store.checkpoint, run.log.warn, {})
+                assign_weights(match, run.log.warn, {})
                 run.optimizer_state.restore(match, extras, run.log.warn)
             else:
                 run.store.restore(match, run.log.warn)

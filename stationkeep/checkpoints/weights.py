@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep import _checks
+from stationkeep._compat.checkpoints import checkpoint_of_nodes
 from stationkeep._compat.layers import keras_of
 from stationkeep._compat.optimizers import BUILT_FOR, BUILT_IN_AVERAGES
 from stationkeep.checkpoints.extras import RESTORED
@@ -148,33 +149,36 @@ def _joined(directory: str, path: str) -> str:
 def load_prefix(model: Any, prefix: str, averaged: bool | str = False) -> None:
     """Loads one checkpoint's weights. The model changes only once all of them have been read."""
     bundle = bundles.Bundle(prefix)
-    checkpoint = tf.train.Checkpoint(model=model)
-    match = Match(LiveGraph(checkpoint), bundle)
+    match = Match(LiveGraph(tf.train.Checkpoint(model=model)), bundle)
     if len(match.pairs) == 1:  # There is no `model` at its root, as after tf_keras's `save_weights`.
-        checkpoint = tf.train.Checkpoint(model)
-        match = Match(LiveGraph(checkpoint), bundle)
+        match = Match(LiveGraph(tf.train.Checkpoint(model)), bundle)
     match.check(complete=True, weights_only=True)
     averages = _averages(match, averaged) if averaged and averaged != LIVE else {}
-    assign_weights(match, checkpoint, lambda message: warnings.warn(message, stacklevel=2), averages)
+    assign_weights(match, lambda message: warnings.warn(message, stacklevel=2), averages)
     for part in tf.nest.flatten(model):
         vars(part)[_TIMES_LOADED] = times_loaded(part) + 1
 
 
-def assign_weights(
-    match: Match, checkpoint: tf.train.Checkpoint, warn: Callable[[str], None], averages: dict[int, Value]
-) -> None:
+def assign_weights(match: Match, warn: Callable[[str], None], averages: dict[int, Value]) -> None:
     """Restores everything but optimizers and metrics. `averages` maps a saved weight's node to its replacement."""
     bundle = match.bundle
     ignored = match.live.optimizer_nodes | match.live.metric_nodes
+    pairs = [
+        (value, saved)
+        for value in match.live.values.values()
+        if value.node not in ignored and (saved := match.partner(value))
+    ]
     sources = [
         (value.variable, averages.get(saved.node, saved).keys[0])
-        for value in match.live.values.values()
-        if value.variable is not None and value.node not in ignored and (saved := match.partner(value))
+        for value, saved in pairs
+        if value.variable is not None
     ]
+    # Lookup tables and the like restore themselves. A restore of the whole model would reach its optimizer.
+    others = {saved.node: match.live.objects[value.node] for value, saved in pairs if value.variable is None}
     tensors = bundle.read([key for _, key in sources])
     with match.live.constants.restored(bundle, match.pairs, warn):
-        if not match.live.only_variables:  # Lookup tables and the like restore themselves.
-            bundle.restore(checkpoint)
+        if others:
+            bundle.restore(checkpoint_of_nodes(match.proto, others))
         for (variable, _), tensor in zip(sources, tensors, strict=True):
             variable.assign(tf.cast(tensor, variable.dtype))
 

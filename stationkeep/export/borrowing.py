@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from stationkeep._compat import layers as compat
-from stationkeep._compat.borrowing import attributes_kept, nothing_left_queued
+from stationkeep._compat.borrowing import attributes_kept
 from stationkeep._compat.preprocessing import forget_traces
 from stationkeep.checkpoints.objects import provenance
 from stationkeep.checkpoints.objects.graph import LiveGraph
@@ -37,7 +37,6 @@ def borrowed(model: Any, scratch: str) -> Iterator[None]:
             if compat.keras_of(layer, "Model"):
                 vars(layer)["get_compile_config"] = lambda: None
         graph = LiveGraph(tf.train.Checkpoint(model=model))
-        stack.enter_context(nothing_left_queued(graph.objects))
         saved = [value.variable for value in graph.values.values() if value.variable is not None]
         undo = Undo([*saved, *(seed for layer in layers for seed in compat.seed_variables(layer))])
         stack.enter_context(provenance.kept(undo.variables))

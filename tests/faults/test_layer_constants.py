@@ -141,3 +141,25 @@ def test_a_vocabulary_that_cannot_be_put_back_names_its_layer(keras, tmp_path):
     trainer(keras, lookup(), WORDS, tmp_path).fit(5)
     with pytest.raises(ValueError, match="'colours' was saved with a vocabulary that starts at index 1"):
         sk.load_weights(lookup(num_oov_indices=2), tmp_path)
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_table_is_loaded_and_the_optimizer_is_not(keras, is_built, tmp_path):
+    def compiled(rate):
+        model = network(keras, WORDS, adapted(keras.layers.StringLookup(), WORDS))
+        model.seen = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, 0)
+        model.compile(keras.optimizers.Adam(rate), "mse")
+        return model
+
+    x, y = tf.constant(WORDS), tf.range(32.0)
+    (trained := compiled(0.1)).seen.insert(["red"], tf.constant([7], tf.int64))
+    sk.fit(trained, x, y, batch_size=8, model_dir=tmp_path, verbose=0)
+    tuned, twin = compiled(1e-4), compiled(1e-4)
+    if is_built:
+        tuned.optimizer.build(tuned.trainable_variables)
+    sk.load_weights(tuned, tmp_path)
+    twin.set_weights(trained.get_weights())
+    assert tuned.seen.lookup(tf.constant("red")) == 7
+    for model in (tuned, twin):
+        model.fit(x, y, verbose=0, shuffle=False)
+    np.testing.assert_equal(tuned.get_weights(), twin.get_weights())

@@ -1,6 +1,5 @@
 """Orbit's runners and utilities, where its own tests leave off."""
 
-
 import pytest
 import tensorflow as tf
 
