@@ -38,7 +38,9 @@ def render(directories: Sequence[RunDirectory]) -> str:
     ]
     layers = [run.layer for run in runs]
     measures = dict.fromkeys(name for layer in layers for name in layer.course.curves)
-    ordered = sorted(measures, key=lambda name: (name != "loss", name in charts.SCHEDULES))
+    ordered = sorted(
+        measures, key=lambda name: (name != "loss", name == "input_wait", name in charts.SCHEDULES)
+    )
     marks = {charts.mark_of(event["kind"]) for layer in layers for event in layer.overview.incidents}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("stationkeep", "reporting/reading"),
