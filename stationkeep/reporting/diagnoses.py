@@ -22,6 +22,10 @@ _ADVICE = {
     "transient": "If one worker comes up again, move the job off its machine. Otherwise look for an action or callback "
     "that changes the weights, and for random ops whose state is not saved.",
 }
+_HOW_TO_FIND_ROWS = (
+    "A number within a batch is no index into your data. `actions.Diagnose(save_batches=True)` stores such a batch, "
+    "so that you can see the record."
+)
 _PLACES = {"input": "input", "label": "label", "activation": "layer", "gradient": "layer", "loss": "output"}
 
 
@@ -75,6 +79,8 @@ def sentence(event: Event) -> str:
             text = f"it is finite when run again, so suspect the hardware of {where}"
     if rows and "array_rows" in event and isinstance(event.get("rows"), list):
         text += f" ({_listed(event['rows'], 'position')} in the batch)"
+    elif rows:
+        text += " (counted within the batch)"
     outcome = "skipped" if event.get("after") == "skip" and event["cause"] != "update" else "diverged"
     return values.printable(f"Step {event['step']} {outcome}: {text}")
 
@@ -107,7 +113,10 @@ def _is_rising(norms: list[float]) -> bool:
 
 
 def advice(events: list[Event]) -> list[str]:
-    return [f"{cause}: {_ADVICE[cause]}" for cause in dict.fromkeys(event["cause"] for event in events)]
+    lines = [f"{cause}: {_ADVICE[cause]}" for cause in dict.fromkeys(event["cause"] for event in events)]
+    if any(_rows_of(event) and not ("array_rows" in event or "batch" in event) for event in events):
+        lines.append(f"rows: {_HOW_TO_FIND_ROWS}")
+    return lines
 
 
 def layer_values(event: Event, measure: str) -> dict[str, float]:

@@ -181,7 +181,8 @@ def test_later_incidents_are_only_counted_and_batches_can_stay_off_the_disk(tmp_
         train(tf_keras, tmp_path / "a", model, data, actions.Diagnose(2, True), steps=steps, progress=True)
     assert sorted(path.name for path in (tmp_path / "a/incidents").iterdir()) == ["step-1.npz", "step-2.npz"]
     assert [line for line in capsys.readouterr().out.splitlines() if line.startswith("Step")] == [
-        f"Step {step} skipped: rows 0, 1, 2, 3, 4 and 3 more of input '0' are NaN" for step in (1, 2)
+        f"Step {step} skipped: rows 0, 1, 2, 3, 4 and 3 more of input '0' are NaN (counted within the batch)"
+        for step in (1, 2)
     ]
     assert len(train(tf_keras, tmp_path / "b", model, data, actions.Diagnose())) == 6
     assert not (tmp_path / "b/incidents").exists()

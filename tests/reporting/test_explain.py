@@ -41,9 +41,9 @@ def explained(capsys, path):
 def test_it_prints_each_incident_what_they_share_and_what_to_try(tmp_path, capsys):
     lines = explained(capsys, write_run(tmp_path, DIAGNOSED)).splitlines()
     assert lines[:3] == [
-        "Step 812 skipped: rows 3 and 17 of input 'price' are NaN.",
+        "Step 812 skipped: rows 3 and 17 of input 'price' are NaN (counted within the batch).",
         f"  Its batch: {tmp_path}/incidents/step-812.npz",
-        "Step 820 skipped: row 4 of input 'price' is infinite.",
+        "Step 820 skipped: row 4 of input 'price' is infinite (counted within the batch).",
     ]
     assert (
         lines[3].startswith("Step 861 diverged: a spike")
@@ -56,7 +56,7 @@ def test_it_prints_each_incident_what_they_share_and_what_to_try(tmp_path, capsy
         "  2 of 3 have the cause 'input', at input 'price'.",
         "  The gradient norm was rising before each of them.",
     ]
-    assert [line.split(":")[0] for line in lines[10:]] == ["What to try", "  input", "  spike"]
+    assert [line.split(":")[0] for line in lines[10:]] == ["What to try", "  input", "  spike", "  rows"]
     assert [each["step"] for each in inspected(capsys, tmp_path)["diagnoses"]] == [812, 820, 861]
 
 
