@@ -13,6 +13,8 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 from tensorflow.python.ops import script_ops
 
+from stationkeep._compat.variable_use import variable_of
+
 
 def nodes_of(function: Any) -> list[Any]:
     """Returns the nodes of a concrete function, including its branches, loops and the functions that it calls."""
@@ -42,14 +44,11 @@ def python_callback(token: str) -> Any:
     return script_ops._py_funcs._funcs.get(token)
 
 
-def lookup_types(nodes: Iterable[Any]) -> list[tuple[int, int]]:
-    """Returns the types of the keys and values of the tables that these operations look up."""
-    return sorted({(n.attr["Tin"].type, n.attr["Tout"].type) for n in nodes if n.op == "LookupTableFindV2"})
-
-
-def table_contents(handle: tf.Tensor, dtypes: list[tuple[int, int]]) -> list[tf.Tensor]:
-    """Returns a lookup table's sorted keys and its values, or [] if `handle` is not a table of these types."""
-    for key, value in dtypes:
+def table_contents(handle: tf.Tensor, lookups: list[Any]) -> list[tf.Tensor]:
+    """Returns a lookup table's sorted keys and its values, or [] if `handle` is no table that these nodes can read."""
+    if not lookups or variable_of(handle) is not None:
+        return []
+    for key, value in dict.fromkeys((node.attr["Tin"].type, node.attr["Tout"].type) for node in lookups):
         with contextlib.suppress(tf.errors.OpError):
             keys, values = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key, Tvalues=value)
             order = np.argsort(keys.numpy(), kind="stable")

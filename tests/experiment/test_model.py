@@ -259,3 +259,33 @@ def test_a_run_that_is_asked_for_fewer_epochs_than_it_has_begun_ends_that_one(tm
     history = fit(model := mlp(keras3), tmp_path / "run", 1)
     assert history.history == fit(unbroken := mlp(keras3), tmp_path / "unbroken", 3).history
     assert_same_weights(model, unbroken)
+
+
+def test_tables_are_compared_and_read_at_the_first_try(keras, tmp_path, monkeypatch):
+    """TensorFlow prints each read that fails as an error, even if that is caught."""
+    export, tried, read = tf.raw_ops.LookupTableExportV2, [], []
+
+    def counted(**arguments):
+        tried.append(arguments)
+        read.append(export(**arguments))
+        return read[-1]
+
+    monkeypatch.setattr(tf.raw_ops, "LookupTableExportV2", counted)
+
+    def model(number=1, word="a"):
+        def table(key):
+            return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(tf.stack([key]), [2.0]), 0.0)
+
+        class Looked(keras.layers.Layer):
+            def call(self, x):
+                return x + numbers.lookup(tf.cast(x, tf.int64)) + words.lookup(tf.as_string(x))
+
+        numbers, words = table(tf.constant(number, tf.int64)), table(word)
+        return compiled(keras, Looked(), metrics=["accuracy"])
+
+    fit(model(), tmp_path)
+    fit(model(), tmp_path, 2)
+    for edit in ({"number": 2}, {"word": "b"}):
+        with pytest.raises(ValueError, match="another experiment"):
+            fit(model(**edit), tmp_path, 3)
+    assert len(tried) == len(read) > 0

@@ -81,7 +81,7 @@ class Graph:
         self._has_restored = bool(restored_scopes)
         self._captured = {inner.op.name: outer for outer, inner in self._graph.captures}
         self._arguments = {each.op.name: index for index, each in enumerate(self._graph.inputs)}
-        self._lookups = compat.lookup_types(compat.nodes_in(definition))
+        self._lookups = [node for node in compat.nodes_in(definition) if node.op == "LookupTableFindV2"]
         self._writers: dict[str, bool] = {}
         self._numbers: list[float] = []
         self._paths: list[str] = []
@@ -169,7 +169,7 @@ class Graph:
         if node.op == "Const" and node.attr["dtype"].type not in (tf.variant, tf.resource):
             return 1 if is_restored else self._constant(tf.make_ndarray(node.attr["value"].tensor))
         if is_outermost and node.name in self._captured:
-            return 1 if is_restored else self._capture(self._captured[node.name])
+            return 1 if is_restored else self._capture(node.name)
         if node.op == "Placeholder":
             return _hashed(self._arguments.get(node.name))
         if called := compat.functions_called_by(node):
@@ -195,12 +195,15 @@ class Graph:
         outputs = [function.ret[output.name] for output in function.signature.output_arg]
         return self._evaluate(function.node_def, given, outputs)
 
-    def _capture(self, tensor: tf.Tensor) -> int:
+    def _capture(self, node: str) -> int:
+        tensor = self._captured[node]
         if tensor.dtype != tf.resource:
             return self._constant(tensor.numpy()) if arrays.is_array(tensor) else _hashed(tensor.dtype.name)
         if name := self._variable_names.get(id(tensor)):
             return _hashed(name)
-        return _hashed(list(map(arrays.digest_of, compat.table_contents(tensor, self._lookups))))
+        # TensorFlow prints an error for each type that is tried in vain, so those of its own lookups come first.
+        lookups = sorted(self._lookups, key=lambda lookup: lookup.input[0] != node)
+        return _hashed(list(map(arrays.digest_of, compat.table_contents(tensor, lookups))))
 
     def _constant(self, value: Any) -> int:
         value = np.asarray(value, object if isinstance(value, bytes) else None)
