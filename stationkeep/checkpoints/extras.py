@@ -12,6 +12,8 @@ from stationkeep.checkpoints.files import bundles, ledger
 from stationkeep.checkpoints.files.directory import CheckpointDirectory
 
 _STATE, _INPUT, BUFFERS, RESTORED = "state", "input", "buffers", "restored"
+# Among the restored weights, the key of their step and their scores.
+RESTORED_EVALUATION = "_evaluation"
 # The end of the key of a position that holds training rows.
 ROWS = "iterator"
 _JSON_KEY = "json"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 import numbers
 import os
@@ -9,7 +10,7 @@ from typing import Any
 
 from stationkeep._compat.checkpoints import GRAPH_KEY, TrackableObjectGraph
 from stationkeep._compat.optimizers import BUILT_IN_AVERAGES
-from stationkeep.checkpoints.extras import RESTORED, Extras
+from stationkeep.checkpoints.extras import RESTORED, RESTORED_EVALUATION, Extras
 from stationkeep.checkpoints.files import bundles
 from stationkeep.checkpoints.files.choosing import newest_first
 from stationkeep.checkpoints.files.directory import CheckpointDirectory
@@ -130,10 +131,18 @@ class _Run:
                 step, info.get("average") or LIVE, {info["metric"]: info["value"]} if "value" in info else {}
             )
         if (which == "best" or (which == "latest" and averaged is True)) and self.has_restored_weights():
-            return Loaded(step, "restored by a callback")
+            return self._describe_restored(step)
         names, record = self._recorded(step)
         name = names[0] if averaged is True else averaged or LIVE
         return Loaded(step, name, _score_of(name, record) if record.get("evaluated_at") == step else {})
+
+    def _describe_restored(self, step: int) -> Loaded:
+        bundle = bundles.Bundle(self._directory.extras_prefix(self._entries(step)[0], RESTORED))
+        stored = bundle.read([RESTORED_EVALUATION] if RESTORED_EVALUATION in bundle.shapes else [])
+        evaluation = json.loads(stored[0].numpy()) if stored else {}
+        return Loaded(
+            evaluation.get("step", step), "restored by a callback", _finite(evaluation.get("metrics", {}))
+        )
 
 
 def _average_names_in(bundle: bundles.Bundle) -> list[str]:
@@ -150,13 +159,17 @@ def _average_names_in(bundle: bundles.Bundle) -> list[str]:
     return names or ([UNNAMED] if any(each.children for each in lists) else [])
 
 
-def _score_of(name: str, record: dict[str, Any]) -> dict[str, float]:
-    """Returns the metrics of an evaluation that belong to the weights of this name."""
-    metrics = {
+def _finite(metrics: dict[str, Any]) -> dict[str, float]:
+    return {
         key: float(value)
-        for key, value in record["metrics"].items()
+        for key, value in metrics.items()
         if isinstance(value, numbers.Real) and math.isfinite(value)
     }
+
+
+def _score_of(name: str, record: dict[str, Any]) -> dict[str, float]:
+    """Returns the metrics of an evaluation that belong to the weights of this name."""
+    metrics = _finite(record["metrics"])
     # `EvaluateAverages` adds such entries as "accuracy/live".
     if own := {
         key.removesuffix(f"/{name}"): value for key, value in metrics.items() if key.endswith(f"/{name}")

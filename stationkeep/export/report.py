@@ -16,7 +16,7 @@ class ExportReport:
         path: The file or folder.
         format: "keras", "saved_model" or "litert".
         quantize: As it was given.
-        step: The step of the weights. For those that a callback has restored, the step at which it did so.
+        step: The step of the weights. If a callback has restored some whose step is not known, the run's last step.
         weights: "live", an average's name, "post-hoc average with sigma_rel ...", or "restored by a callback".
         score: The metrics that were logged for these weights. It is empty if they were not scored at that step.
         size: In bytes.

@@ -99,6 +99,19 @@ def test_a_post_hoc_average(run, tmp_path):
     assert (report.step, loss_in(report.path)) == (30, pytest.approx(loss_of(model), rel=1e-5))
 
 
+def test_weights_that_early_stopping_restores_have_their_own_step_and_scores(keras, tmp_path):
+    model = toy.model(keras)
+    model.compile(
+        keras.optimizers.Adam(0.01), keras.losses.SparseCategoricalCrossentropy(True), metrics=["acc"]
+    )
+    worst = keras.callbacks.EarlyStopping(mode="max", patience=2, restore_best_weights=True)
+    given = {"epochs": 9, "validation_data": toy.arrays(), "callbacks": [worst], "verbose": 0}
+    history = sk.fit(model, *toy.arrays(), **given, model_dir=tmp_path / "run").history
+    report = sk.export(toy.model(keras), tmp_path / "run", tmp_path / "m.keras")
+    assert (report.step, len(history["loss"])) == (3, 3)
+    assert report.score == {"validation_loss": history["val_loss"][0], "acc": history["val_acc"][0]}
+
+
 def test_fit_scores_the_live_weights_of_use_ema_and_a_callback_may_restore_others(tmp_path):
     def fit(name, optimizer, *callbacks):
         model = toy.model(keras3)
@@ -113,7 +126,8 @@ def test_fit_scores_the_live_weights_of_use_ema_and_a_callback_may_restore_other
     assert (report.weights, loss_in(report.path)) == ("live", pytest.approx(losses[-1], rel=1e-5))
     worst = keras3.callbacks.EarlyStopping(mode="max", patience=5, restore_best_weights=True)
     report, losses = fit("restored", ExponentialMovingAverage(keras3.optimizers.Adam(0.01)), worst)
-    assert (report.weights, report.score) == ("restored by a callback", {})
+    assert (report.weights, report.step) == ("restored by a callback", 3)
+    assert report.score == {"validation_loss": losses[0]}
     assert loss_in(report.path) == pytest.approx(losses[0], rel=1e-5) and losses[0] > losses[-1]
 
 

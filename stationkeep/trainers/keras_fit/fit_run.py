@@ -35,7 +35,7 @@ from stationkeep.trainers.keras_fit.epochs.engine import KerasEngine
 from stationkeep.trainers.keras_fit.epochs.plan import EpochPlan
 from stationkeep.trainers.keras_fit.epochs.state import Epochs, EpochState
 from stationkeep.trainers.keras_fit.epochs.steps import Fit
-from stationkeep.trainers.keras_fit.restored import keep_restored
+from stationkeep.trainers.keras_fit.restored import evaluation_restored, keep_restored
 from stationkeep.trainers.keras_fit.step import KerasStep
 from stationkeep.trainers.model_dir import ModelDir
 from stationkeep.trainers.protection import Protection
@@ -190,8 +190,10 @@ class FitRun:
         checkpointer = self._session.parts.checkpointer
         try:
             if self._team.from_chief(engine.end_training()) and self._own.model_dir is not None:
-                directory = self._directory.directory
-                keep_restored(checkpointer.saver, directory, self._model, is_chief=self._team.is_chief)
+                model, directory = self._model, self._directory.directory
+                history = self._directory.result(self._session).history
+                scored = evaluation_restored(engine.fit.callbacks.hooks.callbacks, model, history)
+                keep_restored(checkpointer.saver, directory, model, scored, is_chief=self._team.is_chief)
         finally:  # It may have put averages, or the best weights, into the model.
             checkpointer.experiment.end_call()
 
