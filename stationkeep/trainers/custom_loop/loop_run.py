@@ -21,6 +21,7 @@ from stationkeep.session.session import Session
 from stationkeep.step.cautions import Cautions
 from stationkeep.step.discovery import TracedStep
 from stationkeep.step.setup import Setup
+from stationkeep.trainers.custom_loop.carried import CarriedNumbers
 from stationkeep.trainers.custom_loop.data import LoopData
 from stationkeep.trainers.custom_loop.engine import CustomEngine, LoopPlan
 from stationkeep.trainers.custom_loop.functions.arguments import Arguments
@@ -72,6 +73,7 @@ class LoopRun(Saveable):
         }
         given |= {f"weight {index}": each for index, each in enumerate(setup.trainable_variables())}
         self._names = names = Names(frame, given)
+        self._carried = cleanup.enter_context(contextlib.closing(CarriedNumbers(frame)))
         data = LoopData(setup, own, directory, names, list(tracked.generators.values()), in_epochs=in_epochs)
         self.state = LoopState(data, tracked)
         cleanup.callback(self.state.data.close)
@@ -187,6 +189,13 @@ class LoopRun(Saveable):
             self.directory.log.warn(
                 f"The loop changes the array `{name}` in place, which a resumed run cannot repeat. "
                 "Give it to `loop.track`."
+            )
+
+    def warn_of_untracked_numbers(self) -> None:
+        for name in self._carried.newly_changed() if self.directory.path else ():
+            self.directory.log.warn(
+                f"The loop changes `{name}`, which a resumed run will have at its first value again. Keep it in a "
+                "dict, and call `loop.track(state=that_dict)`."
             )
 
     def _describe(self, traced: TracedStep) -> None:

@@ -66,6 +66,7 @@ class Steps:
 
     def begin_loop(self) -> None:
         if due := self.session.begin_loop():
+            self._run.warn_of_untracked_numbers()
             self.due, self._end = due, due.step + due.steps
             if due.is_new_loop:
                 self._loop.start_loop()

@@ -1,8 +1,10 @@
 """Idioms of hand-written loops that keep state in unusual places, or leave their loop in unusual ways."""
 
 import contextlib
+import re
 import signal
 import types
+import warnings
 
 import keras
 import numpy as np
@@ -161,6 +163,31 @@ def test_what_a_resume_cannot_repeat_is_warned_of(tmp_path):
             batches.close()
     said = " ".join(str(each.message) for each in caught)
     assert "changes the array `order` in place" in said and "never ends" in said
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_number_that_the_loop_carries_is_warned_of_once(is_kept, tmp_path):
+    self = types.SimpleNamespace(waited=0, patience=2)
+    best, seen, tracked, worst = float("inf"), 0, {"count": 0}, None
+    epoch = score = -1  # As an earlier cell has left them.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with classifier(keras, model_dir=tmp_path if is_kept else None) as loop:
+            loop.track(tracked=tracked)
+            for epoch in loop.epochs(4):
+                for x, y in loop.batches(in_order()):
+                    loss = loop.train_step(x, y)
+                    seen += len(x)
+                    tracked["count"] += 1
+                score = float(loss)
+                worst = worst or score
+                if score < best and epoch < 1:
+                    best, self.waited = loss, 0
+                else:
+                    self.waited += 1
+    named = [name for each in caught for name in re.findall("The loop changes `(.*?)`", str(each.message))]
+    assert sorted(named) == (["best", "seen", "self.waited", "worst"] if is_kept else [])
+    assert all(each.filename == __file__ for each in caught if each.category is UserWarning)
 
 
 def test_a_cell_that_has_failed_before_the_first_checkpoint_starts_again(tmp_path):
