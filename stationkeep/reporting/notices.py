@@ -56,6 +56,6 @@ class AlreadyFinished(Sink):
             run = "The run" if self._directory is None else f"The run in {values.printable(self._directory)}"
             print(
                 f"{run} has {event['outcome']} already, {self._ending(event['step'])}. Nothing was trained: the "
-                "weights and the history are its own. Ask for more to go on.",
+                "weights and the history are its own. Ask for more epochs or steps to go on.",
                 flush=True,
             )

@@ -1,12 +1,16 @@
 """Collects a run's events and warnings, whether or not its log is open yet."""
 
 import contextlib
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from stationkeep.reporting import values
 from stationkeep.reporting.reporter import Reporter, Sink
+
+_LIBRARIES = ("stationkeep", "contextlib", "tensorflow", "keras", "tf_keras")
 
 
 class RunLog:
@@ -56,4 +60,11 @@ class RunLog:
 
     def alert(self, message: str) -> None:
         """Issues a Python warning without logging it, for an incident that has an event of its own."""
-        warnings.warn(values.printable(message), stacklevel=2)
+        warnings.warn(values.printable(message), stacklevel=_level_of_the_script())
+
+
+def _level_of_the_script() -> int:
+    """Returns the caller's `stacklevel` for the user's own line, since Python prints that line with a warning."""
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in callers)
+    return next((level for level, name in enumerate(packages, 1) if name not in _LIBRARIES), 2)

@@ -36,7 +36,7 @@ class Cautions:
             )
         if not self._random_ops:
             return
-        cure = "Draw from a `tf.random.Generator` that is an attribute of the model or the trainer"
+        cure = "Draw from a `tf.random.Generator` that is an attribute of the model"
         if self._setup.keras.__name__.startswith("tf_keras"):
             cure += (
                 ". For dropout and other built-in layers, call "
