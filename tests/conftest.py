@@ -1,6 +1,7 @@
 import collections
 import gc
 import os
+import signal
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -17,6 +18,9 @@ from stationkeep._compat.keras_fit import global_seed  # noqa: E402
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
+
+# A shell starts a job in the background with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Tracing makes millions of objects, and collecting after every few hundred slows it by a fifth.
 gc.freeze()

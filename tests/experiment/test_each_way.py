@@ -58,7 +58,7 @@ def test_each_edit_is_refused_and_named_with_nothing_changed(script, stored, tmp
 
 
 @each_way
-@pytest.mark.filterwarnings("error::UserWarning:stationkeep")
+@pytest.mark.filterwarnings("error::UserWarning:stationkeep|tests")
 def test_what_is_no_edit_ends_as_an_unbroken_run(script, stored, tmp_path):
     stored(script, tmp_path / "moved")
     script.but(epochs=3, watches=True, prefetch=0, parallel=2, talks=True, loop=2).run(tmp_path / "moved")

@@ -121,20 +121,32 @@ def the_weights_as_an_argument(loop, model, descend):
             step(x, y, model.trainable_variables)
 
 
-@pytest.mark.filterwarnings("error::UserWarning:stationkeep")
+@contextlib.contextmanager
+def sums_as_written():
+    """TensorFlow's graph optimizer may rearrange a sum in only one of two graphs, which moves a last bit."""
+    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"arithmetic_optimization": True})
+
+
+@pytest.mark.filterwarnings("error::UserWarning:stationkeep|tests")
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_resume_ends_as_the_plain_loop_does(name, tmp_path):
-    def run(make, *actions):
+    def run(make, *actions, model_dir=tmp_path):
         keras.utils.set_random_seed(0)
         keras.backend.clear_session(free_memory=False)
         model, optimizer = toy.model(keras), keras.optimizers.SGD(0.1)
-        with make(model, optimizer, model_dir=tmp_path, actions=actions) as loop:
+        with make(model, optimizer, model_dir=model_dir, actions=actions) as loop:
             SCRIPTS[name](loop, model, loops.train_step_of(model, optimizer, lambda step: step))
         return weights(model)
 
     run(Protected, PauseWithin(12))
     assert toy.events(tmp_path, "end")[-1]["step"] == 12
-    np.testing.assert_equal(run(Protected), run(Plain))
+    np.testing.assert_equal(run(Protected), run(Protected, model_dir=None))
+    with sums_as_written():
+        np.testing.assert_equal(run(Protected, model_dir=None), run(Plain))
 
 
 def test_a_nested_dataset_goes_on_shuffling_when_the_run_is_extended(tmp_path):

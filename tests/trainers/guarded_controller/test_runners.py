@@ -16,7 +16,7 @@ from tests.faults.children import InStep, send
 from tests.runners import Classifier, controller
 from tests.trainers.controller import jobs
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:stationkeep")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:stationkeep|tests")
 Options = sk.StandardTrainerOptions
 
 

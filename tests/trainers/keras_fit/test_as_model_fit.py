@@ -195,7 +195,7 @@ def test_keras_own_callbacks_leave_the_loops_long(keras, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("make", [scripts.gan, scripts.vae])
-@pytest.mark.filterwarnings("error::UserWarning:stationkeep")
+@pytest.mark.filterwarnings("error::UserWarning:stationkeep|tests")
 def test_a_models_own_step(keras, make):
     validation = {"validation_data": dataset().map(lambda x, y: x)} if make is scripts.vae else {}
     assert_as_model_fit(lambda: make(keras), lambda: {"x": X, "batch_size": 8, **validation})

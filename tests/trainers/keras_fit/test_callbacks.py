@@ -43,7 +43,7 @@ def fine_tuning(keras, hook, seed=0, rate=0.001):
 @pytest.mark.parametrize(
     "hook", ["on_epoch_begin", "on_epoch_end", "on_train_batch_begin", "on_train_batch_end"]
 )
-@pytest.mark.filterwarnings("error::UserWarning:stationkeep")
+@pytest.mark.filterwarnings("error::UserWarning:stationkeep|tests")
 def test_a_second_phase_resumes_and_rolls_back(keras, hook, tmp_path):
     def fit(directory, seed, *added):
         model, callbacks = fine_tuning(keras, hook, seed)

@@ -53,7 +53,9 @@ def crash(step):
 
 
 @pytest.mark.parametrize("kind", DATA)
-@pytest.mark.filterwarnings("error:(?!The data ran out):UserWarning:stationkeep", "ignore:The data ran out")
+@pytest.mark.filterwarnings(
+    "error:(?!The data ran out):UserWarning:stationkeep|tests", "ignore:The data ran out"
+)
 def test_a_signal_in_mid_epoch_and_a_rollback_change_nothing(keras, kind, tmp_path, ignoring_sigterm):
     def fit(directory, model_seed, *added, seed=5):
         model = compiled(keras, seed=model_seed)
