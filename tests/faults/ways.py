@@ -340,7 +340,9 @@ def run(script, directory):
             WAYS[script.way](script, directory, model, optimizer, added, faults)
         except Exception as raised:
             error = f"{type(raised).__name__}: {raised}"
-    own = [str(each.message) for each in caught if "stationkeep" in each.filename]
+    # A run's warnings point at the line of the script, which is among the tests.
+    sources = (os.path.dirname(toy.__file__), os.path.dirname(sk.__file__))
+    own = [str(each.message) for each in caught if each.filename.startswith(sources)]
     step = faults.run.step if hasattr(faults, "run") else 0
     weights = [weight.numpy() for weight in model.trainable_weights]
     return Ending(faults.outcome, step, weights, faults.losses, own, passed_on, error)
