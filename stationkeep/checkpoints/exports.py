@@ -99,10 +99,7 @@ class Exports:
         with self._writing():
             for stored in self.directory.entries:
                 # An earlier try got as far as the commit.
-                if (stored.step, stored.time) == (
-                    entry.step,
-                    entry.time,
-                ):
+                if (stored.step, stored.time) == (entry.step, entry.time):
                     return self.directory.prefix(stored)
             entry = dataclasses.replace(entry, name=self.directory.free_name(entry.name))
             entries = self._with(entry, self.directory.entries, lineage)

@@ -8,6 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from stationkeep.trainers.custom_loop.functions.scope import public_variables
+
 
 class CarriedNumbers:
     """Watches a frame's variables, and those of its `self`, that hold a number or None as its loop begins."""
@@ -34,9 +36,8 @@ class CarriedNumbers:
 
 
 def _variables_of(frame: types.FrameType) -> dict[str, Any]:
-    found = frame.f_globals | dict(frame.f_locals)
-    found |= {f"self.{name}": each for name, each in getattr(found.get("self"), "__dict__", {}).items()}
-    return {name: value for name, value in found.items() if name[0] != "_"}
+    found = public_variables(frame)
+    return found | {f"self.{name}": each for name, each in getattr(found.get("self"), "__dict__", {}).items()}
 
 
 def _is_number(value: Any) -> bool:
@@ -44,9 +45,8 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_another_number(now: Any, first: Any) -> bool:
-    if isinstance(
-        now, tf.Tensor
-    ):  # As after `best = loss`. After None, it is more likely the last step's loss.
+    # A tensor counts, as after `best = loss`. After None, it is more likely the last step's loss.
+    if isinstance(now, tf.Tensor):
         return first is not None
     return _is_number(now) and now is not first and bool(now != first)
 

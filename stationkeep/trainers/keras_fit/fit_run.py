@@ -39,6 +39,7 @@ from stationkeep.trainers.keras_fit.restored import evaluation_restored, keep_re
 from stationkeep.trainers.keras_fit.step import KerasStep
 from stationkeep.trainers.model_dir import ModelDir
 from stationkeep.trainers.protection import Protection
+from stationkeep.trainers.result import Result
 
 WORKER_OPTIONS = ("max_queue_size", "workers", "use_multiprocessing")
 
@@ -98,9 +99,9 @@ class FitRun:
             engine = self._next_engine(engine)
             self._go_on_from_memory(self._session.state)
             self._train_with(engine)
-        if self._session.outcome not in ("preempted", "paused"):
-            self._finish(engine)
-        self._model.history.result = self._directory.result(self._session)
+        is_cut_short = self._session.outcome in ("preempted", "paused")
+        result = self._directory.result(self._session) if is_cut_short else self._finish(engine)
+        self._model.history.result = result
         return self._model.history
 
     def _train_with(self, engine: KerasEngine) -> None:
@@ -186,16 +187,18 @@ class FitRun:
         self._cleanup.enter_context(made.compiles.watching())
         return made
 
-    def _finish(self, engine: KerasEngine) -> None:
+    def _finish(self, engine: KerasEngine) -> Result:
         checkpointer = self._session.parts.checkpointer
         try:
-            if self._team.from_chief(engine.end_training()) and self._own.model_dir is not None:
+            has_restored = self._team.from_chief(engine.end_training())
+            result = self._directory.result(self._session)
+            if has_restored and self._own.model_dir is not None:
                 model, directory = self._model, self._directory.directory
-                history = self._directory.result(self._session).history
-                scored = evaluation_restored(engine.fit.callbacks.hooks.callbacks, model, history)
+                scored = evaluation_restored(engine.fit.callbacks.hooks.callbacks, model, result.history)
                 keep_restored(checkpointer.saver, directory, model, scored, is_chief=self._team.is_chief)
         finally:  # It may have put averages, or the best weights, into the model.
             checkpointer.experiment.end_call()
+        return result
 
 
 def _epochs(given: dict[str, Any], keras: Any) -> Epochs:

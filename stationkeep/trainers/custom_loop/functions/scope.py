@@ -20,6 +20,10 @@ _SELF = "the object"
 _MOST_MEMBERS, _DEEPEST, _MOST_NAMES = 64, 3, 5000
 
 
+def public_variables(frame: types.FrameType) -> dict[str, Any]:
+    return {name: value for name, value in (frame.f_globals | dict(frame.f_locals)).items() if name[0] != "_"}
+
+
 class Names:
     """The variables that a frame sees as its loop begins, and their attributes and items, by name.
 
@@ -28,10 +32,7 @@ class Names:
     """
 
     def __init__(self, frame: types.FrameType, given: dict[str, Any]) -> None:
-        own = {
-            name: value for name, value in (frame.f_globals | dict(frame.f_locals)).items() if name[0] != "_"
-        }
-        self.values = level = given | own
+        self.values = level = given | public_variables(frame)
         for _ in range(_DEEPEST):
             members = (
                 (f"{name}.{key}", each) for name, value in level.items() for key, each in _members_of(value)
